@@ -1,0 +1,1 @@
+"""Benchmarks, run from the checkout as `python -m benchmarks.NAME`."""

@@ -1,0 +1,54 @@
+"""Timing and memory measurement. A machine's speed drifts, so contenders take turns and only ratios count."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+
+def seconds(work: Callable[[], object], device: torch.device | str = "cpu") -> float:
+    """One call's duration: by the clock on a CPU, between device events elsewhere."""
+    if torch.device(device).type == "cpu":
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+    accelerator = torch.get_device_module(device)
+    start, end = accelerator.Event(enable_timing=True), accelerator.Event(enable_timing=True)
+    accelerator.synchronize()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 7, device: torch.device | str = "cpu"
+) -> dict[str, float]:
+    """Each contender's median seconds over `rounds` turns, after one turn to warm up."""
+    turns = [{name: seconds(work, device) for name, work in contenders.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in contenders}
+
+
+def _resident_mib(field: str) -> float:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) / 1024
+
+
+def peak_memory_growth(work: Callable[[], object], device: torch.device | str = "cpu") -> float:
+    """By how many MiB memory peaks above its level before the call.
+
+    On a CPU that is resident memory (Linux only), so call it in a fresh process, where no freed memory is at hand.
+    """
+    if torch.device(device).type == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident_mib("VmRSS")
+        work()
+        return _resident_mib("VmHWM") - before
+    accelerator = torch.get_device_module(device)
+    accelerator.reset_peak_memory_stats()
+    before = accelerator.memory_allocated()
+    work()
+    return (accelerator.max_memory_allocated() - before) / 2**20

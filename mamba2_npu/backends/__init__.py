@@ -1,0 +1,58 @@
+"""The choice of back end for each kernel call.
+
+A back end is a package with one function per kernel, and:
+    unavailable() -> why it cannot run on this machine at all, or None
+    refusal(kernel, args) -> why it cannot run this call, or None
+    describe() -> lines for `mamba2-npu info`
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from . import portable
+
+NAMES = ("auto", "portable", "cpu", "ascend")
+NATIVE_FOR_DEVICE = {"cpu": "cpu", "npu": "ascend"}
+CHUNK_LENGTH = {"cpu": 32, "npu": 64}
+
+
+def chunk_length(device: torch.device, backend: str) -> int:
+    """The scan's chunk length that suits these kernels; results depend on it only by rounding."""
+    return 64 if backend == "portable" else CHUNK_LENGTH.get(device.type, 64)
+
+
+def checked_name(backend: str | None) -> str:
+    """`backend`, or the default from MAMBA2_NPU_BACKEND."""
+    name = backend if backend is not None else os.environ.get("MAMBA2_NPU_BACKEND") or "auto"
+    if name not in NAMES:
+        source = "MAMBA2_NPU_BACKEND" if backend is None else "backend"
+        raise ValueError(f"{source} is {name!r}; expected one of {', '.join(NAMES)}")
+    return name
+
+
+@cache
+def load(name: str) -> ModuleType:
+    return import_module(f".{name}", __name__)
+
+
+def select(kernel: str, args: Sequence[Any], device_type: str, backend: str) -> Callable[..., Any]:
+    """The function that runs this call. Only `auto` falls back; a named back end raises."""
+    if backend == "portable":
+        return getattr(portable, kernel)
+    native = NATIVE_FOR_DEVICE.get(device_type)
+    if native is None or backend not in ("auto", native):
+        reason = f"the tensors are on a {device_type!r} device"
+    else:
+        module = load(native)
+        reason = module.unavailable() or module.refusal(kernel, args)
+        if reason is None:
+            return getattr(module, kernel)
+    if backend != "auto":
+        raise RuntimeError(f"backend={backend!r} cannot run {kernel}: {reason}")
+    return getattr(portable, kernel)

@@ -1,0 +1,37 @@
+"""The kernels in plain torch: for every device and for fp64, using only ops that are fast on an NPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .causal_conv import causal_conv_bwd, causal_conv_fwd
+from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
+from .gated_norm import gated_norm_bwd, gated_norm_fwd
+from .linear import linear_bwd, linear_fwd
+from .scan import scan_bwd, scan_fwd
+from .step import step
+
+__all__ = [
+    "causal_conv_bwd",
+    "causal_conv_fwd",
+    "chunk_cumsum_bwd",
+    "chunk_cumsum_fwd",
+    "gated_norm_bwd",
+    "gated_norm_fwd",
+    "linear_bwd",
+    "linear_fwd",
+    "scan_bwd",
+    "scan_fwd",
+    "step",
+]
+
+
+def unavailable() -> str | None:
+    return None
+
+
+def refusal(kernel: str, args: Sequence[Any]) -> str | None:
+    return None
+
+
+def describe() -> list[str]:
+    return ["plain torch, on every device"]

@@ -1,0 +1,62 @@
+"""One decoded token: convolution and recurrence, in place on the states."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+
+def _write_back(state: Tensor, rows: Tensor, slots: Tensor, active: Tensor) -> None:
+    """Store the active `rows` at their slots, without asking the host which those are."""
+    # Idle rows repeat one active row's write, or, if there is none, rewrite slot 0 with its own value.
+    donor = active.float().argmax(0, keepdim=True)
+    source = torch.where(active, torch.arange(len(slots), device=slots.device), donor)
+    per_row = active[source].reshape(-1, *[1] * (rows.dim() - 1))
+    state.index_copy_(0, slots[source], torch.where(per_row, rows[source], state[:1]))
+
+
+def step(
+    xBC: Tensor,
+    dt: Tensor,
+    conv_state: Tensor,
+    ssm_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    D: Tensor | None,
+    slots: Tensor | None,
+    dt_min: float,
+    dt_max: float,
+) -> Tensor:
+    dtype = ssm_state.dtype
+    slot_count, heads, headdim, d_state = ssm_state.shape
+    groups = (xBC.shape[1] - heads * headdim) // (2 * d_state)
+    conv, ssm = conv_state, ssm_state
+    if slots is not None:
+        active = (slots >= 0) & (slots < slot_count)
+        slots = (slots * active).long()
+        conv, ssm = conv_state.index_select(0, slots), ssm_state.index_select(0, slots)
+
+    window = torch.cat([conv, xBC.to(dtype)[:, None]], dim=1)
+    conv.copy_(window[:, 1:])
+    convolved = (window * conv_weight.to(dtype).T).sum(1)
+    if conv_bias is not None:
+        convolved = convolved + conv_bias.to(dtype)
+    x, B, C = F.silu(convolved).split([heads * headdim, groups * d_state, groups * d_state], dim=1)
+    x, B, C = x.unflatten(1, (heads, headdim)), B.unflatten(1, (groups, d_state)), C.unflatten(1, (groups, d_state))
+
+    step_size = F.softplus(dt.to(dtype) + dt_bias.to(dtype)).clamp(dt_min, dt_max)
+    ssm.mul_((-step_size * A_log.to(dtype).exp()).exp()[..., None, None])
+    by_group = ssm.view(len(ssm), groups, heads // groups * headdim, d_state)
+    by_group.addcmul_(rearrange(x * step_size[..., None], "b (g r) p -> b g (r p) 1", g=groups), B[:, :, None])
+    y = (by_group @ C[..., None]).reshape(x.shape)
+    if D is not None:
+        y = y + x * D.to(dtype).reshape(heads, -1)
+    y = y.flatten(1).to(xBC.dtype)
+
+    if slots is None:
+        return y
+    _write_back(conv_state, conv, slots, active)
+    _write_back(ssm_state, ssm, slots, active)
+    return y.masked_fill(~active[:, None], 0)

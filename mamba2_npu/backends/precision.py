@@ -1,0 +1,14 @@
+"""The dtypes of states, sums and parameter gradients, which all back ends share."""
+
+import torch
+from torch import Tensor
+
+
+def state_dtype(activation: Tensor) -> torch.dtype:
+    """fp32, or fp64 for fp64 activations."""
+    return torch.float64 if activation.dtype == torch.float64 else torch.float32
+
+
+def new_gradient(of: Tensor | None, activation: Tensor) -> Tensor:
+    """Uninitialised room for a parameter's or state's gradient; of shape [0] if that input is absent."""
+    return activation.new_empty((0,) if of is None else of.shape, dtype=state_dtype(activation))

@@ -1,0 +1,37 @@
+"""Show versions, devices, and which back ends can run and why."""
+
+import argparse
+import platform
+from importlib.metadata import PackageNotFoundError, version
+
+import torch
+
+from .. import backends
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command has no options."""
+
+
+def _installed(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def run(args: argparse.Namespace) -> None:
+    for package in ("mamba2-npu", "torch", "transformers", "torch-npu"):
+        print(f"{package}: {_installed(package)}")
+    print(f"python: {platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(f"accelerator: {torch.accelerator.current_accelerator(check_available=True) or 'none'}")
+    print(f"threads: {torch.get_num_threads()}")
+    print(f"default back end: {backends.checked_name(None)}")
+    for name in ("portable", *backends.NATIVE_FOR_DEVICE.values()):
+        backend = backends.load(name)
+        reason = backend.unavailable()
+        print(
+            f"{name} back end: " + ("available" if reason is None else f"unavailable, so auto uses portable: {reason}")
+        )
+        for line in backend.describe():
+            print(f"  {line}")

@@ -1,0 +1,70 @@
+"""Projections and norms as modules, so that hooks, LoRA and sharding see them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import ops
+from .backends import NATIVE_FOR_DEVICE, checked_name
+
+
+class Linear(nn.Linear):
+    """An `nn.Linear` that uses the back end's matrix product."""
+
+    def __init__(self, *args: Any, backend: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.backend = checked_name(backend)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., in_features] -> [..., out_features]"""
+        weight = self.weight
+        # A tensor subclass, such as a quantised or sharded weight, knows only torch's own ops.
+        if (
+            self.backend == "portable"
+            or x.device.type not in NATIVE_FOR_DEVICE
+            or type(weight) not in (nn.Parameter, Tensor)
+        ):
+            return F.linear(x, weight, self.bias)
+        return ops.linear(x, weight, self.bias, backend=self.backend)
+
+
+class RMSNorm(nn.Module):
+    """`ops.gated_norm` with a learned weight."""
+
+    def __init__(
+        self,
+        size: int,
+        eps: float = 1e-5,
+        group_size: int | None = None,
+        norm_before_gate: bool = False,
+        *,
+        backend: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.eps = eps
+        self.group_size = group_size
+        self.norm_before_gate = norm_before_gate
+        self.backend = checked_name(backend)
+        self.weight = nn.Parameter(torch.ones(size, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+        """x and the gate z: [..., size] -> [..., size]"""
+        return ops.gated_norm(
+            x,
+            z,
+            self.weight,
+            eps=self.eps,
+            group_size=self.group_size,
+            norm_before_gate=self.norm_before_gate,
+            backend=self.backend,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}, group_size={self.group_size}"

@@ -1,0 +1,65 @@
+"""Argument checks whose errors give the value and what was expected."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+MAX_STEP_SIZE = 1e7
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    device: torch.device | None = None,
+) -> None:
+    """Refuse `value` unless it is such a tensor. A string in `shape` names an axis of any size."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor of shape {_format(shape)}")
+    fits = value.dim() == len(shape)
+    for size, expected in zip(value.shape, shape):  # noqa: B905 (the lengths were just compared)
+        fits = fits and (isinstance(expected, str) or size == expected)
+    if not fits:
+        raise ValueError(f"{name} has shape {_format(value.shape)}; expected {_format(shape)}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {' or '.join(map(str, dtypes))}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; expected {device}, like the other tensors")
+
+
+def _format(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def check_skip(D: Tensor | None, heads: int, headdim: int, device: torch.device) -> None:
+    if D is not None:
+        check_tensor("D", D, (heads, headdim) if isinstance(D, Tensor) and D.dim() == 2 else (heads,), device=device)
+
+
+def check_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, (int, torch.SymInt)) or size < 1:
+            raise ValueError(f"{name} is {size!r}; expected a positive integer")
+
+
+def step_size_range(dt_limit: Sequence[float]) -> tuple[float, float]:
+    """The (min, max) that the kernels clamp a step size to."""
+    if len(dt_limit) != 2 or not 0 <= dt_limit[0] <= dt_limit[1]:
+        raise ValueError(f"dt_limit is {dt_limit}; expected (min, max) with 0 <= min <= max")
+    return min(float(dt_limit[0]), MAX_STEP_SIZE), min(float(dt_limit[1]), MAX_STEP_SIZE)
+
+
+def check_values(name: str, values: Tensor, valid: Tensor, expected: str) -> None:
+    """Refuse `values` unless all of `valid` is true. Not on an NPU, where reading it would stall the task queue."""
+    if values.device.type not in ("cpu", "cuda"):
+        return
+    if torch.compiler.is_compiling() or is_fake(valid) or (values.is_cuda and torch.cuda.is_current_stream_capturing()):
+        torch._assert_async(valid.all(), f"{name}: expected {expected}")
+    elif not valid.all():
+        shown = values.tolist() if values.numel() <= 16 else f"{values[~valid][0].item()} among its values"
+        raise ValueError(f"{name} has {shown}; expected {expected}")

@@ -1,0 +1,69 @@
+"""A projection that reaches ATB's Linear on an NPU and the native matrix products on a CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..backends import checked_name
+from .checks import check_tensor
+from .library import define_differentiable, define_kernel, input_gradients
+
+_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias"
+
+
+def _fake_backward(dy: Tensor, x: Tensor, weight: Tensor, need_dx: bool, need_dweight: bool) -> tuple[Tensor, ...]:
+    return x.new_empty(x.shape if need_dx else (0,)), x.new_empty(weight.shape if need_dweight else (0,))
+
+
+_forward = define_kernel(
+    "linear_fwd", _ARGUMENTS, "Tensor", lambda x, weight, bias: x.new_empty((x.shape[0], weight.shape[0]))
+)
+_backward = define_kernel(
+    "linear_bwd",
+    "Tensor dy, Tensor x, Tensor weight, bool need_dx, bool need_dweight",
+    "(Tensor, Tensor)",
+    _fake_backward,
+)
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+        # A frozen weight needs no input kept: the kernel then reads only its shape.
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else x.new_empty(()).expand(x.shape), weight)
+        ctx.backend = backend
+        return _forward(x, weight, bias, backend)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _backward(dy, *ctx.saved_tensors, *ctx.needs_input_grad[:2], ctx.backend)
+        return input_gradients(ctx, (*gradients, dy.sum(0)) if ctx.needs_input_grad[2] else gradients)
+
+
+_op = define_differentiable("linear", _ARGUMENTS, "Tensor", Linear)
+
+
+def autocast_dtype(value: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take `value`."""
+    device_type = value.device.type
+    eligible = device_type != "meta" and value.is_floating_point() and value.dtype != torch.float64
+    return torch.get_autocast_dtype(device_type) if eligible and torch.is_autocast_enabled(device_type) else value.dtype
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str | None = None) -> Tensor:
+    """`F.linear`, autocast included. x: [..., I]. weight: [O, I]. bias: [O]. Returns [..., O]."""
+    check_tensor("weight", weight, ("out_features", "in_features"))
+    outputs, inputs = weight.shape
+    dtype = autocast_dtype(weight)
+    check_tensor("x", x, (*["..."] * (getattr(x, "ndim", 1) - 1), inputs), device=weight.device)
+    if bias is not None:
+        check_tensor("bias", bias, (outputs,), device=weight.device)
+    for name, value in (("x", x), ("bias", bias)):
+        if value is not None and autocast_dtype(value) != dtype:
+            raise TypeError(f"{name} has dtype {value.dtype}; expected {dtype}, like the weight")
+    rows = x.to(dtype).reshape(-1, inputs)
+    y = _op(rows, weight.to(dtype), None if bias is None else bias.to(dtype), checked_name(backend))
+    return y.view(*x.shape[:-1], outputs)

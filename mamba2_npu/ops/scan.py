@@ -1,0 +1,104 @@
+"""The chunked state-space scan."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..backends import checked_name
+from ..backends.precision import new_gradient, state_dtype
+from .checks import check_positive, check_skip, check_tensor
+from .documents import document_numbers
+from .library import define_differentiable, define_kernel, input_gradients
+
+_ARGUMENTS = "Tensor x, Tensor dt, Tensor dacs, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? state, Tensor? seq_idx"
+_RETURNS = "(Tensor, Tensor)"
+
+
+def _fake_forward(x: Tensor, dt: Tensor, dacs: Tensor, A: Tensor, B: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return x.new_empty(x.shape), x.new_empty((x.shape[0], *x.shape[2:], B.shape[3]), dtype=state_dtype(x))
+
+
+def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
+    x, dt, dacs, A, B, C, D, state = args[2:10]
+    dx, d_dt, d_dacs, dB, dC = (operand.new_empty(operand.shape) for operand in (x, dt, dacs, B, C))
+    return dx, d_dt, d_dacs, new_gradient(A, x), dB, dC, new_gradient(D, x), new_gradient(state, x)
+
+
+_forward = define_kernel("scan_fwd", _ARGUMENTS, _RETURNS, _fake_forward)
+_backward = define_kernel(
+    "scan_bwd", f"Tensor dy, Tensor? d_final, {_ARGUMENTS}", f"({', '.join(['Tensor'] * 8)})", _fake_backward
+)
+
+
+class Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*args[:-1])
+        ctx.backend = args[-1]
+        return _forward(*args)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, *operands = ctx.saved_tensors
+        dy = torch.zeros_like(x) if dy is None else dy
+        return input_gradients(ctx, _backward(dy, d_final, x, *operands, ctx.backend))
+
+
+_op = define_differentiable("scan", _ARGUMENTS, _RETURNS, Scan)
+
+
+def check_scan_operands(x: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None) -> None:
+    check_tensor("x", x, ("batch", "length", "heads", "headdim"))
+    batch, length, heads, headdim = x.shape
+    check_tensor("B", B, (batch, length, "groups", "d_state"), (x.dtype,), x.device)
+    check_tensor("C", C, B.shape, (x.dtype,), x.device)
+    groups, d_state = B.shape[2:]
+    check_positive(heads=heads, headdim=headdim, groups=groups, d_state=d_state)
+    if heads % groups:
+        raise ValueError(f"B has {groups} groups; expected a divisor of the {heads} heads of x")
+    check_skip(D, heads, headdim, x.device)
+    if state is not None:
+        check_tensor("state", state, (batch, heads, headdim, d_state), (state_dtype(x),), x.device)
+
+
+def scan(
+    x: Tensor,
+    dt: Tensor,
+    dacs: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The recurrence S = exp(dt * A) * S + dt * outer(x, B), y = S @ C + D * x, a chunk at a time.
+
+    x: [batch, T, H, P]. A: [H]. B, C: [batch, T, G, N]. D: [H] or [H, P].
+    dt, dacs: [batch, chunks, L, H], from `chunk_cumsum`; only their first T positions are read.
+    state: fp32 [batch, H, P, N]; zeros by default. seq_idx: [batch, T]; S restarts wherever the id changes.
+
+    `dacs` decays the state that enters a chunk. Decays between two tokens come from dt * A instead, because the
+    difference of two running sums loses its digits after one large step.
+
+    Returns y [batch, T, H, P] and the last state.
+    """
+    check_scan_operands(x, B, C, D, state)
+    batch, length, heads, headdim = x.shape
+    check_tensor("dt", dt, (batch, "chunks", "chunk_length", heads), (state_dtype(x),), x.device)
+    check_tensor("dacs", dacs, dt.shape, (dt.dtype,), x.device)
+    check_tensor("A", A, (heads,), device=x.device)
+    if dt.shape[1] * dt.shape[2] < length:
+        raise ValueError(
+            f"dt has {dt.shape[1]} chunks of {dt.shape[2]} steps; expected at least {length} steps, as x has"
+        )
+    documents = document_numbers(seq_idx, x)
+    if batch == 0 or length == 0:
+        return x.clone(), dt.new_zeros(batch, heads, headdim, B.shape[3]) if state is None else state.clone()
+    return _op(x, dt, dacs, A, B, C, D, state, documents, checked_name(backend))

@@ -1,0 +1,111 @@
+"""The decode step."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import checked_name
+from ..backends.precision import state_dtype
+from .checks import INTEGERS, check_positive, check_skip, check_tensor, check_values, step_size_range
+from .library import define_kernel
+
+
+def _fake(xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, *_: Any) -> Tensor:
+    return xBC.new_empty((xBC.shape[0], ssm_state.shape[1] * ssm_state.shape[2]))
+
+
+_op = define_kernel(
+    "step",
+    "Tensor xBC, Tensor dt, Tensor(a!) conv_state, Tensor(b!) ssm_state, Tensor conv_weight, Tensor? conv_bias, "
+    "Tensor A_log, Tensor dt_bias, Tensor? D, Tensor? slots, float dt_min, float dt_max",
+    "Tensor",
+    _fake,
+)
+
+
+def checked_slots(slots: Tensor, batch: int, slot_count: int, device: torch.device) -> Tensor:
+    """`slots` as int32, once it is sure that no two rows would advance one state."""
+    check_tensor("slots", slots, (batch,), INTEGERS, device)
+    if device.type != "npu":  # spares launches for a check that is not read there
+        ordered = slots.sort().values
+        distinct = (ordered != ordered.roll(1)) | (ordered == -1) | (batch == 1)
+        valid = distinct & (ordered >= -1) & (ordered < slot_count)
+        check_values("slots", ordered, valid, "distinct rows of the state, or -1 for an idle row")
+    return slots.to(torch.int32)
+
+
+def step(
+    xBC: Tensor,
+    dt: Tensor,
+    conv_state: Tensor,
+    ssm_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    D: Tensor | None = None,
+    *,
+    slots: Tensor | None = None,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    backend: str | None = None,
+) -> Tensor:
+    """One token through the convolution, SiLU and the recurrence. Updates both states in place; has no gradient.
+
+    xBC: [B, W], with W = H * P + 2 * G * N. dt: [B, H].
+    conv_state: [S, K - 1, W] and ssm_state: [S, H, P, N], contiguous fp32.
+    conv_weight: [W, K]. conv_bias: [W]. A_log, dt_bias: [H]. D: [H] or [H, P].
+    slots: [B], each row's place in the states, by default its own. A row with -1 is idle: its output is 0.
+
+    Returns y [B, H * P].
+    """
+    check_tensor("xBC", xBC, ("batch", "channels"))
+    batch, width = xBC.shape
+    device, dtypes = xBC.device, (state_dtype(xBC),)
+    check_tensor(
+        "ssm_state", ssm_state, (batch if slots is None else "slots", "heads", "headdim", "d_state"), dtypes, device
+    )
+    slot_count, heads, headdim, d_state = ssm_state.shape
+    check_tensor("conv_weight", conv_weight, (width, "taps"), device=device)
+    check_positive(heads=heads, headdim=headdim, d_state=d_state, taps=conv_weight.shape[1])
+    groups = (width - heads * headdim) // (2 * d_state)
+    if groups < 1 or heads % groups or width != heads * headdim + 2 * groups * d_state:
+        raise ValueError(
+            f"xBC has {width} channels; expected {heads} * {headdim} + 2 * groups * {d_state}, "
+            f"with groups a divisor of {heads}"
+        )
+    check_tensor("conv_state", conv_state, (slot_count, conv_weight.shape[1] - 1, width), dtypes, device)
+    check_tensor("dt", dt, (batch, heads), (xBC.dtype,), device)
+    check_tensor("A_log", A_log, (heads,), device=device)
+    check_tensor("dt_bias", dt_bias, (heads,), device=device)
+    if conv_bias is not None:
+        check_tensor("conv_bias", conv_bias, (width,), device=device)
+    check_skip(D, heads, headdim, device)
+    for name, state in (("conv_state", conv_state), ("ssm_state", ssm_state)):
+        if not state.is_contiguous():
+            raise ValueError(f"{name} has strides {state.stride()}; expected a contiguous tensor to update in place")
+        if state.requires_grad:
+            raise ValueError(f"{name} requires a gradient, which a step in place would spoil; expected a detached one")
+    if slots is not None:
+        check_positive(slot_count=slot_count)
+        slots = checked_slots(slots, batch, slot_count, device)
+    limits = step_size_range(dt_limit)
+    with torch.no_grad():
+        y = _op(
+            xBC,
+            dt,
+            conv_state,
+            ssm_state,
+            conv_weight,
+            conv_bias,
+            A_log,
+            dt_bias,
+            D,
+            slots,
+            *limits,
+            checked_name(backend),
+        )
+    if not torch.compiler.is_compiling():  # so that a backward which saved the old values fails loudly
+        torch.autograd.graph.increment_version((conv_state, ssm_state))
+    return y
