@@ -1,0 +1,71 @@
+"""Measure a model's perplexity on a text file of any length, in constant memory, by carrying the state."""
+
+import argparse
+import json
+import math
+from collections.abc import Iterator
+from typing import TextIO
+
+from .model_options import add_model_arguments, load, number, open_text
+
+_CHARACTERS_PER_READ = 2**16
+_HYBRID_CONTEXT = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("file", help="UTF-8 text, or - for standard input")
+    parser.add_argument(
+        "--context",
+        type=number(int, 1),
+        help=f"forget the history after every so many tokens (default: never; {_HYBRID_CONTEXT} for a hybrid, "
+        "whose attention cache grows)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+
+
+class _Pieces:
+    """A file's text, counting its bytes."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.file, self.size = file, 0
+
+    def __iter__(self) -> Iterator[str]:
+        while piece := self.file.read(_CHARACTERS_PER_READ):
+            if "\0" in piece:
+                raise ValueError(f"{self.file.name} has NUL bytes; expected UTF-8 text")
+            self.size += len(piece.encode())
+            yield piece
+
+
+def run(args: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from ..hf import Mamba2ForCausalLM
+    from ..hf.perplexity import piece_losses
+    from ..hf.text import token_stream
+    from ..hf.tokenizer import start_token_id
+
+    with open_text(args.file) as file:
+        model, tokenizer = load(args)
+        context = args.context
+        if context is None and not isinstance(model, Mamba2ForCausalLM):
+            context = min(_HYBRID_CONTEXT, model.config.max_position_embeddings)
+        pieces, tokens, nats = _Pieces(file), 0, 0.0
+        with tqdm(unit=" tokens", disable=None, leave=False) as progress:
+            for count, loss in piece_losses(model, token_stream(tokenizer, pieces), start_token_id(tokenizer), context):
+                tokens, nats = tokens + count, nats + loss
+                progress.update(count)
+    if not tokens:
+        raise ValueError(f"{args.file} holds no text; expected at least one token")
+    if not nats / tokens < math.log(1e308):
+        raise ValueError(f"the loss is {nats / tokens}; the weights are damaged, or overflow {model.dtype}")
+    perplexity, bits_per_byte = math.exp(nats / tokens), nats / math.log(2) / pieces.size
+    if args.json:
+        figures = {"perplexity": perplexity, "bits_per_byte": bits_per_byte, "tokens": tokens, "bytes": pieces.size}
+        print(json.dumps(figures | {"context": context}))
+    else:
+        limit = "" if context is None else f", history dropped every {context} tokens"
+        print(
+            f"perplexity {perplexity:.4f}, {bits_per_byte:.4f} bits per byte ({tokens} tokens, {pieces.size} bytes{limit})"
+        )

@@ -1,0 +1,96 @@
+"""One layer of the language model: norm, mixer, residual."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.accelerate import force_accelerate_hooks
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..backends.precision import state_dtype
+from ..block import Mamba2Block
+from ..layers import RMSNorm
+from .carry import Carry, mix_carrying
+from .config import Mamba2Config
+from .weight_decay import exempt_from_weight_decay
+
+_FP32_PARAMETERS = ("dt_bias", "A_log", "D")
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class Mamba2Mixer(Mamba2Block):
+    """A `Mamba2Block` whose dt_bias, A_log and D stay fp32 in a 16-bit model, and take no weight decay."""
+
+    def __init__(self, config: Mamba2Config, layer_idx: int, backend: str | None = None) -> None:
+        if config.hidden_act not in ("silu", "swish"):
+            raise ValueError(f"hidden_act is {config.hidden_act!r}; expected 'silu'")
+        super().__init__(
+            config.hidden_size,
+            d_state=config.state_size,
+            d_conv=config.conv_kernel,
+            expand=config.expand,
+            headdim=config.head_dim,
+            ngroups=config.n_groups,
+            dt_min=config.time_step_min,
+            dt_max=config.time_step_max,
+            dt_init_floor=config.time_step_floor,
+            dt_limit=tuple(config.time_step_limit),  # type: ignore[arg-type]
+            bias=config.use_bias,
+            conv_bias=config.use_conv_bias,
+            layer_idx=layer_idx,
+            norm_eps=config.layer_norm_epsilon,
+            backend=backend,
+        )
+        if self.A_log.dtype in _HALF:
+            for name in _FP32_PARAMETERS:
+                setattr(self, name, nn.Parameter(getattr(self, name).float()))
+            self._reset_ssm_parameters()
+        exempt_from_weight_decay(self, "A_log", "D")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        kept = [getattr(self, name) for name in _FP32_PARAMETERS]
+        kept += [parameter.grad for parameter in kept]
+
+        def keeping_fp32(value: Tensor) -> Tensor:
+            result = fn(value)
+            if result.dtype in _HALF and any(value is other for other in kept):
+                return value.to(result.device, torch.float32)
+            return result
+
+        return super()._apply(keeping_fp32, recurse)
+
+    @force_accelerate_hooks("conv1d")  # its weight is read without calling it, and may be offloaded
+    def forward(self, x: Tensor, *args: Any, carry: Carry | None = None, **kwargs: Any) -> Any:
+        """`Mamba2Block.forward`. With `carry`, which then holds the states, it takes a mask and seq_idx only."""
+        if carry is None:
+            return super().forward(x, *args, **kwargs)
+        attention_mask, seq_idx = args
+        return mix_carrying(self.parts(), x, attention_mask, seq_idx, carry)
+
+
+class Mamba2Layer(GradientCheckpointingLayer):
+    """What transformers calls `Mamba2Block`."""
+
+    def __init__(self, config: Mamba2Config, layer_idx: int, backend: str | None = None) -> None:
+        super().__init__()
+        self.residual_in_fp32 = config.residual_in_fp32
+        self.norm = RMSNorm(config.hidden_size, config.layer_norm_epsilon, backend=backend)
+        self.mixer = Mamba2Mixer(config, layer_idx, backend)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        attention_mask: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        carry: Carry | None = None,
+    ) -> Tensor:
+        """[B, T, d] -> [B, T, d]"""
+        norm = self.norm
+        mixed = self.mixer(norm(cast(hidden, norm.weight.dtype)), attention_mask, seq_idx, carry=carry)
+        return (cast(hidden, state_dtype(hidden)) if self.residual_in_fp32 else hidden) + mixed
+
+
+def cast(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value.to(dtype)`, without its cost per decoded token when there is nothing to do."""
+    return value if value.dtype == dtype else value.to(dtype)

@@ -1,0 +1,112 @@
+"""The one loader behind the commands, the trainer and the engine."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from ..resources import data_dir
+from .config import Mamba2Config, read_config
+from .hybrids import convert
+from .layouts import translate_config
+from .model import Mamba2ForCausalLM
+from .sources import adapter_base, checked_source
+from .tokenizer import byte_tokenizer, load_tokenizer
+from .weights import refuse_misfit
+
+__all__ = ["byte_tokenizer", "load_model", "load_tokenizer", "model_config", "new_model", "pick_device"]
+
+_HYBRIDS = ("bamba", "falcon_h1", "granitemoehybrid", "nemotron_h", "zamba2")
+_NEW_MODEL_DEFAULTS = {
+    "expand": 2,
+    "head_dim": 64,
+    "n_groups": 1,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.02,
+    "rescale_prenorm_residual": True,
+}
+
+
+def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device, or by default an NPU or GPU if there is one, else the CPU."""
+    if name is None or name == "auto":
+        present = (kind for kind in ("npu", "cuda") if hasattr(torch, kind) and getattr(torch, kind).is_available())
+        return torch.device(next(present, "cpu"))
+    kind, _, index = str(name).partition(":")
+    if kind == "cpu":
+        return torch.device(name)
+    module = getattr(torch, kind, None)
+    count = module.device_count() if hasattr(module, "device_count") and module.is_available() else 0  # type: ignore[union-attr]
+    if not (index or "0").isdigit() or int(index or 0) >= count:
+        raise ValueError(f"device is {str(name)!r}, but this machine has {count} of that kind; see `mamba2-npu info`")
+    return torch.device(name)
+
+
+def _load_hybrid(source: str, **options: Any) -> Any:
+    model, info = AutoModelForCausalLM.from_pretrained(
+        source, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    refuse_misfit(source, info["missing_keys"], info["unexpected_keys"], info["mismatched_keys"])
+    return convert(model)
+
+
+def load_model(
+    name_or_path: str | os.PathLike,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    revision: str | None = None,
+) -> Any:
+    """A Mamba2 checkpoint in any layout, a hybrid (converted), or a PEFT adapter (merged into its model).
+
+    By default the dtype is fp32 on a CPU, where 16-bit products are often far slower, and the stored one elsewhere.
+    """
+    source, device = checked_source(name_or_path), pick_device(device)
+    if base := adapter_base(source, revision):
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(
+            load_model(base, dtype=dtype, device=device), source, revision=revision, torch_device="cpu"
+        )
+        return model.merge_and_unload().eval()
+    if dtype is None:
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+    options = {"dtype": dtype, "revision": revision or "main", "device_map": None if device.type == "cpu" else device}
+    if read_config(source, revision=revision)[0].get("model_type") in _HYBRIDS:
+        return _load_hybrid(source, **options)
+    return Mamba2ForCausalLM.from_pretrained(source, **options)
+
+
+def model_config(spec: str | os.PathLike | Mapping[str, Any], **overrides: Any) -> Mamba2Config:
+    """The config of a published size (a name in configs/models), of a file in any layout, or of transformers' keys.
+
+    Keys that are left out take mamba_ssm's defaults, and `num_heads` follows from the sizes.
+    """
+    if isinstance(spec, Mapping):
+        values = _NEW_MODEL_DEFAULTS | dict(spec)
+        if unknown := values.keys() - Mamba2Config().to_dict().keys():
+            raise ValueError(f"the model config has the unknown key {min(unknown)!r}; expected those of Mamba2Config")
+    else:
+        published = {path.stem: path for path in (data_dir("configs") / "models").glob("*.json")}
+        path = published.get(str(spec), Path(spec))
+        if not path.is_file():
+            raise ValueError(
+                f"the model config is {str(spec)!r}; expected a file or one of {', '.join(sorted(published))}"
+            )
+        values = Mamba2Config._decode_special_floats(json.loads(path.read_bytes()))
+    values = {"expand": 2, "head_dim": 64} | translate_config(values) | overrides
+    width, head_dim = values["expand"] * values["hidden_size"], values["head_dim"]
+    if width % head_dim:
+        raise ValueError(f"head_dim is {head_dim}; expected a divisor of expand * hidden_size = {width}")
+    if overrides.keys() & {"expand", "hidden_size", "head_dim"} and "num_heads" not in overrides:
+        values.pop("num_heads", None)
+    return Mamba2Config(**({"num_heads": width // head_dim} | values))
+
+
+def new_model(spec: str | os.PathLike | Mapping[str, Any], **overrides: Any) -> Mamba2ForCausalLM:
+    """A randomly initialised model of `model_config(spec, **overrides)`."""
+    return Mamba2ForCausalLM(model_config(spec, **overrides))

@@ -1,0 +1,72 @@
+"""Text of any length to tokens and back, a piece at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+_MARGIN = 1024  # characters; how far text is taken to affect the tokens beside it
+_CONTEXT_TOKENS = 8
+_LONGEST_CHARACTER = 4  # in tokens, at one byte each
+
+
+def _encode(tokenizer: Any, text: str) -> list[tuple[int, int]]:
+    """Each token's id and first character."""
+    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    return [(token, start) for token, (start, _) in zip(encoding.input_ids, encoding.offset_mapping, strict=True)]
+
+
+def _encode_from(tokenizer: Any, text: str, first: int) -> list[tuple[int, int]]:
+    """The tokens of text[first:], as they are with the text before them."""
+    tokens = [(token, start) for token, start in _encode(tokenizer, text) if start >= first]
+    if first and tokens and tokens[0][1] != first:  # one token spans the cut, so part of its text would be lost
+        return [(token, first + start) for token, start in _encode(tokenizer, text[first:])]
+    return tokens
+
+
+def token_stream(tokenizer: Any, pieces: Iterable[str]) -> Iterator[int]:
+    """The token ids of the pieces joined together, without ever holding all of them."""
+    text, first = "", 0
+    for piece in pieces:
+        text += piece
+        tokens = _encode_from(tokenizer, text, first)
+        cut = max((start for _, start in tokens if start <= len(text) - _MARGIN), default=first)
+        if cut > first:
+            yield from (token for token, start in tokens if start < cut)
+            context = max((start for _, start in tokens if start <= cut - _MARGIN), default=max(0, first - _MARGIN))
+            text, first = text[context:], cut - context
+    yield from (token for token, _ in _encode_from(tokenizer, text, first))
+
+
+class PieceStreamer:
+    """A streamer for `generate` that hands on each token's text as soon as its last character is whole."""
+
+    def __init__(self, tokenizer: Any, write: Callable[[str], object], stop_ids: Iterable[int] = ()) -> None:
+        self.tokenizer, self.write, self.stop_ids = tokenizer, write, set(stop_ids)
+        self.context: list[int] | None = None  # a token's text can depend on those before it
+        self.pending: list[int] = []
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _flush(self, only_whole: bool) -> None:
+        context = self.context or []
+        text = self._decode(context + self.pending)[len(self._decode(context)) :]
+        if only_whole and text.endswith("\ufffd") and len(self.pending) < _CONTEXT_TOKENS * _LONGEST_CHARACTER:
+            return
+        self.write(text)
+        self.context, self.pending = self.pending if text else (context + self.pending)[-_CONTEXT_TOKENS:], []
+
+    def put(self, value: Tensor) -> None:
+        """The prompt first, then the new tokens."""
+        tokens = value.flatten().tolist()
+        if self.context is None:
+            self.context = tokens[-_CONTEXT_TOKENS:]
+            while self._decode(self.context).startswith("\ufffd"):  # it starts inside a character
+                del self.context[0]
+        else:
+            self.pending += [token for token in tokens if token not in self.stop_ids]
+            self._flush(only_whole=True)
+
+    def end(self) -> None:
+        self._flush(only_whole=False)
