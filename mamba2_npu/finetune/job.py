@@ -1,0 +1,185 @@
+"""One run of a recipe, from wherever an earlier attempt left it."""
+
+import dataclasses
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from transformers import IntervalStrategy, PreTrainedTokenizerBase, TrainingArguments
+
+from ..hf.loading import byte_tokenizer, load_model, load_tokenizer
+from .arguments import training_arguments
+from .data import Data, Sources, digest_of_files, open_data
+from .folder import RunFolder, move_into_place
+from .model import build_model, lora_config
+from .processes import on_main, say
+from .recipe import Recipe
+from .report import bigram_loss, plot_losses, print_results
+from .sequences import DEFAULT_CHAT_TEMPLATE
+from .sharding import ShardedTrainer
+from .trainer import RecipeTrainer
+
+# These may change between the attempts of one run. Of the last two only the product counts, in `rows_per_step`.
+_FREE_KEYS = {
+    "output_dir",
+    "merge",
+    "device",
+    "activation_checkpointing",
+    "fsdp",
+    "eval_steps",
+    "save_steps",
+    "save_minutes",
+    "keep_checkpoints",
+    "report_to",
+    "batch_size",
+    "gradient_accumulation_steps",
+}
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model")
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after a checkpoint was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+def _by_content(value: Any) -> Any:
+    """A digest in place of a local file or folder, which may move but not change."""
+    if not isinstance(value, str) or value == "bytes" or not (path := Path(value)).exists():
+        return value
+    files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.suffix in _MODEL_FILES)
+    return f"files with digest {digest_of_files(files)}"
+
+
+def _identity(recipe: Recipe, sources: Sources, processes: int) -> dict[str, Any]:
+    """All that decides the final weights."""
+    identity = recipe.model_dump(exclude=_FREE_KEYS)
+    identity |= {key: _by_content(identity[key]) for key in ("model", "tokenizer", "architecture")}
+    digests = {part: f"rows with digest {digest}" for part, digest in sources.digests().items()}
+    rows_per_step = recipe.batch_size * recipe.gradient_accumulation_steps * processes
+    return identity | {"data": digests["train"], "eval_data": digests.get("eval"), "rows_per_step": rows_per_step}
+
+
+def _prepare(recipe: Recipe, folder: RunFolder, tokenizer: PreTrainedTokenizerBase, processes: int) -> dict[str, Any]:
+    sources = Sources(recipe)
+    manifest = folder.claim(_identity(recipe, sources, processes), recipe.model_dump())
+    if manifest["status"] != "finished" and not folder.tokens.exists():
+        sources.tokenize(tokenizer, folder.fresh_staging())
+        move_into_place(folder.staging, folder.tokens)
+    return manifest
+
+
+def _schedule_reports(args: TrainingArguments, recipe: Recipe, data: Data, resuming: bool) -> int:
+    """Set what depends on the data, and return the number of steps."""
+    steps = recipe.max_steps or math.ceil(recipe.epochs * data.train.steps)
+    if "logging_steps" not in recipe.trainer:
+        args.logging_steps = min(max(steps // 100, 1), 50)
+    if data.held_out is not None:
+        args.eval_strategy = IntervalStrategy.STEPS
+        args.eval_on_start = not resuming
+    return steps
+
+
+def _describe(model: Any, args: TrainingArguments, data: Data, steps: int) -> None:
+    total = sum(p.numel() for p in model.parameters())
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+    processes = f", {args.world_size} processes with {'FSDP2' if args.fsdp else 'DDP'}" if args.world_size > 1 else ""
+    say(f"Model: {total:,} parameters, {trained:,} trained, in {precision} on {args.device.type}{processes}")
+    held_out = data.held_out.targets if data.held_out else 0
+    say(
+        f"Plan: {steps:,} steps of {data.train.rows_per_step} rows, {steps / data.train.steps:.3g} epochs"
+        f" of {data.train.targets:,} tokens to predict; {held_out:,} more are held out"
+    )
+
+
+def _results(trainer: RecipeTrainer, data: Data, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    history = trainer.state.log_history
+    results: dict[str, Any] = {
+        "steps": trainer.state.global_step,
+        "tokens_per_second": round(trainer.bar.tokens_per_second),
+        "counts": {part: dataclasses.asdict(counts) for part, counts in data.counts.items()},
+    }
+    if data.held_out is not None:
+        losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
+        results |= {"loss_before": losses[0], "loss_after": losses[-1]}
+        if tokenizer.get_vocab() == byte_tokenizer().get_vocab():
+            results["bigram_loss"] = bigram_loss(data.train, data.held_out, len(tokenizer))
+    return results
+
+
+def _train(
+    recipe: Recipe, args: TrainingArguments, folder: RunFolder, tokenizer: PreTrainedTokenizerBase
+) -> dict[str, Any]:
+    data = open_data(folder.tokens, recipe, args.world_size)
+    for part, counts in data.counts.items():
+        say(f"{'Data' if part == 'train' else 'Held-out data'}: {counts.describe()}")
+    if not tokenizer.chat_template and any(counts.chats for counts in data.counts.values()):
+        tokenizer.chat_template = DEFAULT_CHAT_TEMPLATE
+    checkpoint = on_main(lambda: next(reversed(folder.checkpoints().values()), None))
+    steps = _schedule_reports(args, recipe, data, resuming=checkpoint is not None)
+    model = build_model(recipe, tokenizer, checkpoint, bf16=args.bf16, sharded=bool(args.fsdp))
+    _describe(model, args, data, steps)
+    trainer = (ShardedTrainer if args.fsdp else RecipeTrainer)(
+        model,
+        recipe=recipe,
+        folder=folder,
+        args=args,
+        train_dataset=data.train,
+        eval_dataset=data.held_out,
+        processing_class=tokenizer,
+    )
+    if checkpoint is not None:
+        say(f"Resuming from {checkpoint}")
+
+    with trainer.saving_on_signals():
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        trainer.bar.close()
+        if trainer.stopped_by:
+            say(f"Saved at step {trainer.state.global_step}. Run the same command again to go on")
+            raise Interrupted(trainer.stopped_by)
+        trainer.check_weights()
+        trainer.save_model(str(on_main(folder.fresh_staging)))
+
+        def publish() -> dict[str, Any]:
+            results = _results(trainer, data, tokenizer)
+            trainer.state.save_to_json(str(folder.staging / "trainer_state.json"))
+            plot_losses(trainer.state.log_history, folder.staging / "loss.png")
+            folder.publish(results)
+            return results
+
+        return on_main(publish)
+
+
+def _merge(folder: RunFolder) -> None:
+    merged = folder.path / "merged"
+    if not merged.exists():
+        load_model(str(folder.path), device="cpu").save_pretrained(folder.fresh_staging())
+        load_tokenizer(str(folder.path)).save_pretrained(folder.staging)
+        move_into_place(folder.staging, merged)
+    say(f"The merged model is in {merged}")
+
+
+def finetune(recipe: Recipe) -> dict[str, Any]:
+    """Train to the end, or report on a run that has ended. Returns the results that run.json keeps."""
+    args = training_arguments(recipe)
+    if recipe.lora is not None:
+        lora_config(recipe)  # a wrong key should not wait for the data to be read
+    if recipe.fsdp and not args.fsdp:
+        say("One process has nothing to shard: start several with torchrun or accelerate launch to use FSDP")
+    tokenizer = load_tokenizer(recipe.tokenizer or recipe.model or "")
+    folder = RunFolder(recipe.output_dir)
+    with ExitStack() as held:
+        on_main(lambda: held.enter_context(folder.locked()))
+        manifest = on_main(lambda: _prepare(recipe, folder, tokenizer, args.world_size))
+        if manifest["status"] == "finished":
+            say("This run has already finished")
+        results = manifest.get("results") or _train(recipe, args, folder, tokenizer)
+        print_results(results)
+        say(f"The {'model' if recipe.lora is None else 'adapter'} is in {folder.path}, with its loss plot, loss.png")
+        if recipe.merge:
+            on_main(lambda: _merge(folder))
+        on_main(folder.remove_scratch)
+    return results

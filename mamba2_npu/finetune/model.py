@@ -1,0 +1,92 @@
+"""The model that a recipe trains: new, pretrained or from a checkpoint, with or without adapters."""
+
+import dataclasses
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from accelerate import PartialState, init_empty_weights
+from torch import nn
+from transformers import PreTrainedTokenizerBase, set_seed
+
+from ..hf import Mamba2ForCausalLM, convert
+from ..hf.loading import load_model, new_model
+from .processes import on_main, say
+from .recipe import Recipe, refuse_unknown_keys
+
+# PEFT refuses LoRA on out_proj in these families, whatever their mixers do, and would refuse to load such an adapter.
+_NO_LORA_ON_OUT_PROJ = ("falcon_h1", "nemotron_h")
+
+
+def lora_config(recipe: Recipe) -> peft.LoraConfig:
+    given = recipe.lora or {}
+    refuse_unknown_keys(given, (field.name for field in dataclasses.fields(peft.LoraConfig)), "lora")
+    # PEFT's own default targets are a hybrid's attention layers only.
+    options = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | given
+    if isinstance(targets := options["target_modules"], str) and targets.isidentifier():
+        options["target_modules"] = [targets]  # PEFT would take it for a pattern of the whole path
+    config = peft.LoraConfig(**options)
+    if config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
+        raise ValueError(
+            f"lora.init_lora_weights is {config.init_lora_weights!r}, which changes the base model or needs data of its"
+            " own; expected true, gaussian or orthogonal"
+        )
+    return config
+
+
+def _base_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, checkpoint: Path | None, dtype: torch.dtype) -> Any:
+    if checkpoint is not None and recipe.lora is None:
+        return load_model(str(checkpoint), dtype=dtype, device="cpu")
+    if recipe.model is not None:
+        return load_model(recipe.model, dtype=dtype, device="cpu")
+    assert recipe.architecture is not None
+    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return new_model(recipe.architecture, vocab_size=len(tokenizer), **ids)
+
+
+def _empty_twin(kind: type, config: Any, dtypes: dict[str, torch.dtype]) -> Any:
+    with init_empty_weights():
+        model = kind(config)
+    model.tie_weights()
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(dtypes[name])
+    return model if isinstance(model, Mamba2ForCausalLM) else convert(model)
+
+
+def _add_adapters(model: Any, recipe: Recipe) -> peft.PeftModel:
+    config = lora_config(recipe)
+    if config.target_modules == "all-linear" and model.config.model_type in _NO_LORA_ON_OUT_PROJ:
+        config.exclude_modules = config.exclude_modules or ["out_proj"]
+        say(f"LoRA leaves out out_proj, which PEFT refuses in {model.config.model_type} models")
+    adapted: Any = peft.get_peft_model(model, config)
+    assert recipe.model is not None
+    config.base_model_name_or_path = os.path.abspath(recipe.model) if os.path.exists(recipe.model) else recipe.model
+    names = Counter(".".join(name.split(".")[-2:]) for name in adapted.base_model.targeted_module_names)
+    if any(name.endswith(".conv1d") for name in names):
+        raise ValueError("LoRA on conv1d is not supported; adapt in_proj and out_proj")
+    say("LoRA adapts " + ", ".join(f"{count} x {name}" for name, count in names.items()))
+    return adapted
+
+
+def build_model(
+    recipe: Recipe, tokenizer: PreTrainedTokenizerBase, checkpoint: Path | None, *, bf16: bool, sharded: bool
+) -> nn.Module:
+    """The model on the CPU. If it is to be sharded, only the main process holds values; the rest get meta tensors."""
+    set_seed(recipe.seed)
+    # Weights that are trained stay fp32, or small updates would be rounded away.
+    dtype = torch.bfloat16 if bf16 and recipe.lora is not None else torch.float32
+    holds_values = PartialState().is_main_process or not sharded
+    model: Any = _base_model(recipe, tokenizer, checkpoint, dtype) if holds_values else None
+    if sharded:
+        layout = on_main(lambda: (type(model), model.config, {name: p.dtype for name, p in model.named_parameters()}))
+        model = model if holds_values else _empty_twin(*layout)
+    if len(tokenizer) > (rows := len(model.get_input_embeddings().weight)):
+        raise ValueError(f"the tokenizer has {len(tokenizer)} tokens but the model only {rows}; give its own tokenizer")
+    if recipe.lora is not None:
+        model = _add_adapters(model, recipe)
+        if checkpoint is not None and holds_values:
+            peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(checkpoint), device="cpu"))
+    return model
