@@ -54,8 +54,8 @@ def _conv_weight(parts: MixerParts) -> Tensor:
     """[W, K]"""
     if not isinstance(parts.conv1d, nn.Conv1d):
         raise TypeError(
-            f"conv1d is a {type(parts.conv1d).__module__}.{type(parts.conv1d).__name__}; expected torch's Conv1d, whose "
-            "weight is read directly. Adapters such as LoRA can wrap in_proj and out_proj, but not conv1d"
+            f"conv1d is a {type(parts.conv1d)}; expected torch's Conv1d, whose weight is read directly. "
+            "Adapters such as LoRA can wrap in_proj and out_proj, but not conv1d"
         )
     return parts.conv1d.weight.squeeze(1)
 

@@ -4,29 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..backends import checked_name
-from ..backends.precision import new_gradient, state_dtype
+from ..backends.precision import state_dtype
 from .checks import INTEGERS, check_positive, check_tensor, check_values
 from .documents import document_numbers
-from .library import define_differentiable, define_kernel, input_gradients
+from .library import Gradients, define_differentiable, define_kernel, first_derivative, input_gradients
 
 _ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? state, Tensor? seq_idx, Tensor? lengths, bool silu"
 _RETURNS = "(Tensor, Tensor)"
 
 
-def _fake_forward(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape), x.new_empty((x.shape[0], weight.shape[1] - 1, x.shape[2]), dtype=state_dtype(x))
-
-
-def _fake_backward(dy: Tensor, d_final: Tensor | None, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape), *(new_gradient(operand, x) for operand in args[:3])
-
-
-_forward = define_kernel("causal_conv_fwd", _ARGUMENTS, _RETURNS, _fake_forward)
+_forward = define_kernel("causal_conv_fwd", _ARGUMENTS, _RETURNS)
 _backward = define_kernel(
-    "causal_conv_bwd", f"Tensor dy, Tensor? d_final, {_ARGUMENTS}", "(Tensor, Tensor, Tensor, Tensor)", _fake_backward
+    "causal_conv_bwd", f"Tensor dy, Tensor? d_final, {_ARGUMENTS}", "(Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -39,9 +30,9 @@ class CausalConv(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, *operands = ctx.saved_tensors
+    @first_derivative
+    def backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor | None, d_final: Tensor | None) -> Gradients:
+        x, *operands = saved
         dy = torch.zeros_like(x) if dy is None else dy
         return input_gradients(ctx, _backward(dy, d_final, x, *operands, *ctx.options))
 
@@ -79,6 +70,6 @@ def causal_conv(
         check_tensor("state", state, (batch, weight.shape[1] - 1, channels), (state_dtype(x),), x.device)
     if lengths is not None:
         check_tensor("lengths", lengths, (batch,), INTEGERS, x.device)
-        lengths = lengths.to(torch.int32)
         check_values("lengths", lengths, (lengths >= 0) & (lengths <= length), "values from 0 to the length of x")
+        lengths = lengths.to(torch.int32)
     return _op(x, weight, bias, state, document_numbers(seq_idx, x), lengths, silu, checked_name(backend))

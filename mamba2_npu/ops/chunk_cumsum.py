@@ -5,33 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..backends import checked_name
-from ..backends.precision import new_gradient, state_dtype
+from ..backends.precision import state_dtype
 from .checks import FLOATS, INTEGERS, check_positive, check_tensor, step_size_range
-from .library import define_differentiable, define_kernel, input_gradients
+from .library import Gradients, define_differentiable, define_kernel, first_derivative, input_gradients
 
 _ARGUMENTS = "Tensor A, Tensor dt, Tensor dt_bias, Tensor? dt_mask, float dt_min, float dt_max"
 _RETURNS = "(Tensor, Tensor, Tensor)"
 
 
-def _fake_forward(A: Tensor, dt: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    batch, chunks, length, heads = dt.shape
-    return tuple(dt.new_empty((batch, chunks, rows, heads), dtype=state_dtype(dt)) for rows in (length, length, 1))
-
-
-def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    A, dt, dt_bias = args[3:6]
-    return new_gradient(A, dt), dt.new_empty(dt.shape), new_gradient(dt_bias, dt)
-
-
-_forward = define_kernel("chunk_cumsum_fwd", _ARGUMENTS, _RETURNS, _fake_forward)
+_forward = define_kernel("chunk_cumsum_fwd", _ARGUMENTS, _RETURNS)
 _backward = define_kernel(
-    "chunk_cumsum_bwd",
-    f"Tensor? d_dt_out, Tensor? d_dacs, Tensor? d_dacs_chunk, {_ARGUMENTS}",
-    _RETURNS,
-    _fake_backward,
+    "chunk_cumsum_bwd", f"Tensor? d_dt_out, Tensor? d_dacs, Tensor? d_dacs_chunk, {_ARGUMENTS}", _RETURNS
 )
 
 
@@ -44,9 +30,9 @@ class ChunkCumsum(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        return input_gradients(ctx, _backward(*d_outputs, *ctx.saved_tensors, *ctx.options))
+    @first_derivative
+    def backward(ctx: Any, saved: tuple[Tensor, ...], *d_outputs: Tensor | None) -> Gradients:
+        return input_gradients(ctx, _backward(*d_outputs, *saved, *ctx.options))
 
 
 _op = define_differentiable("chunk_cumsum", _ARGUMENTS, _RETURNS, ChunkCumsum)

@@ -4,22 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..backends import checked_name
-from ..backends.precision import new_gradient
 from .checks import check_positive, check_tensor
-from .library import define_differentiable, define_kernel, input_gradients
+from .library import Gradients, define_differentiable, define_kernel, first_derivative, input_gradients
 
 _ARGUMENTS = "Tensor x, Tensor? z, Tensor? weight, float eps, SymInt group_size, bool norm_before_gate"
 
 
-def _fake_backward(dy: Tensor, x: Tensor, z: Tensor | None, weight: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape), new_gradient(None, x) if z is None else x.new_empty(x.shape), new_gradient(weight, x)
-
-
-_forward = define_kernel("gated_norm_fwd", _ARGUMENTS, "Tensor", lambda x, *_: x.new_empty(x.shape))
-_backward = define_kernel("gated_norm_bwd", f"Tensor dy, {_ARGUMENTS}", "(Tensor, Tensor, Tensor)", _fake_backward)
+_forward = define_kernel("gated_norm_fwd", _ARGUMENTS, "Tensor")
+_backward = define_kernel("gated_norm_bwd", f"Tensor dy, {_ARGUMENTS}", "(Tensor, Tensor, Tensor)")
 
 
 class GatedNorm(torch.autograd.Function):
@@ -30,9 +24,9 @@ class GatedNorm(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return input_gradients(ctx, _backward(dy, *ctx.saved_tensors, *ctx.options))
+    @first_derivative
+    def backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor) -> Gradients:
+        return input_gradients(ctx, _backward(dy, *saved, *ctx.options))
 
 
 _op = define_differentiable("gated_norm", _ARGUMENTS, "Tensor", GatedNorm)

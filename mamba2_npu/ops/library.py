@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends import outputs
+
+Gradients = tuple[Tensor | None, ...]
 
 _LIBRARY = torch.library.Library("mamba2_npu", "DEF")
 
@@ -21,8 +24,8 @@ def _define(name: str, arguments: str, returns: str) -> Callable[..., Any]:
     return getattr(torch.ops.mamba2_npu, name).default
 
 
-def define_kernel(name: str, arguments: str, returns: str, fake: Callable[..., Any]) -> Callable[..., Any]:
-    """An op that runs the chosen back end's function `name`; `fake` gives its outputs' shapes and dtypes."""
+def define_kernel(name: str, arguments: str, returns: str) -> Callable[..., Any]:
+    """An op that runs the chosen back end's function `name`."""
     activation = [argument.split()[-1] in ("x", "dt", "xBC") for argument in arguments.split(",")].index(True)
 
     def run(*args: Any) -> Any:
@@ -36,7 +39,7 @@ def define_kernel(name: str, arguments: str, returns: str, fake: Callable[..., A
 
     op = _define(name, arguments, returns)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, lambda *args: fake(*args[:-1]), lib=_LIBRARY)
+    torch.library.register_fake(op, lambda *args: getattr(outputs, name)(*args[:-1]), lib=_LIBRARY)
     return op
 
 
@@ -58,7 +61,33 @@ def define_differentiable(
     return op
 
 
-def input_gradients(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+class _NoSecondDerivative(torch.autograd.Function):
+    """Passes `gradient` on, as a function of `sources` that refuses to be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError("mamba2_npu's ops have no second derivative; mamba2_npu.reference.forward has")
+
+
+def first_derivative(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Makes a second derivative fail. torch's `once_differentiable` would at times take it for zero."""
+
+    def guarded(ctx: Any, *d_outputs: Tensor | None) -> Gradients:
+        saved = ctx.saved_tensors  # activation checkpointing allows one read
+        if not torch.is_grad_enabled():
+            return backward(ctx, saved, *d_outputs)
+        with torch.no_grad():
+            gradients = backward(ctx, saved, *d_outputs)
+        return tuple(None if g is None else _NoSecondDerivative.apply(g, *saved, *d_outputs) for g in gradients)
+
+    return guarded
+
+
+def input_gradients(ctx: Any, gradients: Sequence[Tensor]) -> Gradients:
     """What a backward returns, given the gradients of its leading inputs."""
     return tuple(
         gradients[i] if needed and i < len(gradients) else None for i, needed in enumerate(ctx.needs_input_grad)

@@ -4,27 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..backends import checked_name
 from .checks import check_tensor
-from .library import define_differentiable, define_kernel, input_gradients
+from .library import Gradients, define_differentiable, define_kernel, first_derivative, input_gradients
 
 _ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias"
 
 
-def _fake_backward(dy: Tensor, x: Tensor, weight: Tensor, need_dx: bool, need_dweight: bool) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape if need_dx else (0,)), x.new_empty(weight.shape if need_dweight else (0,))
-
-
-_forward = define_kernel(
-    "linear_fwd", _ARGUMENTS, "Tensor", lambda x, weight, bias: x.new_empty((x.shape[0], weight.shape[0]))
-)
+_forward = define_kernel("linear_fwd", _ARGUMENTS, "Tensor")
 _backward = define_kernel(
-    "linear_bwd",
-    "Tensor dy, Tensor x, Tensor weight, bool need_dx, bool need_dweight",
-    "(Tensor, Tensor)",
-    _fake_backward,
+    "linear_bwd", "Tensor dy, Tensor x, Tensor weight, bool need_dx, bool need_dweight", "(Tensor, Tensor)"
 )
 
 
@@ -37,9 +27,9 @@ class Linear(torch.autograd.Function):
         return _forward(x, weight, bias, backend)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _backward(dy, *ctx.saved_tensors, *ctx.needs_input_grad[:2], ctx.backend)
+    @first_derivative
+    def backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor) -> Gradients:
+        gradients = _backward(dy, *saved, *ctx.needs_input_grad[:2], ctx.backend)
         return input_gradients(ctx, (*gradients, dy.sum(0)) if ctx.needs_input_grad[2] else gradients)
 
 

@@ -4,32 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..backends import checked_name
-from ..backends.precision import new_gradient, state_dtype
+from ..backends.precision import state_dtype
 from .checks import check_positive, check_skip, check_tensor
 from .documents import document_numbers
-from .library import define_differentiable, define_kernel, input_gradients
+from .library import Gradients, define_differentiable, define_kernel, first_derivative, input_gradients
 
 _ARGUMENTS = "Tensor x, Tensor dt, Tensor dacs, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? state, Tensor? seq_idx"
 _RETURNS = "(Tensor, Tensor)"
 
 
-def _fake_forward(x: Tensor, dt: Tensor, dacs: Tensor, A: Tensor, B: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape), x.new_empty((x.shape[0], *x.shape[2:], B.shape[3]), dtype=state_dtype(x))
-
-
-def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    x, dt, dacs, A, B, C, D, state = args[2:10]
-    dx, d_dt, d_dacs, dB, dC = (operand.new_empty(operand.shape) for operand in (x, dt, dacs, B, C))
-    return dx, d_dt, d_dacs, new_gradient(A, x), dB, dC, new_gradient(D, x), new_gradient(state, x)
-
-
-_forward = define_kernel("scan_fwd", _ARGUMENTS, _RETURNS, _fake_forward)
-_backward = define_kernel(
-    "scan_bwd", f"Tensor dy, Tensor? d_final, {_ARGUMENTS}", f"({', '.join(['Tensor'] * 8)})", _fake_backward
-)
+_forward = define_kernel("scan_fwd", _ARGUMENTS, _RETURNS)
+_backward = define_kernel("scan_bwd", f"Tensor dy, Tensor? d_final, {_ARGUMENTS}", f"({', '.join(['Tensor'] * 8)})")
 
 
 class Scan(torch.autograd.Function):
@@ -41,9 +28,9 @@ class Scan(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, *operands = ctx.saved_tensors
+    @first_derivative
+    def backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor | None, d_final: Tensor | None) -> Gradients:
+        x, *operands = saved
         dy = torch.zeros_like(x) if dy is None else dy
         return input_gradients(ctx, _backward(dy, d_final, x, *operands, ctx.backend))
 

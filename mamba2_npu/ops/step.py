@@ -1,7 +1,6 @@
 """The decode step."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,17 +10,11 @@ from ..backends.precision import state_dtype
 from .checks import INTEGERS, check_positive, check_skip, check_tensor, check_values, step_size_range
 from .library import define_kernel
 
-
-def _fake(xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, *_: Any) -> Tensor:
-    return xBC.new_empty((xBC.shape[0], ssm_state.shape[1] * ssm_state.shape[2]))
-
-
 _op = define_kernel(
     "step",
     "Tensor xBC, Tensor dt, Tensor(a!) conv_state, Tensor(b!) ssm_state, Tensor conv_weight, Tensor? conv_bias, "
     "Tensor A_log, Tensor dt_bias, Tensor? D, Tensor? slots, float dt_min, float dt_max",
     "Tensor",
-    _fake,
 )
 
 

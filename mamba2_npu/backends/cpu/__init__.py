@@ -1,9 +1,29 @@
-"""The native CPU back end."""
+"""The native CPU kernels of `kernels/cpu`, on the widest instruction set that the processor has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .extension import describe, kernel, unavailable
+from .linear import linear_bwd, linear_fwd
+
+__all__ = ["describe", "linear_bwd", "linear_fwd", "refusal", "unavailable"]
+
+chunk_cumsum_fwd = kernel("chunk_cumsum_fwd")
+chunk_cumsum_bwd = kernel("chunk_cumsum_bwd")
+causal_conv_fwd = kernel("causal_conv_fwd")
+causal_conv_bwd = kernel("causal_conv_bwd")
+scan_fwd = kernel("scan_fwd")
+scan_bwd = kernel("scan_bwd")
+gated_norm_fwd = kernel("gated_norm_fwd")
+gated_norm_bwd = kernel("gated_norm_bwd")
+step = kernel("step")
 
 
-def unavailable() -> str | None:
-    return "the native kernels were not built"
-
-
-def describe() -> list[str]:
-    return []
+def refusal(kernel: str, args: Sequence[Any]) -> str | None:
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.dtype == torch.float64:
+            return "it computes in fp32, and a tensor is float64"
+    return None

@@ -109,7 +109,9 @@ class _Span:
 class _Chunks:
     """Cuts token-major tensors into spans, and puts results back together."""
 
-    def __init__(self, x: Tensor, dt: Tensor, dacs: Tensor, A: Tensor, B: Tensor, C: Tensor, seq_idx: Tensor | None):
+    def __init__(
+        self, x: Tensor, dt: Tensor, dacs: Tensor, A: Tensor, B: Tensor, C: Tensor, seq_idx: Tensor | None
+    ) -> None:
         batch, self.length, heads, headdim = x.shape
         self.groups, d_state = B.shape[2:]
         self.dtype = state_dtype(x)

@@ -1,0 +1,254 @@
+// The depthwise causal convolution. x is [B, T, W]; the lanes run along W.
+// Positions count from the start of x, so the K - 1 rows of the state are at negative ones.
+#pragma once
+
+#include "parallel.h"
+
+namespace mamba2::MAMBA2_ISA {
+
+// weight [W, K] and bias [W] for a run of channels, as K + 1 rows.
+class ConvTaps {
+ public:
+  ConvTaps(const Tensor& weight, const Tensor& bias, Index first, Index channels)
+      : count(weight.size[1]), pitch(padded(channels)), rows_((count + 1) * pitch) {
+    read_rows(weight.transposed(), weight.offset(first), weight.stride[1], count, channels, rows_, pitch);
+    if (bias.present()) read(bias, bias.offset(first), channels, rows_ + count * pitch);
+  }
+  const float* tap(Index k) const { return rows_ + k * pitch; }
+  const float* bias() const { return tap(count); }
+  const Index count, pitch;
+
+ private:
+  Floats rows_;
+};
+
+// One batch row's inputs and documents.
+struct ConvSequence {
+  ConvSequence(const Tensor& x, const Tensor& state, const Tensor& seq_idx, const Tensor& lengths, Index taps, Index b)
+      : x(x),
+        state(state),
+        seq_idx(seq_idx),
+        history(taps - 1),
+        b(b),
+        length(lengths.present() ? std::clamp<Index>(lengths.integer(b), 0, x.size[1]) : x.size[1]) {}
+
+  int32_t document(Index position) const {
+    return position < 0 || !seq_idx.present() ? 0 : seq_idx.integer(b, position);
+  }
+
+  // How many of the inputs just before this position are in its document, up to K - 1.
+  Index visible_history(Index position) const {
+    Index count = 0;
+    while (count < history && document(position - count - 1) == document(position)) ++count;
+    return count;
+  }
+
+  // Whether the input at this position becomes part of the final state.
+  bool is_carried(Index position) const {
+    return position >= length - history && document(position) == document(length - 1);
+  }
+
+  void read_input(Index position, Index first, Index channels, float* to) const {
+    if (position >= 0) {
+      read(x, x.offset(b, position, first), channels, to);
+    } else if (state.present()) {
+      read(state, state.offset(b, position + history, first), channels, to);
+    } else {
+      std::fill_n(to, padded(channels), 0.0f);
+    }
+  }
+
+  const Tensor &x, &state, &seq_idx;
+  const Index history, b, length;
+};
+
+// The last K rows of a run of channels, by position.
+class RowRing {
+ public:
+  RowRing(Index taps, Index pitch) : taps_(taps), pitch_(pitch), rows_(taps * pitch) {}
+  float* operator[](Index position) const { return rows_ + (position + taps_) % taps_ * pitch_; }
+
+ private:
+  Index taps_, pitch_;
+  Floats rows_;
+};
+
+// to = start + the sum of a[k] * b[k]: `count` products of whole rows.
+inline void sum_of_products(const float* start, const float* const* a, const float* const* b, Index count, Index width,
+                            float* to) {
+  for (; count >= 4; count -= 4, a += 4, b += 4, start = to) {
+    const float *a0 = a[0], *a1 = a[1], *a2 = a[2], *a3 = a[3], *b0 = b[0], *b1 = b[1], *b2 = b[2], *b3 = b[3];
+    for (Index i = 0; i < width; i += kLanes) {
+      store(to + i, load(start + i) + load(a0 + i) * load(b0 + i) + load(a1 + i) * load(b1 + i) +
+                        load(a2 + i) * load(b2 + i) + load(a3 + i) * load(b3 + i));
+    }
+  }
+  for (; count > 0; --count, ++a, ++b, start = to) {
+    const float *a0 = a[0], *b0 = b[0];
+    for (Index i = 0; i < width; i += kLanes) store(to + i, load(start + i) + load(a0 + i) * load(b0 + i));
+  }
+}
+
+// A run of channels moving along one sequence, from position `start` on.
+class ConvWindow {
+ public:
+  static constexpr Index kChannels = 512;  // its rows then stay in the first-level cache
+  static constexpr Index kPositions = 128;
+
+  ConvWindow(const ConvSequence& sequence, const ConvTaps& taps, Index first, Index channels, Index start)
+      : width(padded(channels)),
+        inputs(taps.count, width),
+        output(width),
+        sequence_(sequence),
+        taps_(taps),
+        first_(first),
+        channels_(channels),
+        seen_(taps.count),
+        weights_(taps.count) {
+    for (Index t = start - sequence.history; t < std::min(start, sequence.length); ++t)
+      sequence.read_input(t, first, channels, inputs[t]);
+  }
+
+  // Takes in position t and leaves its sum in `output`. Returns how many earlier inputs it saw.
+  Index advance(Index t) {
+    const Tensor& x = sequence_.x;
+    sequence_.read_input(t, first_, channels_, inputs[t]);
+    if (t + 2 < sequence_.length) prefetch_rows(x, x.offset(sequence_.b, t + 2, first_), 0, 1, channels_);
+    const Index visible = sequence_.visible_history(t);
+    for (Index back = 0; back <= visible; ++back) {
+      seen_[back] = inputs[t - back];
+      weights_[back] = taps_.tap(sequence_.history - back) + first_;
+    }
+    sum_of_products(taps_.bias() + first_, seen_.data(), weights_.data(), visible + 1, width, output);
+    return visible;
+  }
+
+  const Index width;
+  const RowRing inputs;
+  const Floats output;
+
+ private:
+  const ConvSequence& sequence_;
+  const ConvTaps& taps_;
+  const Index first_, channels_;
+  std::vector<const float*> seen_, weights_;
+};
+
+// The tiles of positions and channels that x is cut into.
+struct ConvTile {
+  static Index count(const Tensor& x) {
+    return x.size[0] * ceil_div(x.size[1], ConvWindow::kPositions) * ceil_div(x.size[2], ConvWindow::kChannels);
+  }
+
+  ConvTile(const Tensor& x, Index number) {
+    const Index across = ceil_div(x.size[2], ConvWindow::kChannels),
+                along = ceil_div(x.size[1], ConvWindow::kPositions);
+    b = number / across / along;
+    start = number / across % along * ConvWindow::kPositions;
+    end = std::min(start + ConvWindow::kPositions, x.size[1]);
+    first = number % across * ConvWindow::kChannels;
+    channels = std::min(ConvWindow::kChannels, x.size[2] - first);
+  }
+  Index b, start, end, first, channels;
+};
+
+inline void apply_silu(float* values, Index width) {
+  for (Index i = 0; i < width; i += kLanes) store(values + i, silu(load(values + i)));
+}
+
+inline void causal_conv_fwd(int threads, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& state,
+                            const Tensor& seq_idx, const Tensor& lengths, bool use_silu, const Tensor& y,
+                            const Tensor& final_state) {
+  const ConvTaps taps(weight, bias, 0, x.size[2]);
+  parallel_for(ConvTile::count(x), threads_for(x.size[0] * x.size[1] * x.size[2], threads), [&](Index number) {
+    const ConvTile tile(x, number);
+    const ConvSequence sequence(x, state, seq_idx, lengths, taps.count, tile.b);
+    ConvWindow window(sequence, taps, tile.first, tile.channels, tile.start);
+    float* row = window.output;
+    for (Index t = tile.start; t < tile.end; ++t) {
+      if (t < sequence.length) {
+        window.advance(t);
+        if (use_silu) apply_silu(row, window.width);
+      } else {
+        std::fill_n(row, window.width, 0.0f);
+      }
+      write(y, y.offset(tile.b, t, tile.first), tile.channels, row);
+    }
+    for (Index k = 0; tile.start == 0 && k < sequence.history; ++k) {
+      const Index position = sequence.length - sequence.history + k;
+      std::fill_n(row, window.width, 0.0f);
+      if (sequence.is_carried(position)) sequence.read_input(position, tile.first, tile.channels, row);
+      write(final_state, final_state.offset(tile.b, k, tile.first), tile.channels, row);
+    }
+  });
+}
+
+inline void causal_conv_bwd(int threads, const Tensor& dy, const Tensor& d_final, const Tensor& x, const Tensor& weight,
+                            const Tensor& bias, const Tensor& state, const Tensor& seq_idx, const Tensor& lengths,
+                            bool use_silu, const Tensor& dx, const Tensor& d_weight, const Tensor& d_bias,
+                            const Tensor& d_state) {
+  const ConvTaps taps(weight, bias, 0, x.size[2]);
+  const Index history = taps.count - 1;
+  threads = threads_for(x.size[0] * x.size[1] * x.size[2], threads);
+  const Index parts = 4 * threads;
+  PartialSums d_taps(parts, (taps.count + 1) * taps.pitch);
+
+  const auto run_tile = [&](const ConvTile& tile, float* d_part) {
+    const ConvSequence sequence(x, state, seq_idx, lengths, taps.count, tile.b);
+    ConvWindow window(sequence, taps, tile.first, tile.channels, tile.start);
+    const Index width = window.width;
+    const RowRing d_inputs(taps.count, width);
+    const Floats scratch(width), d_tile((taps.count + 1) * width);
+    float *const gradient = scratch, *const totals = window.output;
+
+    // An input's gradient is whole once the K - 1 positions after it are in, so the walk runs past the tile's end.
+    for (Index t = tile.start; t < tile.end + history; ++t) {
+      if (t < sequence.length) {
+        const Index visible = window.advance(t);
+        read(dy, dy.offset(tile.b, t, tile.first), tile.channels, gradient);
+        if (t + 2 < sequence.length) prefetch_rows(dy, dy.offset(tile.b, t + 2, tile.first), 0, 1, tile.channels);
+        for (Index i = 0; use_silu && i < width; i += kLanes) {
+          const Vec total = load(totals + i);
+          store(gradient + i, load(gradient + i) * silu_slope(total, sigmoid(total)));
+        }
+        for (Index back = 0; back <= visible; ++back) {
+          const float *tap = taps.tap(history - back) + tile.first, *input = window.inputs[t - back];
+          float *d_input = d_inputs[t - back], *d_tap = d_tile + (history - back) * width;
+          for (Index i = 0; i < width; i += kLanes) add_to(d_input + i, load(gradient + i) * load(tap + i));
+          if (t >= tile.end) continue;
+          for (Index i = 0; i < width; i += kLanes) add_to(d_tap + i, load(gradient + i) * load(input + i));
+        }
+        float* d_offset = d_tile + taps.count * width;
+        for (Index i = 0; t < tile.end && i < width; i += kLanes) add_to(d_offset + i, load(gradient + i));
+      }
+
+      const Index done = t - history;
+      float* d_input = d_inputs[done];
+      if (d_final.present() && done < sequence.length && sequence.is_carried(done)) {
+        read(d_final, d_final.offset(tile.b, done - sequence.length + history, tile.first), tile.channels, gradient);
+        for (Index i = 0; i < width; i += kLanes) add_to(d_input + i, load(gradient + i));
+      }
+      if (done >= tile.start) {
+        write(dx, dx.offset(tile.b, done, tile.first), tile.channels, d_input);
+      } else if (tile.start == 0 && state.present()) {
+        write(d_state, d_state.offset(tile.b, t, tile.first), tile.channels, d_input);
+      }
+      std::fill_n(d_input, width, 0.0f);
+    }
+    for (Index k = 0; k <= taps.count; ++k) {
+      for (Index i = 0; i < width; i += kLanes)
+        add_to(d_part + k * taps.pitch + tile.first + i, load(d_tile + k * width + i));
+    }
+  };
+  parallel_ranges(ConvTile::count(x), parts, threads, [&](Index part, Index first, Index last) {
+    for (Index number = first; number < last; ++number) run_tile(ConvTile(x, number), d_taps[part]);
+  });
+
+  const float* total = d_taps.total();
+  for (Index c = 0; c < x.size[2]; ++c) {
+    for (Index k = 0; k < taps.count; ++k) *d_weight.at<float>(c * taps.count + k) = total[k * taps.pitch + c];
+  }
+  if (bias.present()) write(d_bias, 0, x.size[2], total + taps.count * taps.pitch);
+}
+
+}  // namespace mamba2::MAMBA2_ISA

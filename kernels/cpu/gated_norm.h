@@ -1,0 +1,101 @@
+// Grouped RMSNorm with a SiLU gate before or after it. x and z are [R, W].
+#pragma once
+
+#include "parallel.h"
+
+namespace mamba2::MAMBA2_ISA {
+
+// weight [W] with each group starting on a whole vector.
+inline Floats read_groups(const Tensor& weight, Index width, Index group_size) {
+  Floats values(width / group_size * padded(group_size), Floats::kUninitialised);
+  if (weight.present())
+    read_rows(weight, 0, weight.offset(group_size), width / group_size, group_size, values, padded(group_size));
+  return values;
+}
+
+inline float inverse_rms(const float* values, Index group_size, float eps) {
+  return 1 / std::sqrt(dot(values, values, padded(group_size)) / group_size + eps);
+}
+
+inline void gated_norm_fwd(int threads, const Tensor& x, const Tensor& z, const Tensor& weight, float eps,
+                           Index group_size, bool norm_before_gate, const Tensor& y) {
+  const Index groups = x.size[1] / group_size, width = padded(group_size);
+  const Floats weights = read_groups(weight, x.size[1], group_size);
+  threads = threads_for(x.size[0] * x.size[1], threads);
+  parallel_ranges(x.size[0] * groups, 4 * threads, threads, [&, width](Index, Index first, Index last) {
+    const Floats scratch(2 * width, Floats::kUninitialised);
+    float *const values = scratch, *const gates = values + width;
+    const auto apply_gate = [=] {
+      for (Index i = 0; i < width; i += kLanes) store(values + i, load(values + i) * silu(load(gates + i)));
+    };
+    for (Index item = first; item < last; ++item) {
+      const Index row = item / groups, column = item % groups * group_size;
+      read(x, x.offset(row, column), group_size, values);
+      if (z.present()) read(z, z.offset(row, column), group_size, gates);
+      if (z.present() && !norm_before_gate) apply_gate();
+      if (weight.present()) {
+        const float scale = inverse_rms(values, group_size, eps), *gains = weights + item % groups * width;
+        for (Index i = 0; i < width; i += kLanes) store(values + i, load(values + i) * scale * load(gains + i));
+      }
+      if (z.present() && norm_before_gate) apply_gate();
+      write(y, y.offset(row, column), group_size, values);
+    }
+  });
+}
+
+inline void gated_norm_bwd(int threads, const Tensor& dy, const Tensor& x, const Tensor& z, const Tensor& weight,
+                           float eps, Index group_size, bool norm_before_gate, const Tensor& dx, const Tensor& dz,
+                           const Tensor& d_weight) {
+  const Index groups = x.size[1] / group_size, width = padded(group_size);
+  const Floats weights = read_groups(weight, x.size[1], group_size);
+  const bool gate_last = z.present() && weight.present() && norm_before_gate, gate_first = z.present() && !gate_last;
+  threads = threads_for(x.size[0] * x.size[1], threads);
+  const Index parts = 4 * threads;
+  PartialSums d_weights(parts, groups * width);
+
+  parallel_ranges(x.size[0] * groups, parts, threads, [&, width, gate_last](Index part, Index first, Index last) {
+    const Floats scratch(4 * width, Floats::kUninitialised);
+    float *const values = scratch, *const gradient = values + width, *const gates = gradient + width,
+                 *const d_gates = gates + width;
+    for (Index item = first; item < last; ++item) {
+      const Index row = item / groups, column = item % groups * group_size;
+      read(x, x.offset(row, column), group_size, values);
+      read(dy, dy.offset(row, column), group_size, gradient);
+      if (z.present()) {
+        read(z, z.offset(row, column), group_size, gates);
+        for (Index i = 0; i < width; i += kLanes) {
+          const Vec raw = load(gates + i), opening = sigmoid(raw), value = load(values + i);
+          store(gates + i, raw * opening);
+          store(d_gates + i, silu_slope(raw, opening) * value);
+          store(values + i, gate_last ? value : value * raw * opening);
+        }
+      }
+      if (weight.present()) {
+        const float scale = inverse_rms(values, group_size, eps), *gains = weights + item % groups * width;
+        float* d_gains = d_weights[part] + item % groups * width;
+        for (Index i = 0; i < width; i += kLanes) {
+          Vec incoming = load(gradient + i) * scale;
+          if (gate_last) {
+            store(d_gates + i, load(d_gates + i) * incoming * load(gains + i));
+            incoming *= load(gates + i);
+          }
+          add_to(d_gains + i, incoming * load(values + i));
+          store(gradient + i, incoming * load(gains + i));
+        }
+        const float along_output = dot(gradient, values, width) * scale * scale / group_size;
+        for (Index i = 0; i < width; i += kLanes) add_to(gradient + i, load(values + i) * -along_output);
+      }
+      if (gate_first) {
+        for (Index i = 0; i < width; i += kLanes) {
+          store(d_gates + i, load(d_gates + i) * load(gradient + i));
+          store(gradient + i, load(gradient + i) * load(gates + i));
+        }
+      }
+      write(dx, dx.offset(row, column), group_size, gradient);
+      if (z.present()) write(dz, dz.offset(row, column), group_size, d_gates);
+    }
+  });
+  if (weight.present()) write_rows(d_weight, 0, group_size, groups, group_size, d_weights.total(), width);
+}
+
+}  // namespace mamba2::MAMBA2_ISA

@@ -1,0 +1,55 @@
+// All kernels, compiled once for each instruction set into the namespace MAMBA2_ISA.
+// Each takes the arguments of the torch.library op of its name, then that op's outputs, which are contiguous.
+#pragma once
+
+#include "causal_conv.h"
+#include "chunk_cumsum.h"
+#include "gated_norm.h"
+#include "linear.h"
+#include "scan_backward.h"
+#include "scan_forward.h"
+#include "step.h"
+
+namespace mamba2::MAMBA2_ISA {
+
+template <class T>
+T argument(const Tensor& value) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return static_cast<T>(value.number);
+  } else {
+    return value;
+  }
+}
+
+template <class... Parameters, size_t... I>
+void unpack(void (*kernel)(int, Parameters...), int threads, const Tensor* args, std::index_sequence<I...>) {
+  kernel(threads, argument<Parameters>(args[I])...);
+}
+
+template <class... Parameters>
+void unpack(void (*kernel)(int, Parameters...), int threads, const Tensor* args, size_t count) {
+  if (count != sizeof...(Parameters)) throw std::invalid_argument("wrong number of kernel arguments");
+  unpack(kernel, threads, args, std::index_sequence_for<Parameters...>());
+}
+
+template <auto kKernel>
+void entry(int threads, const Tensor* args, size_t count) {
+  unpack(kKernel, threads, args, count);
+}
+
+extern const Kernel kKernels[] = {
+    {"chunk_cumsum_fwd", entry<chunk_cumsum_fwd>},
+    {"chunk_cumsum_bwd", entry<chunk_cumsum_bwd>},
+    {"causal_conv_fwd", entry<causal_conv_fwd>},
+    {"causal_conv_bwd", entry<causal_conv_bwd>},
+    {"scan_fwd", entry<scan_fwd>},
+    {"scan_bwd", entry<scan_bwd>},
+    {"gated_norm_fwd", entry<gated_norm_fwd>},
+    {"gated_norm_bwd", entry<gated_norm_bwd>},
+    {"linear_fwd", entry<linear_fwd>},
+    {"linear_bwd", entry<linear_bwd>},
+    {"step", entry<step>},
+    {nullptr, nullptr},
+};
+
+}  // namespace mamba2::MAMBA2_ISA

@@ -1,0 +1,109 @@
+// The matrix product on fp32 data in cache, a tile of registers at a time. The scan and the projections both use it.
+#pragma once
+
+#include "simd.h"
+
+namespace mamba2::MAMBA2_ISA {
+
+constexpr int kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
+constexpr Index kTileColumns = kTileVectors * kLanes;
+
+// The left factor, read one number at a time, so that either axis may be the contiguous one.
+struct Left {
+  const float* data;
+  Index row_stride, depth_stride;
+};
+
+// The right factor or the result: rows of whole vectors.
+struct Rows {
+  float* data;
+  Index pitch;
+  float* operator[](Index row) const { return data + row * pitch; }
+  Left left() const { return {data, pitch, 1}; }
+  Left left_transposed() const { return {data, 1, pitch}; }
+};
+
+// What the product is added to: row r of `values` times scale[r * scale_stride], or nothing.
+struct Addend {
+  Rows values = {nullptr, 0};
+  const float* scale = nullptr;
+  Index scale_stride = 0;
+};
+
+inline Addend plus(Rows values) {
+  static constexpr float kOne = 1;
+  return {values, &kOne, 0};
+}
+
+// Which part of a square left factor is not zero.
+enum class Shape { kFull, kLower, kUpper };
+
+template <int kRows, int kVectors>
+MAMBA2_INLINE void product_tile(Index row, Index column, Index first, Index last, const Left& a, const Rows& b,
+                                const Addend& addend, const Rows& c) {
+  Vec totals[kRows][kVectors] = {};
+  const float *left = a.data + row * a.row_stride + first * a.depth_stride, *right = b[first] + column;
+  const Index row_stride = a.row_stride, depth_stride = a.depth_stride, pitch = b.pitch;
+  _Pragma("GCC unroll 4") for (Index k = 0; k < last - first; ++k) {
+    Vec across[kVectors];
+    MAMBA2_UNROLL
+    for (int v = 0; v < kVectors; ++v) across[v] = load(right + k * pitch + v * kLanes);
+    MAMBA2_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float factor = left[r * row_stride + k * depth_stride];
+      MAMBA2_UNROLL
+      for (int v = 0; v < kVectors; ++v) totals[r][v] += factor * across[v];
+    }
+  }
+  if (addend.scale) {
+    MAMBA2_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float scale = addend.scale[(row + r) * addend.scale_stride];
+      MAMBA2_UNROLL
+      for (int v = 0; v < kVectors; ++v) totals[r][v] += scale * load(addend.values[row + r] + column + v * kLanes);
+    }
+  }
+  const Rows result = {c[row] + column, c.pitch};
+  MAMBA2_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    MAMBA2_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(result[r] + v * kLanes, totals[r][v]);
+  }
+}
+
+template <int kVectors>
+__attribute__((noinline)) void product_panel(Index rows, Index column, Index depth, const Left& a, const Rows& b,
+                                             const Addend& addend, const Rows& c, Shape shape) {
+  for (Index row = 0, height; row < rows; row += height) {
+    const Index remaining = rows - row;
+    height = remaining >= kTileRows && remaining != 8 ? kTileRows : remaining >= 4 ? 4 : 1;
+    const Index first = shape == Shape::kUpper ? row : 0, last = shape == Shape::kLower ? row + height : depth;
+    if (height == kTileRows) {
+      product_tile<kTileRows, kVectors>(row, column, first, last, a, b, addend, c);
+    } else if (height == 4) {
+      product_tile<4, kVectors>(row, column, first, last, a, b, addend, c);
+    } else {
+      product_tile<1, kVectors>(row, column, first, last, a, b, addend, c);
+    }
+  }
+}
+
+// c [rows, columns] = a [rows, depth] b [depth, columns] + addend, with columns rounded up to whole vectors.
+inline void product(Index rows, Index columns, Index depth, const Left& a, const Rows& b, const Rows& c,
+                    const Addend& addend = {}, Shape shape = Shape::kFull) {
+  for (Index column = 0; column < columns;) {
+    const Index vectors = ceil_div(columns - column, kLanes);
+    if (vectors >= kTileVectors) {
+      product_panel<kTileVectors>(rows, column, depth, a, b, addend, c, shape);
+      column += kTileColumns;
+    } else if (vectors >= 2) {
+      product_panel<2>(rows, column, depth, a, b, addend, c, shape);
+      column += 2 * kLanes;
+    } else {
+      product_panel<1>(rows, column, depth, a, b, addend, c, shape);
+      column += kLanes;
+    }
+  }
+}
+
+}  // namespace mamba2::MAMBA2_ISA

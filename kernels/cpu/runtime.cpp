@@ -1,0 +1,118 @@
+#include "runtime.h"
+
+#include <atomic>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace mamba2 {
+
+namespace avx512 {
+extern const Kernel kKernels[];
+}
+namespace avx2 {
+extern const Kernel kKernels[];
+}
+namespace baseline {
+extern const Kernel kKernels[];
+}
+
+namespace {
+
+// Decays run down through the denormal range, where arithmetic is many times slower.
+class FlushDenormals {
+ public:
+  FlushDenormals() : saved_(control()) { set_control(saved_ | kFlushBits); }
+  ~FlushDenormals() { set_control(saved_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlushBits = 0x8040;
+  static uint64_t control() { return _mm_getcsr(); }
+  static void set_control(uint64_t bits) { _mm_setcsr(static_cast<unsigned>(bits)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlushBits = 1 << 24;
+  static uint64_t control() {
+    uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_control(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits)); }
+#else
+#error "The native kernels are for x86-64 and aarch64."
+#endif
+  uint64_t saved_;
+};
+
+}  // namespace
+
+Floats::Floats(Index count, Fill fill) : memory_(new float[count + 16]) {
+  data_ = memory_.get() + (-reinterpret_cast<uintptr_t>(memory_.get()) % 64) / sizeof(float);
+  prefer_huge_pages(data_, count * sizeof(float));
+  if (fill == kZeroed) std::fill_n(data_, count, 0.0f);
+}
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context) {
+  std::atomic<Index> next{0};
+  std::atomic<bool> out_of_memory{false};
+  const auto work = [&] {
+    const FlushDenormals flush;
+    try {
+      for (Index i; (i = next++) < count;) task(context, i);
+    } catch (const std::bad_alloc&) {  // an exception may not leave a parallel region
+      out_of_memory = true;
+    }
+  };
+  if (threads > 1 && count > 1) {
+    // Always the whole team: libgomp ends and restarts threads when its size changes.
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+#endif
+    work();
+  } else {
+    work();
+  }
+  if (out_of_memory) throw std::bad_alloc();
+}
+
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> sets = [] {
+    std::vector<InstructionSet> found;
+#ifdef __x86_64__
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // these imply F16C
+    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      found.push_back({"avx512", avx512::kKernels});
+    }
+    if (has_avx2) found.push_back({"avx2", avx2::kKernels});
+    found.push_back({"sse2", baseline::kKernels});
+#else
+    found.push_back({"neon", baseline::kKernels});
+#endif
+    return found;
+  }();
+  return sets;
+}
+
+void run_kernel(const std::string& instruction_set, const std::string& name, int threads,
+                const std::vector<Tensor>& args) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (instruction_set != set.name) continue;
+    for (const Kernel* kernel = set.kernels; kernel->name; ++kernel) {
+      if (name == kernel->name) return kernel->run(std::max(threads, 1), args.data(), args.size());
+    }
+  }
+  throw std::invalid_argument("this processor has no kernel " + name + " for " + instruction_set);
+}
+
+}  // namespace mamba2

@@ -1,0 +1,94 @@
+// What the kernels and their callers share: tensor views, scratch memory, threads and the table of kernels.
+// The standard headers are all included here, ahead of any instruction-set pragma, so that their inline functions
+// are compiled for the baseline and are safe to share between the variants.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace mamba2 {
+
+using Index = int64_t;
+
+enum class Dtype : int64_t { kAbsent, kFloat32, kBfloat16, kFloat16, kInt32, kNumber };
+
+// A strided view of up to four axes, an absent tensor, or a plain number.
+struct Tensor {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kAbsent;
+  Index rank = 0;
+  Index size[4] = {};
+  Index stride[4] = {};
+  double number = 0;
+
+  bool present() const { return dtype != Dtype::kAbsent; }
+  Index offset(Index i, Index j = 0, Index k = 0, Index l = 0) const {
+    return i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3];
+  }
+  template <class T>
+  T* at(Index elements) const {
+    return static_cast<T*>(data) + elements;
+  }
+  int32_t integer(Index i, Index j = 0) const { return *at<int32_t>(offset(i, j)); }
+  Tensor transposed() const { return {data, dtype, 2, {size[1], size[0]}, {stride[1], stride[0]}}; }
+};
+
+inline Tensor matrix(float* data, Index rows, Index columns, Index pitch) {
+  return {data, Dtype::kFloat32, 2, {rows, columns}, {pitch, 1}};
+}
+
+constexpr Index ceil_div(Index value, Index step) { return (value + step - 1) / step; }
+constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }
+
+// Cache-line aligned floats, zeroed unless asked otherwise.
+class Floats {
+ public:
+  enum Fill { kZeroed, kUninitialised };
+  explicit Floats(Index count, Fill fill = kZeroed);
+  operator float*() const { return data_; }
+
+ private:
+  std::unique_ptr<float[]> memory_;
+  float* data_;
+};
+
+// Asks for huge pages, where the system has them: faulting a large buffer in 4 KiB at a time costs more than filling
+// it.
+void prefer_huge_pages(void* data, size_t bytes);
+
+// Runs task(context, i) for each i below count, in any order and on any thread, with denormal numbers flushed to zero.
+void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context);
+
+struct Kernel {
+  const char* name;
+  void (*run)(int threads, const Tensor* args, size_t count);
+};
+
+struct InstructionSet {
+  const char* name;
+  const Kernel* kernels;  // ends with a null name
+};
+
+// Those that this processor runs, the widest first.
+const std::vector<InstructionSet>& instruction_sets();
+
+void run_kernel(const std::string& instruction_set, const std::string& name, int threads,
+                const std::vector<Tensor>& args);
+
+}  // namespace mamba2

@@ -1,0 +1,244 @@
+// The scan's gradient. A task takes its heads one by one: forward to recompute the state that enters each chunk, then
+// backward. So the forward saves no states, and only one head's are in memory at a time.
+#pragma once
+
+#include "scan_chunk.h"
+
+namespace mamba2::MAMBA2_ISA {
+
+class ScanBackward {
+ public:
+  // dB_columns and dC_columns collect this task's part of dB and dC as [N, tokens], chunk c's at first + c.
+  ScanBackward(const ScanInputs& in, const ScanTask& task, const Matrices& dB_columns, const Matrices& dC_columns,
+               Index first)
+      : in_(in),
+        b_(task.b),
+        L(in.chunk_length),
+        P(in.headdim),
+        N(in.d_state),
+        first_(first),
+        dB_(dB_columns),
+        dC_(dC_columns),
+        B_(in.chunks, N, L, Floats::kUninitialised),
+        C_(in.chunks, N, L, Floats::kUninitialised),
+        scores_(in.chunks, L, L, Floats::kUninitialised),
+        d_scores_(in.chunks, L, L),
+        states_(in.chunks, N, P, Floats::kUninitialised),
+        head_(in),
+        dS_(N, P),
+        dy_(L, P),
+        d_read_(L, P),
+        d_written_(L, P),
+        dx_(L, P),
+        columns_(P, L),
+        dC_head_(N, L),
+        d_mixing_(L, L),
+        state_scratch_(P, N),
+        d_sums_(padded(L)),
+        d_dt_(padded(L)),
+        d_spans_(padded(L)) {
+    for (Index chunk = 0; chunk < in.chunks; ++chunk) {
+      in.read_group(b_, chunk, task.g, B_[chunk], C_[chunk], scores_[chunk]);
+      for (const Rows& total : {dB_[first + chunk], dC_[first + chunk]})
+        std::fill_n(total.data, padded(N) * total.pitch, 0.0f);
+    }
+  }
+
+  // Writes the head's dx, d_dt, d_dacs and d_state, adds to d_skip [P], and returns its gradient of A.
+  float run_head(Index h, const Tensor& dy, const Tensor& d_final, const Tensor& state, const Tensor& dx,
+                 const Tensor& d_dt, const Tensor& d_dacs, const Tensor& d_state, float* d_skip) {
+    in_.read_state(state, b_, h, states_[0]);
+    for (Index chunk = 0; chunk + 1 < in_.chunks; ++chunk) {
+      head_.read(b_, chunk, h);
+      in_.prefetch_head(in_.x, b_, chunk + 1, h);
+      head_.advance(B_[chunk], states_[chunk], states_[chunk + 1]);
+    }
+    in_.read_state(d_final, b_, h, dS_);
+    double d_rate = 0;
+    for (Index chunk = in_.chunks - 1; chunk >= 0; --chunk) {
+      head_.read(b_, chunk, h);
+      in_.read_head(dy, b_, chunk, h, dy_);
+      in_.prefetch_head(dy, b_, chunk - 1, h);
+      head_.mix(scores_[chunk]);
+      through_leaving_state(chunk);
+      in_.prefetch_head(in_.x, b_, chunk - 1, h);
+      through_entering_state(chunk);
+      in_.prefetch_head(dx, b_, chunk, h);
+      d_rate += within_chunk(chunk, in_.rates[h]);
+      if (in_.D.present()) through_skip(in_.skips[0][h], d_skip);
+      in_.write_head(dx, b_, chunk, h, dx_);
+      for (Index t = 0; t < head_.tokens; ++t) {
+        *d_dt.at<float>(d_dt.offset(b_, chunk, t, h)) = d_dt_[t];
+        *d_dacs.at<float>(d_dacs.offset(b_, chunk, t, h)) = d_sums_[t];
+      }
+    }
+    if (state.present()) in_.write_state(d_state, b_, h, dS_, state_scratch_);
+    return static_cast<float>(d_rate);
+  }
+
+  // The scores' gradient, summed over the heads, goes to B and C once.
+  void finish() {
+    for (Index chunk = 0; chunk < in_.chunks; ++chunk) {
+      const Index tokens = in_.tokens_in(chunk);
+      const Rows d_scores = d_scores_[chunk], dB = dB_[first_ + chunk], dC = dC_[first_ + chunk];
+      product(N, tokens, tokens, C_[chunk].left(), d_scores, dB, plus(dB));
+      transpose(d_scores.data, d_scores.pitch, tokens, tokens, d_mixing_.data, d_mixing_.pitch);
+      product(N, tokens, tokens, B_[chunk].left(), d_mixing_, dC, plus(dC));
+    }
+  }
+
+ private:
+  Rows columns_of(Rows rows) const {
+    transpose(rows.data, rows.pitch, head_.tokens, P, columns_.data, columns_.pitch);
+    return columns_;
+  }
+
+  // leaving = ... + B^T written, with dS_ the leaving state's gradient.
+  void through_leaving_state(Index chunk) {
+    const Index tokens = head_.tokens;
+    const Rows dB = dB_[first_ + chunk];
+    product(tokens, P, N, B_[chunk].left_transposed(), dS_, d_written_);
+    product(N, tokens, P, dS_.left(), columns_of(head_.written), dB, plus(dB));
+    for (Index s = 0; s < padded(tokens); ++s) {
+      d_dt_[s] = s < tokens ? head_.to_end[s] * dot(d_written_[s], head_.x[s], padded(P)) : 0;
+      d_spans_[s] = d_dt_[s] * head_.dt[s];
+    }
+  }
+
+  // y = from_start * (C S) + ... and leaving = from_start[last] * S + ...; turns dS_ into the gradient of S.
+  void through_entering_state(Index chunk) {
+    const Index tokens = head_.tokens;
+    const Rows S = states_[chunk], C = C_[chunk], dC = dC_[first_ + chunk], dC_head = dC_head_, dS = dS_;
+    scale_rows(dy_, head_.from_start, tokens, P, d_read_);
+    product(N, tokens, P, S.left(), columns_of(d_read_), dC_head);
+    for (Index t = 0; t < tokens; t += kLanes) {
+      Vec total = {};
+      for (Index n = 0, rows = N; n < rows; ++n) {
+        const Vec part = load(dC_head[n] + t);
+        total += part * load(C[n] + t);
+        add_to(dC[n] + t, part);
+      }
+      store(d_sums_ + t, total);
+    }
+    Vec overlap = {};
+    for (Index n = 0; n < N; ++n) {
+      Vec row = {};
+      for (Index p = 0; p < P; p += kLanes) row += load(dS[n] + p) * load(S[n] + p);
+      overlap += row;
+    }
+    const float* chunk_decay = head_.from_start + tokens - 1;
+    d_sums_[tokens - 1] += *chunk_decay * sum(overlap);
+    product(N, P, tokens, C.left(), d_read_, dS, {dS, chunk_decay, 0});
+  }
+
+  // y = ... + mixing x. Returns the chunk's gradient of A.
+  float within_chunk(Index chunk, float rate) {
+    const Index tokens = head_.tokens;
+    product(tokens, P, tokens, head_.mixing.left_transposed(), dy_, dx_, {d_written_, head_.weights, 1}, Shape::kUpper);
+    const Rows x_columns = columns_of(head_.x), d_mixing = d_mixing_;
+    for (Index s = 0; s < tokens; s += kTileColumns) {  // only what is on or below the diagonal
+      product(tokens - s, std::min(kTileColumns, tokens - s), P, {dy_[s], dy_.pitch, 1},
+              {x_columns.data + s, x_columns.pitch}, {d_mixing[s] + s, d_mixing.pitch});
+    }
+
+    // Step k's log decay is in every span from a token s < k to an output t >= k, or to the leaving state.
+    const Rows decay = head_.decay, scores = scores_[chunk], d_scores = d_scores_[chunk];
+    float *const d_dt = d_dt_, *const d_spans = d_spans_, d_rate = 0;
+    const float* dt = head_.dt;
+    for (Index t = tokens - 1; t >= 0; --t) {
+      Vec d_log_decay = {};
+      for (Index s = 0; s <= t; s += kLanes) {
+        const Vec decayed = load(d_mixing[t] + s) * load(decay[t] + s), scored = decayed * load(scores[t] + s);
+        const Vec spans = load(d_spans + s) + scored * load(dt + s);
+        add_to(d_scores[t] + s, decayed * load(dt + s));
+        add_to(d_dt + s, scored);
+        store(d_spans + s, spans);
+        d_log_decay += counting_from(s) < static_cast<float>(t) ? spans : Vec{};
+      }
+      d_mixing[t][0] = sum(d_log_decay);  // this row is done with
+    }
+    for (Index t = 0; t < tokens; ++t) {
+      d_dt[t] += d_mixing[t][0] * rate;
+      d_rate += d_mixing[t][0] * dt[t];
+    }
+    return d_rate;
+  }
+
+  void through_skip(const float* skip, float* d_skip) {
+    const Rows dy = dy_, dx = dx_, x = head_.x;
+    for (Index p = 0; p < P; p += kLanes) {
+      Vec total = {};
+      for (Index t = 0, tokens = head_.tokens; t < tokens; ++t) {
+        total += load(dy[t] + p) * load(x[t] + p);
+        add_to(dx[t] + p, load(dy[t] + p) * load(skip + p));
+      }
+      add_to(d_skip + p, total);
+    }
+  }
+
+  const ScanInputs& in_;
+  const Index b_, L, P, N, first_;
+  const Matrices &dB_, &dC_;
+  const Matrices B_, C_, scores_, d_scores_, states_;
+  HeadChunk head_;
+  const Matrix dS_, dy_, d_read_, d_written_, dx_, columns_, dC_head_, d_mixing_, state_scratch_;
+  const Floats d_sums_, d_dt_, d_spans_;
+};
+
+// Adds up the parts of one chunk's dB or dC, which lie `in.chunks` apart from `first` on, and stores them.
+inline void write_group_gradient(const ScanInputs& in, const Matrices& parts, Index first, const ScanTask& task,
+                                 Index chunk, Rows scratch, const Tensor& to) {
+  const Rows total = parts[first + chunk];
+  for (Index share = 1; share < in.shares; ++share) {
+    const float* part = parts[first + share * in.chunks + chunk].data;
+    for (Index i = 0; i < in.d_state * total.pitch; i += kLanes) add_to(total.data + i, load(part + i));
+  }
+  const Index tokens = in.tokens_in(chunk);
+  transpose(total.data, total.pitch, in.d_state, tokens, scratch.data, scratch.pitch);
+  write_rows(to, to.offset(task.b, chunk * in.chunk_length, task.g), to.stride[1], tokens, in.d_state, scratch.data,
+             scratch.pitch);
+}
+
+inline void scan_bwd(int threads, const Tensor& dy, const Tensor& d_final, const Tensor& x, const Tensor& dt,
+                     const Tensor& dacs, const Tensor& A, const Tensor& B, const Tensor& C, const Tensor& D,
+                     const Tensor& state, const Tensor& seq_idx, const Tensor& dx, const Tensor& d_dt,
+                     const Tensor& d_dacs, const Tensor& dA, const Tensor& dB, const Tensor& dC, const Tensor& dD,
+                     const Tensor& d_state) {
+  const ScanInputs in(threads, x, dt, dacs, A, B, C, D, seq_idx);
+  const Index skip_pitch = padded(in.headdim), steps = dt.size[1] * dt.size[2];
+  const Matrices dB_parts(in.tasks() * in.chunks, in.d_state, in.chunk_length, Floats::kUninitialised);
+  const Matrices dC_parts(in.tasks() * in.chunks, in.d_state, in.chunk_length, Floats::kUninitialised);
+  PartialSums d_rates(in.batch, in.heads), d_skips(in.batch, in.heads * skip_pitch);
+
+  parallel_for(in.tasks(), threads, [&](Index number) {
+    const ScanTask task(in, number);
+    ScanBackward backward(in, task, dB_parts, dC_parts, number * in.chunks);
+    for (Index h = task.first_head; h < task.last_head; ++h) {
+      d_rates[task.b][h] =
+          backward.run_head(h, dy, d_final, state, dx, d_dt, d_dacs, d_state, d_skips[task.b] + h * skip_pitch);
+    }
+    backward.finish();
+  });
+  parallel_ranges(in.batch * in.groups * in.chunks, threads, threads, [&](Index, Index first, Index last) {
+    const Matrix scratch(in.chunk_length, in.d_state);
+    for (Index item = first; item < last; ++item) {
+      const Index number = item / in.chunks * in.shares, chunk = item % in.chunks;
+      write_group_gradient(in, dB_parts, number * in.chunks, ScanTask(in, number), chunk, scratch, dB);
+      write_group_gradient(in, dC_parts, number * in.chunks, ScanTask(in, number), chunk, scratch, dC);
+    }
+  });
+
+  for (Index b = 0; b < in.batch; ++b) {
+    for (const Tensor* unread : {&d_dt, &d_dacs}) {
+      std::fill_n(unread->at<float>((b * steps + in.length) * in.heads), (steps - in.length) * in.heads, 0.0f);
+    }
+  }
+  write(dA, 0, in.heads, d_rates.total());
+  const float* d_skip = d_skips.total();
+  if (D.rank == 2) write_rows(dD, 0, in.headdim, in.heads, in.headdim, d_skip, skip_pitch);
+  for (Index h = 0; D.rank == 1 && h < in.heads; ++h) {
+    *dD.at<float>(h) = std::accumulate(d_skip + h * skip_pitch, d_skip + h * skip_pitch + in.headdim, 0.0f);
+  }
+}
+
+}  // namespace mamba2::MAMBA2_ISA

@@ -1,0 +1,45 @@
+"""Loading and calling the compiled extension."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from .. import outputs
+
+native: Any = None
+instruction_set = _failure = ""
+try:
+    # torch is loaded already, so the extension binds to torch's OpenMP runtime and shares its threads.
+    native = import_module("._native", __package__)
+    instruction_set = native.INSTRUCTION_SETS[0]
+except ImportError as error:
+    _failure = f"its kernels were not built or do not load ({error}); install again with a C++17 compiler on PATH"
+
+
+def unavailable() -> str | None:
+    return _failure or None
+
+
+def describe() -> list[str]:
+    if native is None:
+        return []
+    threads = "torch's OpenMP threads" if native.THREADED else "one thread (built without OpenMP)"
+    return [f"{instruction_set} on {threads}; this processor runs {', '.join(native.INSTRUCTION_SETS)}"]
+
+
+def run(name: str, inputs: tuple[Any, ...], results: tuple[torch.Tensor, ...]) -> None:
+    native.run(instruction_set, name, torch.get_num_threads(), inputs, results)
+
+
+def kernel(name: str) -> Callable[..., Any]:
+    """The back end function for the compiled kernel of this name."""
+    allocate = getattr(outputs, name)
+
+    def call(*args: Any) -> Any:
+        results = allocate(*args)
+        run(name, args, results if isinstance(results, tuple) else (results,))
+        return results
+
+    return call

@@ -1,0 +1,60 @@
+"""Each kernel's outputs, uninitialised. These are the ops' fake kernels, and the CPU kernels write into them."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .precision import new_gradient, state_dtype
+
+
+def _like(value: Tensor) -> Tensor:
+    return value.new_empty(value.shape)
+
+
+def chunk_cumsum_fwd(A: Tensor, dt: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    batch, chunks, length, heads = dt.shape
+    return tuple(dt.new_empty((batch, chunks, rows, heads), dtype=state_dtype(dt)) for rows in (length, length, 1))
+
+
+def chunk_cumsum_bwd(*args: Any) -> tuple[Tensor, ...]:
+    A, dt, dt_bias = args[3:6]
+    return new_gradient(A, dt), _like(dt), new_gradient(dt_bias, dt)
+
+
+def causal_conv_fwd(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _like(x), x.new_empty((x.shape[0], weight.shape[1] - 1, x.shape[2]), dtype=state_dtype(x))
+
+
+def causal_conv_bwd(*args: Any) -> tuple[Tensor, ...]:
+    x, weight, bias, state = args[2:6]
+    return _like(x), new_gradient(weight, x), new_gradient(bias, x), new_gradient(state, x)
+
+
+def scan_fwd(x: Tensor, dt: Tensor, dacs: Tensor, A: Tensor, B: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _like(x), x.new_empty((x.shape[0], *x.shape[2:], B.shape[3]), dtype=state_dtype(x))
+
+
+def scan_bwd(*args: Any) -> tuple[Tensor, ...]:
+    x, dt, dacs, A, B, C, D, state = args[2:10]
+    dA, dD, d_state = (new_gradient(operand, x) for operand in (A, D, state))
+    return _like(x), _like(dt), _like(dacs), dA, _like(B), _like(C), dD, d_state
+
+
+def gated_norm_fwd(x: Tensor, *_: Any) -> Tensor:
+    return _like(x)
+
+
+def gated_norm_bwd(dy: Tensor, x: Tensor, z: Tensor | None, weight: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
+    return _like(x), new_gradient(None, x) if z is None else _like(x), new_gradient(weight, x)
+
+
+def linear_fwd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]))
+
+
+def linear_bwd(dy: Tensor, x: Tensor, weight: Tensor, need_dx: bool, need_dweight: bool) -> tuple[Tensor, ...]:
+    return x.new_empty(x.shape if need_dx else (0,)), x.new_empty(weight.shape if need_dweight else (0,))
+
+
+def step(xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, *_: Any) -> Tensor:
+    return xBC.new_empty((xBC.shape[0], ssm_state.shape[1] * ssm_state.shape[2]))

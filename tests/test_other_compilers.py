@@ -1,0 +1,37 @@
+"""Inductor and ONNX, which need a CPU toolchain or runtime of their own."""
+
+import onnxruntime
+import pytest
+import torch
+
+from tests.block.blocks import make_block, make_input, make_state
+from tests.block.test_torch_features import check_one_graph
+from tests.closeness import assert_close
+from tests.conftest import Target
+
+
+@pytest.mark.parametrize("extras", ["none", "all"])
+def test_inductor_makes_one_graph_for_all_lengths(target, extras):
+    check_one_graph(make_block(target), "inductor", extras)
+
+
+def test_onnx_export_with_states_as_plain_tensors(tmp_path):
+    block = make_block(Target("cpu", "portable"), ngroups=2).eval().requires_grad_(False)
+
+    class WithPlainStates(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = block
+
+        def forward(self, x, conv, ssm):
+            y, state = self.block(x, state=(conv, ssm))
+            return y, *state
+
+    example = (make_input(block, 2, 9).detach(), *block.init_state(2))
+    shapes = ({1: torch.export.Dim("length")}, None, None)
+    torch.onnx.export(WithPlainStates().eval(), example, tmp_path / "block.onnx", dynamo=True, dynamic_shapes=shapes)
+    session = onnxruntime.InferenceSession(tmp_path / "block.onnx")
+    for length in (1, 9, 150):
+        x, state = make_input(block, 2, length).detach(), make_state(block, 2).detach()
+        outputs = session.run(None, {"x": x.numpy(), "conv": state.conv.numpy(), "ssm": state.ssm.numpy()})
+        assert_close([torch.from_numpy(output) for output in outputs], block(x, state=state))
