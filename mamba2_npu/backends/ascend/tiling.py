@@ -1,0 +1,73 @@
+"""What the launchers share: how a matrix is dealt out to the cores, and how a kernel is told about a tensor."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# 16 KiB of fp32, the size from which copies use the memory's bandwidth well. The 183 KiB of unified buffer hold 11.
+TILE_ELEMENTS = 4096
+
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in kernels/ascend/common/transfer.h
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def pitch(columns: int) -> int:
+    """The elements that a tile's row takes up."""
+    return ceil_div(columns, 16) * 16
+
+
+def dtype_code(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else _DTYPE_CODES[tensor.dtype]
+
+
+def dtype_refusal(args: tuple) -> str | None:
+    for value in args:
+        if isinstance(value, Tensor) and value.is_floating_point() and value.dtype not in _DTYPE_CODES:
+            return f"the kernels take fp32, fp16 and bf16, not {value.dtype}"
+    return None
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """`tensor`, copied only if its last dimension is not consecutive in memory. Other strides reach the kernel."""
+    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def empty_fp32(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def even_strips(columns: int, widest: int) -> int:
+    """The width of the fewest strips, none wider than `widest` (a multiple of 16), that cover `columns` evenly."""
+    return min(columns, pitch(ceil_div(columns, ceil_div(columns, widest))))
+
+
+class Grid(NamedTuple):
+    """A matrix cut into strips of columns, and each strip into `parts` runs of rows: `Grid` in common/work.h."""
+
+    rows: int
+    columns: int
+    strip_width: int
+    parts: int
+
+    def blocks(self, cores: int) -> int:
+        return min(cores, ceil_div(self.columns, self.strip_width) * self.parts)
+
+
+@lru_cache(maxsize=1024)
+def grid(rows: int, columns: int, strip_width: int, cores: int, setup_rows: float) -> Grid:
+    """The grid whose busiest core finishes first, if starting on a cell costs as much as `setup_rows` rows."""
+    strips = ceil_div(columns, strip_width)
+
+    def duration(parts: int) -> float:
+        return ceil_div(strips * parts, cores) * (ceil_div(rows, parts) + setup_rows)
+
+    return Grid(rows, columns, strip_width, min(range(1, min(rows, cores) + 1), key=duration))

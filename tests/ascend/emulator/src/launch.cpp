@@ -1,0 +1,90 @@
+// Runs a kernel's blocks one after another, and the controls that tests use around that.
+#include <mutex>
+#include <sstream>
+#include <stdexcept>
+#include <utility>
+
+#include "core.h"
+
+namespace emulator {
+namespace {
+
+constexpr uint32_t kMaxBlocks = 65535;
+
+// Process-wide, since torch_npu launches from a thread of its own.
+struct Recorder {
+  std::mutex mutex;
+  bool on = false;
+  bool computes = true;
+  std::string dropped;
+  std::string json_lines;
+} recorder;
+
+thread_local std::vector<Range> next_tensors;
+
+void record(const char* kernel, const Launch& launch, const std::vector<Counts>& cores) {
+  const std::lock_guard lock(recorder.mutex);
+  if (!recorder.on) return;
+  std::ostringstream line;
+  line << "{\"kernel\": \"" << kernel << "\", \"cores\": [";
+  for (const Counts& n : cores) {
+    line << (&n == cores.data() ? "[" : ", [") << n.bytes_read << ", " << n.bytes_written << ", " << n.copies << ", "
+         << n.vector_cycles << ", " << n.vector_instructions << ", " << n.scalar_accesses << "]";
+  }
+  line << "], \"sites\": [";
+  for (const std::string& site : launch.sites) {
+    line << (&site == launch.sites.data() ? "\"" : ", \"") << site << "\"";
+  }
+  recorder.json_lines += line.str() + "]}\n";
+}
+
+}  // namespace
+
+const char* launch(const char* kernel, uint32_t blocks, void (*body)(const void*), const void* context) {
+  static thread_local std::string fault;
+  Launch shared{};
+  shared.blocks = blocks;
+  shared.tensors = std::exchange(next_tensors, {});
+  {
+    const std::lock_guard lock(recorder.mutex);
+    shared.dropped = recorder.dropped;
+    shared.computes = recorder.computes;
+  }
+  try {
+    if (blocks < 1 || blocks > kMaxBlocks) throw std::runtime_error("the block count is out of range");
+    std::vector<Counts> counts;
+    for (uint32_t block = 0; block < blocks; ++block) {
+      core().start(shared, block);
+      body(context);
+      core().finish();
+      counts.push_back(core().counts);
+    }
+    check_global_order(shared);
+    record(kernel, shared, counts);
+    return nullptr;
+  } catch (const std::runtime_error& error) {
+    fault = std::string(kernel) + ": " + error.what();
+    return fault.c_str();
+  }
+}
+
+// Confines this thread's next launch to the tensors that it names.
+extern "C" void emulator_allow_tensor(uintptr_t begin, size_t bytes) { next_tensors.push_back({begin, begin + bytes}); }
+
+// Takes away the synchronisation at one site; an empty name puts it back.
+extern "C" void emulator_drop_site(const char* site) {
+  const std::lock_guard lock(recorder.mutex);
+  recorder.dropped = site;
+}
+
+// Turns recording on or off, and returns what was recorded: a line of JSON per launch.
+extern "C" const char* emulator_record(bool on, bool computes) {
+  static thread_local std::string taken;
+  const std::lock_guard lock(recorder.mutex);
+  recorder.on = on;
+  recorder.computes = computes;
+  taken = std::exchange(recorder.json_lines, {});
+  return taken.c_str();
+}
+
+}  // namespace emulator
