@@ -1,0 +1,183 @@
+// The backward's last stages, which put the products together in the layouts of the scan's arguments.
+#include "scan/running_sum.h"
+#include "scan/terms.h"
+#include "scan/transpose.h"
+
+using namespace mamba2;
+
+struct GroupTiling {
+  Geometry shape;
+  int64_t block_rows;
+};
+
+// dB and dC [b T g n], each the sum of its parts [b c g l n] from within the chunk and from the states.
+extern "C" __global__ __aicore__ void scan_group_gradients(GM_ADDR dB_within, GM_ADDR dB_states, GM_ADDR dC_within,
+                                                           GM_ADDR dC_states, GM_ADDR dB, GM_ADDR dC,
+                                                           GroupTiling tiling) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  AscendC::TPipe pipe;
+  const Geometry& shape = tiling.shape;
+  Reader reader(kTile, 4);
+  Writer writer(kTile);
+  const Tile sum_room = allocate(1, kTile), part_room = allocate(1, kTile);
+
+  for (GroupBlocks block(shape, tiling.block_rows); block.next();) {
+    const Chunk chunk(shape, block.chunk);
+    const Tile sum = sum_room.shaped(overlap(block.rows, {0, chunk.tokens}).size(), shape.d_state);
+    const Tile part = part_room.like(sum);
+    const int64_t result = chunk.in_result(shape.groups, shape.d_state, block.group, block.rows.begin);
+    for (int32_t of_C = 0; of_C < 2; ++of_C) {
+      reader.load(sum, {of_C ? dC_within : dB_within, shape.operand_dtype}, block.offset(), shape.d_state);
+      reader.load(part, {of_C ? dC_states : dB_states, shape.operand_dtype}, block.offset(), shape.d_state);
+      add(sum, sum, part);
+      writer.store(sum, {of_C ? dC : dB, shape.dtype}, result, shape.groups * shape.d_state);
+    }
+  }
+}
+
+struct HeadTiling {
+  Geometry shape;
+  Strides x, dy;
+  SkipLayout D;
+  int64_t A_dtype, strips, slices;
+};
+
+// With sums over p, and d_total = d_inputs + d_written * (decay to the end):
+//
+//   dx = d_total * dt + D * dy
+//   d_log_decay[k] = its strips + the sum over s < k of d_written[s] * (decay to the end) * dt * x
+//   d_dt = d_total * x + d_log_decay * A
+//   d_dacs = read * dy * (decay from the start), plus d_chunk_decay at the chunk's last token
+//   dA [b c h] = d_log_decay * dt and dD [b c h width] = dy * x, over the chunk; the launcher adds the chunks
+struct HeadGradients {
+  const HeadTiling& tiling;
+  Global d_inputs, d_written, read, d_log_decay, d_chunk_decay, x, dy, dt, A;
+  GM_ADDR terms;
+  Global dx, d_dt, d_dacs, dA, dD;
+  Skip skip;
+
+  const Geometry& shape = tiling.shape;
+  Reader reader{kTile};
+  Writer writer{kTile};
+  HeadTerms head_terms{shape};
+  Tile work[4] = {allocate(1, kTile), allocate(1, kTile), allocate(1, kTile), allocate(1, kTile)};
+  Tile d_skip = allocate(1, shape.headdim), per_head = allocate(1, kRunPitch);
+  // Sums for each token of a run of heads, [h l].
+  Tile of_input = run_tile(), of_to_end = run_tile(), of_mixing = run_tile(), of_from_start = run_tile();
+
+  __aicore__ inline Tile run_tile() const { return allocate(shape.run_heads(), shape.chunk); }
+
+  __aicore__ inline void run() {
+    for (HeadRuns run(shape); run.next();) {
+      const Chunk chunk(shape, run.chunk);
+      for (int64_t place = 0; place < run.heads.size(); ++place) finish_head(chunk, run.heads.begin + place, place);
+      finish_steps(chunk, run.heads);
+    }
+  }
+
+  // Element t of `sums` becomes the sum of a * b over token t's row.
+  __aicore__ inline void dot(const Tile& sums, const Range& tokens, const Tile& a, const Tile& b) const {
+    const Tile product = work[3].like(a);
+    mul(product, a, b);
+    sum_columns(sums.columns(tokens.begin, tokens.size()), product);
+  }
+
+  // dx and dD of one head, and its row `place` of the run's sums.
+  __aicore__ inline void finish_head(const Chunk& chunk, int64_t head, int64_t place) {
+    head_terms.load(reader, terms, chunk.of_head(head));
+    const Tile skip_weight = skip.load(reader, head);
+    fill(d_skip, 0.0f);
+    for (Steps tokens({0, chunk.tokens}, shape.head_rows()); tokens.next();) {
+      const Tile values = work[0].shaped(tokens.size(), shape.headdim);
+      const Tile total = work[1].like(values), part = work[2].like(values);
+      const int64_t by_group = chunk.by_group(head, tokens.begin);
+      reader.load(values, x, chunk.in_activation(tiling.x, head, tokens.begin), tiling.x.token);
+      reader.load(total, d_written, by_group, shape.group_width());
+      mul(total, total, head_terms.of(kToEnd, tokens));
+      dot(of_to_end.row(place), tokens, total, values);
+      reader.load(part, d_inputs, chunk.by_head(head, tokens.begin), shape.headdim);
+      add(total, total, part);
+      dot(of_input.row(place), tokens, total, values);
+      mul(total, total, head_terms.of(kStep, tokens));
+
+      reader.load(part, dy, chunk.in_activation(tiling.dy, head, tokens.begin), tiling.dy.token);
+      if (dD.present()) {
+        mul_add(total, part, skip_weight);
+        mul(values, values, part);
+        add(d_skip, d_skip, sum_rows(values));
+      }
+      writer.store(total, dx, chunk.in_result(shape.heads, shape.headdim, head, tokens.begin),
+                   shape.heads * shape.headdim);
+      reader.load(values, read, by_group, shape.group_width());
+      dot(of_from_start.row(place), tokens, values, part);
+    }
+    mul(of_to_end.row(place), of_to_end.row(place), head_terms.values.row(kStep));
+    mul(of_from_start.row(place), of_from_start.row(place), head_terms.values.row(kFromStart));
+
+    const Tile strips = work[0].shaped(tiling.strips, shape.chunk);
+    reader.load(strips, d_log_decay, chunk.of_head(head) * tiling.strips * shape.chunk, shape.chunk);
+    copy(of_mixing.row(place), sum_rows(strips));
+
+    if (!dD.present()) return;
+    const bool one_value = tiling.D.width == 1;
+    if (one_value) sum_columns(per_head, d_skip);
+    writer.store(one_value ? per_head.shaped(1, 1) : d_skip, dD, chunk.of_head(head) * tiling.D.width);
+  }
+
+  // d_dt, d_dacs and dA of a run of heads, as [l h].
+  __aicore__ inline void finish_steps(const Chunk& chunk, const Range& heads) {
+    const Transposer sums(work[0], of_input.slice(0, heads.size()).columns(0, chunk.tokens));
+    const Tile d_log = work[1].shaped(chunk.tokens, heads.size()), tile = work[2].like(d_log);
+    const Tile row = per_head.shaped(1, heads.size());
+    const int64_t offset = chunk.in_steps(heads.begin), last = chunk.tokens - 1;
+
+    sums.transpose(d_log, of_mixing);
+    sums.transpose(tile, of_to_end);
+    running_sum(tile, Towards::kLastRow);
+    if (last > 0) add(d_log.slice(1, last), d_log.slice(1, last), tile.slice(0, last));
+
+    reader.load(tile, dt, offset, shape.heads);
+    mul(tile, tile, d_log);
+    writer.store(sum_rows(tile), dA, chunk.of_head(heads.begin));
+
+    reader.load(row, A, heads.begin);
+    sums.transpose(tile, of_input);
+    mul_add(tile, d_log, every_row(row));
+    writer.store(tile, d_dt, offset, shape.heads);
+
+    const Tile slices = work[3].shaped(heads.size(), tiling.slices);
+    reader.load(slices, d_chunk_decay, chunk.of_head(heads.begin) * tiling.slices, tiling.slices);
+    sum_columns(row, slices);
+    sums.transpose(tile, of_from_start);
+    add(tile.row(last), tile.row(last), row);
+    writer.store(tile, d_dacs, offset, shape.heads);
+  }
+};
+
+extern "C" __global__ __aicore__ void scan_head_gradients(GM_ADDR d_inputs, GM_ADDR d_written, GM_ADDR read,
+                                                          GM_ADDR d_log_decay, GM_ADDR d_chunk_decay, GM_ADDR x,
+                                                          GM_ADDR dy, GM_ADDR dt, GM_ADDR A, GM_ADDR D, GM_ADDR terms,
+                                                          GM_ADDR dx, GM_ADDR d_dt, GM_ADDR d_dacs, GM_ADDR dA,
+                                                          GM_ADDR dD, HeadTiling tiling) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  AscendC::TPipe pipe;
+  const int64_t dtype = tiling.shape.dtype, operand = tiling.shape.operand_dtype;
+  HeadGradients kernel{tiling,
+                       {d_inputs, operand},
+                       {d_written, operand},
+                       {read, operand},
+                       {d_log_decay, kFloat32},
+                       {d_chunk_decay, kFloat32},
+                       {x, dtype},
+                       {dy, dtype},
+                       {dt, kFloat32},
+                       {A, tiling.A_dtype},
+                       terms,
+                       {dx, dtype},
+                       {d_dt, kFloat32},
+                       {d_dacs, kFloat32},
+                       {dA, kFloat32},
+                       {dD, kFloat32},
+                       Skip(D, tiling.D)};
+  kernel.run();
+}
