@@ -1,0 +1,165 @@
+"""Compiling the binding and the kernels into the user's cache, and what their self-check found.
+
+Each file is named by a digest of all that went into it, so a stale one is never used.
+"""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from ...resources import data_dir
+from .machine import Machine, Unavailable, detect
+
+HOST_FOLDERS = ("host", "atb")
+
+
+class CompileError(RuntimeError):
+    """A compiler refused a source file."""
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mamba2-npu")
+    return Path(os.environ.get("MAMBA2_NPU_CACHE") or default).expanduser().resolve()
+
+
+def _digest(*parts: object, files: Iterable[Path] = ()) -> str:
+    digest = hashlib.sha256(repr(parts).encode())
+    for file in sorted(files):
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()[:12]
+
+
+def _run(command: Sequence[str | Path], log: Path, subject: str) -> None:
+    with log.open("a") as output:
+        print(shlex.join(map(str, command)), file=output, flush=True)
+        if subprocess.run(command, stdout=output, stderr=subprocess.STDOUT).returncode:
+            raise CompileError(f"{subject} did not compile; see {log}")
+
+
+class Build:
+    """The files that belong to these sources on this machine, whether or not they exist yet."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.sources = data_dir("kernels") / "ascend"
+        self.folder = cache_folder() / "ascend" / f"{machine.chip}-{_digest(machine)}"
+        code = [*self.sources.rglob("*.cpp"), *self.sources.rglob("*.h")]
+        host = [file for file in code if file.parent.name in HOST_FOLDERS]
+        shared = [file for file in code if file.suffix == ".h" and file not in host] + [self.sources / "CMakeLists.txt"]
+        self.binding = self.folder / f"binding-{_digest(self._binding_flags(), files=host)}.so"
+        self.kernels = {
+            f"{file.parent.name}/{file.stem}": self.folder / f"{file.stem}-{_digest(files=[file, *shared])}.o"
+            for file in sorted(code)
+            if file.suffix == ".cpp" and file not in host
+        }
+        # The launchers choose the tiling, so they are part of what was checked.
+        checked = _digest(self.binding, self.kernels, files=Path(__file__).parent.rglob("*.py"))
+        self._verdicts = self.folder / f"verdicts-{checked}.json"
+
+    def compile(self, jobs: int, progress: Callable[[str], None] = lambda line: None) -> None:
+        """Build what is missing. A kernel that does not compile costs only itself, and leaves its log."""
+        self.machine.ascendc_cmake()
+        for tool in ("cmake", self._compiler()[0]):
+            if shutil.which(tool) is None:
+                raise Unavailable(f"{tool} is not on the PATH; the build needs CMake and a C++ compiler")
+
+        def make(name: str, target: Path, recipe: Callable[[Path, Path], Path]) -> None:
+            if target.exists():
+                return
+            log = target.with_suffix(".log")
+            log.unlink(missing_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                try:
+                    recipe(Path(scratch), log).replace(target)
+                    progress(f"compiled {name}")
+                except CompileError as error:
+                    if target == self.binding:
+                        raise
+                    progress(str(error))
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / "lock"), ThreadPoolExecutor(jobs) as pool:
+            tasks = [pool.submit(make, "the binding", self.binding, self._compile_binding)]
+            for name, binary in self.kernels.items():
+                tasks.append(pool.submit(make, f"{name}.cpp", binary, partial(self._compile_kernel, name)))
+            for task in tasks:
+                task.result()
+
+    def kernel_binary(self, name: str) -> Path:
+        binary = self.kernels[name]
+        if not binary.exists():
+            raise CompileError(f"{name}.cpp did not compile; see {binary.with_suffix('.log')}")
+        return binary
+
+    def verdicts(self) -> dict[str, str | None]:
+        """For each check, why it failed, or None if it passed."""
+        try:
+            self.binding.stat()
+            return json.loads(self._verdicts.read_text())
+        except (FileNotFoundError, ValueError):
+            raise Unavailable(f"not built and checked for {self.machine}; run `mamba2-npu build-ascend`") from None
+
+    def save_verdicts(self, verdicts: Mapping[str, str | None]) -> None:
+        unfinished = self._verdicts.with_suffix(f".{os.getpid()}")
+        unfinished.write_text(json.dumps(verdicts, indent=1))
+        unfinished.replace(self._verdicts)
+
+    def _compiler(self) -> list[str]:
+        return shlex.split(os.environ.get("CXX") or "g++")
+
+    def _binding_flags(self) -> list[str]:
+        standard = "c++20" if torch.__version__ >= "2.12" else "c++17"
+        return [f"-std={standard}", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}", "-O1", "-fPIC"]
+
+    def _compile_binding(self, scratch: Path, log: Path) -> Path:
+        torch_root, npu_root = (Path(import_module(name).__path__[0]) for name in ("torch", "torch_npu"))
+        compiler = [*self._compiler(), *self._binding_flags(), "-Wall", "-Wextra", f"-I{self.sources}"]
+
+        # ATB's headers need the toolkit's ACL headers, and torch_npu's need its own copy of them.
+        adapter = [*compiler, "-c", "-o", scratch / "adapter.o"]
+        if self.machine.atb is not None:
+            headers = [f"-isystem{root}/include" for root in (self.machine.atb, self.machine.toolkit)]
+            with suppress(CompileError):  # costs only ATB's operations, whose checks then fail
+                _run([*adapter, *headers, self.sources / "atb/adapter.cpp"], log, "atb/adapter.cpp")
+        if not (scratch / "adapter.o").exists():
+            _run([*adapter, self.sources / "atb/absent.cpp"], log, "the binding")
+
+        sources = [*sorted(self.sources.glob("host/*.cpp")), self.sources / "atb/registry.cpp", scratch / "adapter.o"]
+        headers = [f"-isystem{root}/include" for root in (torch_root, npu_root)]
+        libraries = [f"-L{torch_root}/lib", f"-L{npu_root}/lib", "-ltorch_npu", "-ltorch_cpu", "-lc10", "-ldl"]
+        binding = scratch / "binding.so"
+        link = ["-shared", "-pthread", "-Wl,--no-undefined", "-o", binding]
+        _run([*compiler, *headers, *link, *sources, *libraries], log, "the binding")
+        return binding
+
+    def _compile_kernel(self, name: str, scratch: Path, log: Path) -> Path:
+        settings = {
+            "ASCENDC_CMAKE": self.machine.ascendc_cmake(),
+            "ASCEND_CANN_PACKAGE_PATH": self.machine.toolkit,
+            "SOC_VERSION": self.machine.chip,
+            "KERNEL_SOURCE": self.sources / f"{name}.cpp",
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_INSTALL_PREFIX": scratch,
+        }
+        options = [f"-D{key}={value}" for key, value in settings.items()]
+        _run(["cmake", "-S", self.sources, "-B", scratch / "cmake", *options], log, f"{name}.cpp")
+        _run(["cmake", "--build", scratch / "cmake"], log, f"{name}.cpp")
+        return scratch / "fatbin" / "kernel" / "kernel.o"
+
+
+@cache
+def current() -> Build:
+    return Build(detect())

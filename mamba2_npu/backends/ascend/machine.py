@@ -1,0 +1,69 @@
+"""The chip and the vendor's software on this machine."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+SUPPORTED_CHIPS = re.compile(r"Ascend910(B\d|_93)")
+
+
+class Unavailable(RuntimeError):
+    """Something that the Ascend back end needs is missing."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that a build, and what its self-check found, hold for."""
+
+    chip: str
+    cann: str
+    toolkit: Path | None
+    atb: Path | None
+    torch: str
+    torch_npu: str
+    processor: str
+
+    def __str__(self) -> str:
+        atb = "no ATB" if self.atb is None else f"ATB in {self.atb}"
+        return f"{self.chip}, CANN {self.cann}, torch {self.torch}, torch_npu {self.torch_npu}, {atb}"
+
+    def ascendc_cmake(self) -> Path:
+        """The toolkit's CMake module, which has moved between CANN versions."""
+        if self.toolkit is None:
+            raise Unavailable("ASCEND_HOME_PATH is not set; install the CANN toolkit and source its set_env.sh")
+        for folder in (f"{self.processor}-linux", "tools", "compiler"):
+            module = self.toolkit / folder / "tikcpp" / "ascendc_kernel_cmake" / "ascendc.cmake"
+            if module.is_file():
+                return module
+        raise Unavailable(f"{self.toolkit} has no AscendC compiler (ascendc.cmake); install the whole CANN toolkit")
+
+
+def _folder_in(variable: str) -> Path | None:
+    """Resolved, since the vendor's set_env.sh goes through a `latest` link that an upgrade moves."""
+    return Path(os.environ[variable]).resolve() if os.environ.get(variable) else None
+
+
+def detect() -> Machine:
+    if find_spec("torch_npu") is None:
+        raise Unavailable("torch_npu is not installed")
+    torch_npu = import_module("torch_npu")
+    if not torch_npu.npu.is_available():
+        raise Unavailable("torch_npu sees no NPU")
+    chip = torch_npu.npu.get_device_name(torch_npu.npu.current_device())
+    if not SUPPORTED_CHIPS.match(chip):
+        raise Unavailable(f"the kernels are for Atlas A2 and A3 chips, and this one is {chip}")
+    return Machine(
+        chip=chip,
+        cann=torch_npu.npu.utils.get_cann_version("CANN") or "of unknown version",
+        toolkit=_folder_in("ASCEND_HOME_PATH"),
+        atb=_folder_in("ATB_HOME_PATH"),
+        torch=torch.__version__,
+        torch_npu=torch_npu.__version__,
+        processor=platform.machine(),
+    )

@@ -1,0 +1,146 @@
+"""Arguments for each kernel, on which a device's results are compared with the portable back end's."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import portable
+
+CHUNK = 64
+TAPS = 4
+
+
+class Sizes(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    headdim: int
+    groups: int
+    d_state: int
+    extras: bool  # whether the optional inputs are there, and activations are views
+
+
+# Nothing is a multiple of a tile, and every option is on.
+RAGGED = Sizes(batch=2, length=75, heads=6, headdim=24, groups=2, d_state=20, extras=True)
+# The head and state of the published models, over several chunks.
+TYPICAL = Sizes(batch=1, length=160, heads=4, headdim=64, groups=1, d_state=128, extras=False)
+
+
+class Samples:
+    """One method for each kernel, which returns its arguments. Equal settings give equal values."""
+
+    def __init__(self, sizes: Sizes, dtype: torch.dtype, device: torch.device) -> None:
+        self.sizes, self.dtype, self.device = sizes, dtype, device
+        self.generator = torch.Generator().manual_seed(0)
+        self.rows = sizes.batch * sizes.length
+        self.inner = sizes.heads * sizes.headdim
+        self.conv_width = self.inner + 2 * sizes.groups * sizes.d_state
+        self.chunked = (sizes.batch, -(-sizes.length // CHUNK), CHUNK, sizes.heads)
+        self.state_shape = (sizes.heads, sizes.headdim, sizes.d_state)
+
+    def _random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(dtype).to(self.device)
+
+    def _activation(self, *shape: int) -> Tensor:
+        if not self.sizes.extras:
+            return self._random(*shape, dtype=self.dtype)
+        return self._random(*shape[:-1], shape[-1] + 5, dtype=self.dtype)[..., 3:-2]
+
+    def _optional(self, value: Tensor) -> Tensor | None:
+        return value if self.sizes.extras else None
+
+    def _documents(self) -> Tensor | None:
+        starts = torch.rand(self.sizes.batch, self.sizes.length, generator=self.generator) < 0.04
+        starts[:, 0] = False
+        return self._optional(starts.cumsum(1).int().to(self.device))
+
+    def chunk_cumsum_fwd(self) -> tuple[Any, ...]:
+        heads = self.sizes.heads
+        mask = self._optional((self._random(*self.chunked[:3], 1) > -1).float().expand(self.chunked))
+        return -self._random(heads).exp(), self._activation(*self.chunked), self._random(heads) - 3, mask, 0.0, 1e7
+
+    def chunk_cumsum_bwd(self) -> tuple[Any, ...]:
+        batch, chunks, _, heads = self.chunked
+        d_last = self._optional(self._random(batch, chunks, 1, heads))
+        return self._random(*self.chunked), self._random(*self.chunked), d_last, *self.chunk_cumsum_fwd()
+
+    def causal_conv_fwd(self) -> tuple[Any, ...]:
+        batch, length, width = self.sizes.batch, self.sizes.length, self.conv_width
+        lengths = (length - torch.arange(batch) * 7 % length).int().to(self.device)
+        return (
+            self._activation(batch, length, width),
+            self._random(width, TAPS, dtype=self.dtype),
+            self._optional(self._random(width, dtype=self.dtype)),
+            self._optional(self._random(batch, TAPS - 1, width)),
+            self._documents(),
+            self._optional(lengths),
+            True,
+        )
+
+    def causal_conv_bwd(self) -> tuple[Any, ...]:
+        batch, length, width = self.sizes.batch, self.sizes.length, self.conv_width
+        d_final = self._optional(self._random(batch, TAPS - 1, width))
+        return self._activation(batch, length, width), d_final, *self.causal_conv_fwd()
+
+    def scan_fwd(self) -> tuple[Any, ...]:
+        batch, length, heads, headdim, groups, d_state, _ = self.sizes
+        A, *others = self.chunk_cumsum_fwd()
+        dt, dacs, _ = portable.chunk_cumsum_fwd(A, *others)
+        x = self._activation(batch, length, self.inner).unflatten(2, (heads, headdim))
+        B, C = (self._activation(batch, length, groups * d_state).unflatten(2, (groups, d_state)) for _ in "BC")
+        state = self._optional(self._random(batch, *self.state_shape))
+        return x, dt, dacs, A, B, C, self._optional(self._random(heads)), state, self._documents()
+
+    def scan_bwd(self) -> tuple[Any, ...]:
+        x, *others = self.scan_fwd()
+        d_final = self._optional(self._random(self.sizes.batch, *self.state_shape))
+        return self._random(*x.shape, dtype=self.dtype), d_final, x, *others
+
+    def gated_norm_fwd(self) -> tuple[Any, ...]:
+        x, z = (self._activation(self.rows, self.inner) for _ in "xz")
+        return (
+            x,
+            z,
+            self._random(self.inner, dtype=self.dtype),
+            1e-5,
+            self.inner // self.sizes.groups,
+            self.sizes.extras,
+        )
+
+    def gated_norm_bwd(self) -> tuple[Any, ...]:
+        return self._activation(self.rows, self.inner), *self.gated_norm_fwd()
+
+    def plain_norm_fwd(self) -> tuple[Any, ...]:
+        """For `gated_norm_fwd`: no gate, and one group."""
+        weight = self._random(self.inner, dtype=self.dtype)
+        return self._activation(self.rows, self.inner), None, weight, 1e-2, self.inner, False
+
+    def plain_norm_bwd(self) -> tuple[Any, ...]:
+        return self._activation(self.rows, self.inner), *self.plain_norm_fwd()
+
+    def step(self) -> tuple[Any, ...]:
+        heads, width = self.sizes.heads, self.conv_width
+        batch = self.sizes.batch + self.sizes.extras
+        slots = torch.arange(batch - 2, -2, -1, dtype=torch.int32).to(self.device)  # reversed, and the last is idle
+        return (
+            self._activation(batch, width),
+            self._activation(batch, heads),
+            self._random(batch, TAPS - 1, width),
+            self._random(batch, *self.state_shape),
+            self._random(width, TAPS, dtype=self.dtype),
+            self._optional(self._random(width, dtype=self.dtype)),
+            self._random(heads),
+            self._random(heads) - 1,
+            self._optional(self._random(heads)),
+            self._optional(slots),
+            0.0,
+            1e7,
+        )
+
+    def product(self, bias: bool, transpose_a: bool, transpose_b: bool) -> tuple[Any, ...]:
+        """For `atb.product`."""
+        rows, inner, columns = self.rows, self.inner, self.conv_width + self.sizes.heads
+        a = self._activation(*((inner, rows) if transpose_a else (rows, inner)))
+        b = self._random(*((columns, inner) if transpose_b else (inner, columns)), dtype=self.dtype)
+        return a, b, self._random(columns, dtype=self.dtype) if bias else None, transpose_a, transpose_b

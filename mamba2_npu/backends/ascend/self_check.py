@@ -1,0 +1,72 @@
+"""Runs the checks on the device, in child processes: a bad kernel can hang, crash, or leave the NPU's queue unusable.
+
+python -m mamba2_npu.backends.ascend.self_check RESULTS DEVICE SECONDS CHECK...
+"""
+
+import faulthandler
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from . import atb, checks
+from .build import Build, CompileError
+
+START_SECONDS = 300  # for a child to import torch_npu and open the device
+
+
+def _check_here(results: Path, device: torch.device, seconds: float, names: list[str]) -> None:
+    """Appends a line to `results` once the device is open, and then one for each check."""
+    faulthandler.dump_traceback_later(START_SECONDS, exit=True)
+    npu = torch.get_device_module(device)
+    npu.set_device(device)
+    npu.synchronize()
+    with results.open("a", buffering=1) as lines:
+        print("started", file=lines)
+        for name in names:
+            faulthandler.dump_traceback_later(seconds, exit=True)
+            try:
+                print(json.dumps(checks.disagreement(name, device)), file=lines)
+            except CompileError as error:
+                print(json.dumps(str(error)), file=lines)
+            except Exception as error:
+                print(json.dumps(" ".join(str(error).split()) or repr(error)), file=lines)
+                return  # torch_npu's queue takes no more work after a failure
+
+
+def _check_in_child(names: list[str], device: torch.device, seconds: float, log: Path) -> list[str | None]:
+    """The verdicts of one or more of the first `names`."""
+    with tempfile.NamedTemporaryFile("r") as results, log.open("a") as output:
+        command = [sys.executable, "-m", __name__, results.name, str(device), str(seconds), *names]
+        status = subprocess.run(command, stdout=output, stderr=subprocess.STDOUT).returncode
+        lines = results.read().splitlines()
+    if not lines:
+        raise RuntimeError(f"the self-check could not open {device}; see {log}")
+    # A child that stopped after some checks is followed by a new one, where the next check has only itself to blame.
+    return [json.loads(line) for line in lines[1:]] or [
+        f"crashed, or ran for more than {seconds:g} s (exit status {status}); see {log}"
+    ]
+
+
+def run(build: Build, device: torch.device, seconds: float, progress: Callable[[str, str | None], None]) -> None:
+    """Check everything, each check for at most `seconds`, and save the verdicts that `auto` goes by."""
+    log = build.folder / "self-check.log"
+    log.unlink(missing_ok=True)
+    verdicts: dict[str, str | None] = {}
+    while remaining := [name for name in checks.CHECKS if name not in verdicts]:
+        if remaining[0].startswith("atb_") and build.machine.atb is None:
+            found: list[str | None] = [atb.NOT_INSTALLED]
+        else:
+            found = _check_in_child(remaining, device, seconds, log)
+        for name, verdict in zip(remaining, found, strict=False):
+            verdicts[name] = verdict
+            progress(name, verdict)
+    build.save_verdicts(verdicts)
+
+
+if __name__ == "__main__":
+    _check_here(Path(sys.argv[1]), torch.device(sys.argv[2]), float(sys.argv[3]), sys.argv[4:])

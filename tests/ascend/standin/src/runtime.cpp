@@ -1,0 +1,307 @@
+// ACL's devices, memory, streams, events and graphs. With the wheel's acl.h included, a wrong signature does not
+// compile.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "acl/acl_op_compiler.h"
+#include "device.h"
+
+namespace standin {
+namespace {
+
+constexpr int kDevices = 2;
+constexpr size_t kPoisonedBytes = 64 << 20;
+
+using Graph = std::vector<std::function<aclError()>>;
+
+struct Stream {
+  int device;
+  std::atomic<Graph*> capture{nullptr};
+};
+
+struct Event {
+  std::chrono::steady_clock::time_point recorded;
+};
+
+struct Allocation {
+  size_t bytes;
+  int device;  // -1 for pinned host memory
+};
+
+struct Context {
+  std::atomic<bool> active{false};
+} contexts[kDevices];
+
+thread_local int this_threads_device = -1;
+std::mutex& memory_mutex = *new std::mutex;
+auto& allocations = *new std::map<const char*, Allocation>;
+
+const char* setting(const char* variable, const char* otherwise) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : otherwise;
+}
+
+aclError allocate(void** address, size_t bytes, int device) {
+  *address = mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (*address == MAP_FAILED) return ACL_ERROR_RT_MEMORY_ALLOCATION;
+  std::memset(*address, 0xFF, std::min(bytes, kPoisonedBytes));  // NaN in every float type
+  const std::lock_guard lock(memory_mutex);
+  allocations[static_cast<char*>(*address)] = {bytes, device};
+  return ACL_SUCCESS;
+}
+
+aclError deallocate(void* address) {
+  const std::lock_guard lock(memory_mutex);
+  const auto found = allocations.find(static_cast<char*>(address));
+  if (found == allocations.end()) return refuse("freed an address that is not allocated");
+  munmap(address, found->second.bytes + 1);
+  allocations.erase(found);
+  return ACL_SUCCESS;
+}
+
+aclError needs_context() {
+  return this_threads_device < 0 ? refuse("this thread has no context", ACL_ERROR_RT_CONTEXT_NULL) : ACL_SUCCESS;
+}
+
+}  // namespace
+
+int current_device() { return this_threads_device; }
+
+int device_of(aclrtStream stream) { return stream != nullptr ? static_cast<Stream*>(stream)->device : -1; }
+
+int device_holding(const void* address, size_t bytes) {
+  const std::lock_guard lock(memory_mutex);
+  const char* first = static_cast<const char*>(address);
+  auto found = allocations.upper_bound(first);
+  if (found == allocations.begin()) return -1;
+  --found;
+  return first + bytes <= found->first + found->second.bytes ? found->second.device : -1;
+}
+
+bool is_capturing(aclrtStream stream) { return stream != nullptr && static_cast<Stream*>(stream)->capture != nullptr; }
+
+aclError submit(aclrtStream stream, std::function<aclError()> work) {
+  if (!is_capturing(stream)) return work();
+  static_cast<Stream*>(stream)->capture.load()->push_back(std::move(work));
+  return ACL_SUCCESS;
+}
+
+extern "C" {
+
+bool standin_is_capturing(aclrtStream stream) { return is_capturing(stream); }
+aclError standin_submit(aclrtStream stream, aclError (*work)()) { return submit(stream, work); }
+
+// The process and its devices.
+aclError aclInit(const char*) { return ACL_SUCCESS; }
+aclError aclFinalize() { return ACL_SUCCESS; }
+void aclAppLog(aclLogLevel, const char*, const char*, uint32_t, const char*, ...) {}
+const char* aclrtGetSocName() { return setting("STANDIN_CHIP", "Ascend910B3"); }
+
+aclError aclsysGetCANNVersion(aclCANNPackageName, aclCANNPackageVersion* version) {
+  std::strcpy(version->version, setting("STANDIN_CANN", "8.5.0"));
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetDeviceCount(uint32_t* devices) {
+  *devices = kDevices;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtSetDevice(int32_t device) {
+  if (device < 0 || device >= kDevices) return refuse("no such device", ACL_ERROR_RT_INVALID_DEVICEID);
+  this_threads_device = device;
+  contexts[device].active = true;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtResetDevice(int32_t) {
+  for (const char* kind : {"binaries", "atb_operations", "atb_contexts"}) {
+    if (count(kind, 0) != 0) die(std::string("a device was reset while ") + kind + " were alive");
+  }
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetDevice(int32_t* device) {
+  if (this_threads_device < 0) return ACL_ERROR_RT_CONTEXT_NULL;
+  *device = this_threads_device;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetCurrentContext(aclrtContext* context) {
+  if (this_threads_device < 0) return ACL_ERROR_RT_CONTEXT_NULL;
+  *context = contexts + this_threads_device;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtSetCurrentContext(aclrtContext context) {
+  if (context == nullptr) return refuse("the context is null");
+  this_threads_device = static_cast<Context*>(context) - contexts;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetPrimaryCtxState(int32_t device, uint32_t*, int32_t* active) {
+  *active = contexts[device].active;
+  return ACL_SUCCESS;
+}
+
+aclError aclGetDeviceCapability(uint32_t, aclDeviceInfo info, int64_t* value) {
+  const std::string chip = aclrtGetSocName();
+  const int64_t cube_cores = chip == "Ascend910B1" || chip == "Ascend910B2" ? 24 : 20;
+  *value = info == ACL_DEVICE_INFO_AI_CORE_NUM       ? cube_cores
+           : info == ACL_DEVICE_INFO_VECTOR_CORE_NUM ? 2 * cube_cores
+                                                     : 192 << 20;
+  return ACL_SUCCESS;
+}
+
+// Settings that change nothing here.
+aclError aclrtSetStreamFailureMode(aclrtStream, uint64_t) { return ACL_SUCCESS; }
+aclError aclrtSetStreamOverflowSwitch(aclrtStream, uint32_t) { return ACL_SUCCESS; }
+aclError aclrtSetDeviceSatMode(aclrtFloatOverflowMode) { return ACL_SUCCESS; }
+aclError aclrtSetOpWaitTimeout(uint32_t) { return ACL_SUCCESS; }
+aclError aclrtSetOpExecuteTimeOut(uint32_t) { return ACL_SUCCESS; }
+aclError aclrtCtxSetSysParamOpt(aclSysParamOpt, int64_t) { return ACL_SUCCESS; }
+aclError aclrtSetSysParamOpt(aclSysParamOpt, int64_t) { return ACL_SUCCESS; }
+aclError aclrtGetSysParamOpt(aclSysParamOpt, int64_t* value) { return *value = 0; }
+aclError aclrtCtxGetSysParamOpt(aclSysParamOpt, int64_t* value) { return *value = 0; }
+aclError aclSetCompileopt(aclCompileOpt, const char*) { return ACL_SUCCESS; }
+aclError aclDestroyDataBuffer(const aclDataBuffer*) { return ACL_SUCCESS; }
+size_t aclGetTensorDescNumDims(const aclTensorDesc*) { return 0; }
+#ifdef STANDIN_CURRENT_HEADERS
+aclError aclrtSetStreamAttribute(aclrtStream, aclrtStreamAttr, aclrtStreamAttrValue*) { return ACL_SUCCESS; }
+#endif
+int MsprofRegisterCallback() { return 0; }
+
+// Memory.
+aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy) {
+  if (const aclError status = needs_context()) return status;
+  return allocate(address, bytes, this_threads_device);
+}
+aclError aclrtMallocAlign32(void** address, size_t bytes, aclrtMemMallocPolicy policy) {
+  return aclrtMalloc(address, bytes, policy);
+}
+aclError aclrtMallocHost(void** address, size_t bytes) { return allocate(address, bytes, -1); }
+aclError aclrtFree(void* address) { return deallocate(address); }
+aclError aclrtFreeHost(void* address) { return deallocate(address); }
+
+aclError aclrtGetMemInfo(aclrtMemAttr, size_t* available, size_t* total) {
+  *available = *total = size_t{64} << 30;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind) {
+  if (bytes > room) return refuse("the copy overruns its destination");
+  std::memmove(to, from, bytes);
+  return ACL_SUCCESS;
+}
+
+aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind kind,
+                          aclrtStream stream) {
+  return submit(stream, [=] { return aclrtMemcpy(to, room, from, bytes, kind); });
+}
+
+aclError aclrtMemset(void* to, size_t, int32_t value, size_t bytes) {
+  std::memset(to, value, bytes);
+  return ACL_SUCCESS;
+}
+
+// Streams, which are always idle.
+aclError aclrtCreateStream(aclrtStream* stream) {
+  if (const aclError status = needs_context()) return status;
+  *stream = new Stream{this_threads_device};
+  return ACL_SUCCESS;
+}
+aclError aclrtCreateStreamWithConfig(aclrtStream* stream, uint32_t, uint32_t) { return aclrtCreateStream(stream); }
+aclError aclrtDestroyStream(aclrtStream) { return ACL_SUCCESS; }
+aclError aclrtDestroyStreamForce(aclrtStream) { return ACL_SUCCESS; }
+
+aclError aclrtSynchronizeStream(aclrtStream stream) {
+  return is_capturing(stream) ? refuse("a stream that is being captured cannot be waited for") : ACL_SUCCESS;
+}
+aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t) { return aclrtSynchronizeStream(stream); }
+
+aclError aclrtSynchronizeDevice() {
+  count("device_synchronizations");
+  return needs_context();
+}
+aclError aclrtSynchronizeDeviceWithTimeout(int32_t) { return aclrtSynchronizeDevice(); }
+
+aclError aclrtStreamQuery(aclrtStream, aclrtStreamStatus* status) {
+  *status = ACL_STREAM_STATUS_COMPLETE;
+  return ACL_SUCCESS;
+}
+
+// Events. The time between two is the host's, and says nothing about an NPU.
+aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t) {
+  *event = new Event;
+  return ACL_SUCCESS;
+}
+aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag) { return aclrtCreateEventWithFlag(event, flag); }
+
+aclError aclrtDestroyEvent(aclrtEvent event) {
+  delete static_cast<Event*>(event);
+  return ACL_SUCCESS;
+}
+
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream) {
+  static_cast<Event*>(event)->recorded = std::chrono::steady_clock::now();
+  return ACL_SUCCESS;
+}
+
+aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent end) {
+  const auto elapsed = static_cast<Event*>(end)->recorded - static_cast<Event*>(start)->recorded;
+  *milliseconds = std::chrono::duration<float, std::milli>(elapsed).count();
+  return ACL_SUCCESS;
+}
+
+aclError aclrtQueryEventStatus(aclrtEvent, aclrtEventRecordedStatus* status) {
+  *status = ACL_EVENT_RECORDED_STATUS_COMPLETE;
+  return ACL_SUCCESS;
+}
+aclError aclrtResetEvent(aclrtEvent, aclrtStream) { return ACL_SUCCESS; }
+aclError aclrtSynchronizeEvent(aclrtEvent) { return ACL_SUCCESS; }
+aclError aclrtStreamWaitEvent(aclrtStream, aclrtEvent) { return ACL_SUCCESS; }
+
+// Graphs of one stream's work.
+aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode) {
+  if (is_capturing(stream)) return refuse("the stream is being captured already");
+  static_cast<Stream*>(stream)->capture = new Graph;
+  return ACL_SUCCESS;
+}
+
+aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* graph) {
+  if (!is_capturing(stream)) return refuse("the stream is not being captured");
+  *graph = static_cast<Stream*>(stream)->capture.exchange(nullptr);
+  return ACL_SUCCESS;
+}
+
+aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status, aclmdlRI* graph) {
+  *status = is_capturing(stream) ? ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE : ACL_MODEL_RI_CAPTURE_STATUS_NONE;
+  if (is_capturing(stream) && graph != nullptr) *graph = static_cast<Stream*>(stream)->capture;
+  return ACL_SUCCESS;
+}
+
+aclError aclmdlRICaptureThreadExchangeMode(aclmdlRICaptureMode*) { return ACL_SUCCESS; }
+
+aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream) {
+  count("replays");
+  for (const auto& work : *static_cast<Graph*>(graph)) {
+    if (const aclError status = work()) return status;
+  }
+  return ACL_SUCCESS;
+}
+
+aclError aclmdlRIDestroy(aclmdlRI graph) {
+  delete static_cast<Graph*>(graph);
+  return ACL_SUCCESS;
+}
+
+}  // extern "C"
+}  // namespace standin
