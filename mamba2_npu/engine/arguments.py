@@ -1,0 +1,54 @@
+"""Checks of what callers pass in, made on their own thread so that a mistake never reaches a batch."""
+
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+TokenIds = NDArray[np.int32]
+
+
+def checked_integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} is {value!r}; expected an integer")
+    if int(value) < least:
+        raise ValueError(f"{name} is {value}; expected at least {least}")
+    return int(value)
+
+
+def checked_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} is {value}; expected a finite number, 0 or more")
+    return float(value)
+
+
+def checked_tokens(name: str, tokens: Any, vocab_size: int) -> TokenIds:
+    """A copy of `tokens`: a sequence, array or tensor of shape [T] or [1, T]."""
+    if isinstance(tokens, (str, bytes)):
+        raise TypeError(f"{name} is text; expected token ids, such as tokenizer.encode(text) gives")
+    if isinstance(tokens, Mapping):
+        raise TypeError(f"{name} is a mapping; expected token ids, such as its input_ids")
+    if isinstance(tokens, torch.Tensor):
+        tokens = tokens.tolist()
+    try:
+        ids = np.asarray(tokens)
+    except ValueError:
+        raise ValueError(f"{name} holds rows of different lengths; expected one sequence of token ids") from None
+    if ids.ndim == 2 and len(ids) == 1:
+        ids = ids[0]
+    if ids.ndim == 0:
+        raise TypeError(f"{name} is of type {type(tokens).__name__}; expected a sequence of token ids")
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"{name} holds {ids.dtype.name} values; expected integer token ids")
+    if ids.ndim != 1:
+        raise ValueError(f"{name} has shape {list(ids.shape)}; expected one sequence of token ids")
+    outside = np.flatnonzero((ids < 0) | (ids >= vocab_size))
+    if outside.size:
+        raise ValueError(f"{name}[{outside[0]}] is {ids[outside[0]]}; expected a token id from 0 to {vocab_size - 1}")
+    return ids.astype(np.int32)

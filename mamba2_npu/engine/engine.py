@@ -1,0 +1,180 @@
+"""The public class."""
+
+import os
+import weakref
+from collections.abc import Callable, Collection, Sequence, Set
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..hf import Mamba2ForCausalLM
+from ..hf.loading import load_model
+from .arguments import checked_integer, checked_number, checked_tokens
+from .inbox import Inbox
+from .job import Job
+from .request import Request
+from .runner import Runner
+from .sampling import Sampler
+from .scheduler import Scheduler
+from .status import Status
+from .worker import GRACE_SECONDS, Worker
+
+
+def _language_model(model: Any) -> Mamba2ForCausalLM:
+    """`model`, without the wrappers of torch.compile and PEFT. Adapters stay in its layers."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise TypeError("the model has a prompt-learning adapter; Engine runs adapters on weights, such as LoRA")
+        model = model.get_base_model()
+    if not isinstance(model, Mamba2ForCausalLM):
+        raise TypeError(
+            f"the model is a {type(model).__module__}.{type(model).__name__}; expected a mamba2_npu.Mamba2ForCausalLM "
+            "or a Mamba2 checkpoint's path. Engine cannot run hybrids, whose attention has no fixed-size state"
+        )
+    devices = {str(parameter.device) for parameter in model.parameters()}
+    if len(devices) > 1 or "meta" in devices:
+        raise ValueError(f"the model's weights are on {', '.join(sorted(devices))}; expected them on one real device")
+    return model
+
+
+class Engine:
+    """Generates for many requests at once, on one worker thread. Every method may be called from any thread.
+
+    model: a `Mamba2ForCausalLM`, which is put in eval mode, or a checkpoint to load with `device` and `dtype`.
+    max_batch: how many requests run at once, each in a state slot.
+    max_queue: how many more may wait.
+    piece_length: the most prompt tokens that are read between two decode steps.
+    cache_bytes: the prefix cache's limit; 0 turns it off. By default 32 states, within 1 MiB to 1 GiB.
+    graphs: whether to capture the decode step on an NPU or GPU.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | str | os.PathLike[str],
+        *,
+        max_batch: int = 8,
+        max_queue: int = 1024,
+        piece_length: int = 256,
+        cache_bytes: int | None = None,
+        graphs: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        max_batch = checked_integer("max_batch", max_batch, 1)
+        piece_length = checked_integer("piece_length", piece_length, 1)
+        if cache_bytes is not None:
+            cache_bytes = checked_integer("cache_bytes", cache_bytes, 0)
+        self._inbox = inbox = Inbox(checked_integer("max_queue", max_queue, 1))
+        if isinstance(model, (str, os.PathLike)):
+            model = load_model(os.fspath(model), device=device, dtype=dtype)
+        elif device is not None or dtype is not None:
+            raise ValueError("device and dtype are for loading a checkpoint; move a loaded model with model.to(...)")
+        language_model = _language_model(model).eval()
+        self._vocab_size = language_model.config.vocab_size
+        eos = language_model.generation_config.eos_token_id
+        self._eos_tokens = frozenset([] if eos is None else [eos] if isinstance(eos, int) else eos)
+        self._worker = Worker(
+            inbox, lambda: Scheduler(Runner(language_model, max_batch, graphs), inbox, piece_length, cache_bytes)
+        )
+        self._process = os.getpid()
+        # An engine that is dropped finishes what it accepted and frees its thread.
+        weakref.finalize(self, inbox.close).atexit = False
+
+    def submit(
+        self,
+        token_ids: Sequence[int] | Tensor,
+        *,
+        max_new_tokens: int = 64,
+        stop_tokens: Collection[int] | None = None,
+        temperature: float | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        on_token: Callable[[int], object] | None = None,
+        on_done: Callable[[Request], object] | None = None,
+        block: bool = True,
+        timeout: float | None = None,
+    ) -> Request:
+        """Queue the prompt `token_ids` ([T] or [1, T]). A bad argument raises TypeError or ValueError here.
+
+        stop_tokens: each ends the answer, as its last token. By default the model's end-of-sequence tokens.
+        temperature: 0 is greedy; that is the default, or 1 if top_k or top_p is set. top_k: 0 keeps all.
+        seed: by default drawn from torch's global generator.
+        on_token: called on the worker with each new token. If it raises, the request ends with that error.
+        on_done: a completion callback; see `Request.add_done_callback`.
+        block, timeout: whether and how long to wait for room in a full queue before raising `queue.Full`.
+        """
+        if os.getpid() != self._process:
+            raise RuntimeError("the engine's thread stayed in the parent of this forked process; make a new Engine")
+        prompt = checked_tokens("token_ids", token_ids, self._vocab_size)
+        if not len(prompt):
+            raise ValueError("token_ids is empty; expected at least one token, such as the beginning-of-text token")
+        stops = self._eos_tokens
+        if stop_tokens is not None:
+            listed = list(stop_tokens) if isinstance(stop_tokens, Set) else stop_tokens
+            stops = frozenset(checked_tokens("stop_tokens", listed, self._vocab_size).tolist())
+        max_new_tokens = checked_integer("max_new_tokens", max_new_tokens, 1)
+        if on_token is not None and not callable(on_token):
+            raise TypeError(f"on_token is {on_token!r}; expected a function that takes a token id")
+        if timeout is not None:
+            timeout = checked_number("timeout", timeout)
+        request = Request(self._inbox)
+        if on_done is not None:
+            request.add_done_callback(on_done)
+        job = Job(request, prompt, max_new_tokens, stops, Sampler(temperature, top_k, top_p, seed), on_token)
+        self._inbox.put(job, timeout if block else 0)
+        return request
+
+    def status(self) -> Status:
+        status = self._inbox.status()
+        status.cache_bytes = self._worker.cache.bytes
+        if not self._worker.thread.is_alive():
+            status.state = "closed"
+        return status
+
+    def pause(self) -> None:
+        """Returns once the step in progress has ended. Requests keep their places, and `submit` still queues."""
+        self._inbox.pause()
+
+    def resume(self) -> None:
+        self._inbox.resume()
+
+    def clear(self, *, active: bool = False) -> int:
+        """Cancel the queued requests, and with `active` the running ones too. Returns how many that ended."""
+        return sum(request._end("cancelled") for request in self._inbox.unfinished(active))
+
+    def clear_cache(self) -> None:
+        """Forget every cached prefix."""
+        self._worker.cache.clear()
+
+    def close(self, *, cancel: bool = False, timeout: float | None = None) -> None:
+        """Refuse new requests, finish or `cancel` the rest, and free the slots, the cache and the thread.
+
+        What is left after `timeout` seconds, or at Ctrl-C, is cancelled.
+        """
+        if timeout is not None:
+            timeout = checked_number("timeout", timeout)
+        if self._inbox.on_worker():  # a callback cannot wait for its own thread
+            self._worker.stop(cancel, 0)
+            return
+        ended = False
+        try:
+            ended = self._worker.stop(cancel, timeout)
+        finally:
+            if not ended:
+                self._worker.stop(cancel=True, timeout=GRACE_SECONDS)
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Finish the requests, or cancel them if the block raised."""
+        if kind is None:
+            self.close()
+        else:
+            self.close(cancel=True, timeout=0)

@@ -1,0 +1,161 @@
+"""Continuous batching: what the worker does in one step."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .arguments import TokenIds
+from .inbox import Inbox
+from .job import Job
+from .model_watch import ModelWatch
+from .prefixes import Prefixes
+from .runner import Runner
+from .sampling import next_tokens
+
+# A piece joins another's pass over the weights if that adds no more padding than a pass of its own would cost.
+_MOST_PADDING = 16
+
+
+def fail(jobs: Sequence[Job], error: BaseException) -> None:
+    """End the jobs' requests with `error`."""
+    traceback.clear_frames(error.__traceback__)  # or a request that is kept would keep the step's tensors
+    # Raised again in the caller, these would end its thread or its loop without a word.
+    if isinstance(error, (StopIteration, StopAsyncIteration)) or not isinstance(error, Exception):
+        cause, error = error, RuntimeError(f"the request was ended by {error!r}")
+        error.__cause__ = cause
+    for job in jobs:
+        job.request._end("error", error)
+
+
+@contextmanager
+def _concerning(jobs: Sequence[Job]) -> Iterator[None]:
+    """A failure inside ends these jobs and no others."""
+    try:
+        yield
+    except BaseException as error:
+        fail(jobs, error)
+
+
+class Scheduler:
+    """A step admits requests to free slots, reads one piece's worth of prompts, and decodes a token for the rest."""
+
+    def __init__(self, runner: Runner, inbox: Inbox, piece_length: int, cache_bytes: int | None) -> None:
+        self._runner = runner
+        self._inbox = inbox
+        self._piece_length = piece_length
+        self._jobs: list[Job] = []  # those whose prompts were last read longest ago come first
+        self._watch = ModelWatch(runner.model)
+        self._resumptions = 0
+        hidden_bytes = runner.model.config.hidden_size * max(runner.model.dtype.itemsize, 4)
+        self.prefixes = Prefixes(runner.slots, hidden_bytes, cache_bytes)
+        self._report_graphs()
+
+    def step(self) -> None:
+        self._admit()
+        for job in self._live():
+            if not job.started:
+                with _concerning([job]):
+                    self._start(job)
+        if pieces := self._choose_pieces():
+            with _concerning(list(pieces)):
+                self._read(pieces)
+        if decoding := sorted((job for job in self._live() if job.generated), key=lambda job: job.slot):
+            with _concerning(decoding):
+                token_ids, slots = [job.generated[-1] for job in decoding], [job.slot for job in decoding]
+                self._extend(decoding, *self._runner.step(token_ids, slots))
+        self._jobs = self._live()
+
+    def close(self) -> None:
+        """Free the slots, graphs and cache now: a failed request's traceback may keep the scheduler itself."""
+        self.prefixes.cache.clear()
+        del self.prefixes, self._runner, self._watch, self._jobs
+
+    def _live(self) -> list[Job]:
+        return [job for job in self._jobs if job.request.finish_reason is None]
+
+    def _admit(self) -> None:
+        self._jobs = self._live()
+        admitted = self._inbox.take(self._runner.max_batch - len(self._jobs))
+        if admitted:
+            free = sorted(set(range(self._runner.max_batch)) - {job.slot for job in self._jobs})
+            for job, slot in zip(admitted, free, strict=False):
+                job.slot = slot
+            self._jobs += admitted
+        # The model may have been trained while the engine was idle or paused.
+        if admitted or self._resumptions != self._inbox.resumptions:
+            self._resumptions = self._inbox.resumptions
+            with _concerning(self._jobs):
+                self._follow_the_model()
+
+    def _follow_the_model(self) -> None:
+        changed, rewired = self._watch.look()
+        if changed:
+            self.prefixes.cache.clear()
+        if rewired:
+            self._runner.capture()
+            self._report_graphs()
+
+    def _report_graphs(self) -> None:
+        self._inbox.counts.graph_batch_sizes = () if self._runner.graphs is None else self._runner.graphs.sizes
+
+    def _start(self, job: Job) -> None:
+        found = self.prefixes.start(job, self._live())
+        if not job.started:
+            return
+        job.request.cached_tokens = job.position
+        counts = self._inbox.counts
+        with self._inbox.lock:
+            counts.cached_tokens += job.position
+            counts.cache_hits += found is not None
+            counts.cache_misses += found is None
+        if found is not None and not job.reading:
+            self._extend([job], found.hidden[None], self._runner.logits(found.hidden[None]))
+
+    def _choose_pieces(self) -> dict[Job, TokenIds]:
+        """The next piece of the prompt whose turn it is, and any others that fit beside it in `piece_length`."""
+        pieces: dict[Job, TokenIds] = {}
+        width = 0
+        for job in self._live():
+            if job.reading:
+                piece = job.next_piece(self._piece_length)
+                padded = (len(pieces) + 1) * max(width, len(piece))
+                padding = padded - len(pieces) * width - len(piece)
+                if padded <= self._piece_length and padding <= _MOST_PADDING:
+                    pieces[job] = piece
+                    width = max(width, len(piece))
+        self._jobs.sort(key=pieces.__contains__)
+        return dict(sorted(pieces.items(), key=lambda item: item[0].slot))
+
+    def _read(self, pieces: dict[Job, TokenIds]) -> None:
+        hidden = self._runner.read(list(pieces.values()), [job.slot for job in pieces])
+        finished: dict[Job, Tensor] = {}
+        for (job, piece), row in zip(pieces.items(), hidden, strict=True):
+            job.position += len(piece)
+            self._inbox.counts.read_tokens += len(piece)
+            self.prefixes.after_piece(job, row)
+            if not job.reading:
+                finished[job] = row
+        if finished:
+            hidden = torch.stack(list(finished.values()))
+            self._extend(list(finished), hidden, self._runner.logits(hidden))
+
+    def _extend(self, jobs: Sequence[Job], hidden: Tensor, logits: Tensor) -> None:
+        """Give each job its next token. hidden: [B, d]. logits: [B, V]."""
+        tokens = next_tokens(logits, [job.sampler for job in jobs])
+        for row, (job, token) in enumerate(zip(jobs, tokens, strict=True)):
+            try:
+                if token is None:
+                    raise FloatingPointError(f"the logits for new token {len(job.generated) + 1} are not finite")
+                if not job.request._add_token(token):
+                    continue
+                job.generated.append(token)
+                if job.on_token is not None:
+                    job.on_token(token)
+                if token in job.stop_tokens or len(job.generated) == job.max_new_tokens:
+                    self.prefixes.after_answer(job, hidden[row])
+                    job.request._end("stop" if token in job.stop_tokens else "length")
+            except BaseException as error:
+                fail([job], error)

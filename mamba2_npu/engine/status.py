@@ -1,0 +1,25 @@
+"""What an engine reports about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Status:
+    """A snapshot. At every moment, submitted = queued + active + completed + failed + cancelled."""
+
+    state: str = "running"  # or "paused", "closing", "closed"
+    queued: int = 0
+    active: int = 0
+    submitted: int = 0
+    completed: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
+    cache_bytes: int = 0
+    cached_tokens: int = 0  # prompt tokens that the cache spared
+    read_tokens: int = 0  # prompt tokens that went through the model
+    generated_tokens: int = 0
+    busy_seconds: float = 0.0
+    tokens_per_second: float = 0.0  # generated_tokens / busy_seconds
+    graph_batch_sizes: tuple[int, ...] = ()

@@ -1,0 +1,77 @@
+"""A tiny model, the tokens it gives a lone prompt, and ways to watch and hold the engine's worker."""
+
+import random
+import threading
+
+import torch
+
+from mamba2_npu.hf.loading import new_model
+
+VOCABULARY = 64
+WAIT = 60  # seconds; reached only when a test fails
+_SIZES = {"hidden_size": 16, "head_dim": 8, "state_size": 8, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+
+
+def tiny_model(dtype=torch.float64, **overrides):
+    """In fp64 rounding cannot change a token. Its slow decay makes each token depend on the whole prompt."""
+    torch.manual_seed(0)
+    no_stops = {"eos_token_id": None, "bos_token_id": None, "pad_token_id": None}
+    model = new_model(_SIZES | no_stops | {"tie_word_embeddings": False} | overrides)
+    with torch.no_grad():
+        for layer in model.backbone.layers:
+            layer.mixer.A_log.fill_(-4)
+            layer.mixer.dt_bias.fill_(-1)
+            layer.mixer.in_proj.weight.normal_(std=0.4)
+            layer.mixer.out_proj.weight.normal_(std=0.3)
+        model.backbone.embeddings.weight.normal_()
+        model.lm_head.weight.normal_(std=0.3)
+    return model.to(dtype).eval()
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
+@torch.no_grad()
+def alone(model, token_ids, count):
+    """Greedy tokens from the whole sequence each time, with no state carried."""
+    tokens = list(token_ids)
+    for _ in range(count):
+        tokens.append(int(model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits.argmax()))
+    return tokens[len(token_ids) :]
+
+
+def record_calls(model):
+    """A list that gains ("read", rows, length) or ("step", rows, 1) for each call of the backbone."""
+    calls, backbone = [], model.backbone
+    read, step = backbone.read, backbone.step
+    backbone.read = lambda ids, *args: calls.append(("read", *ids.shape)) or read(ids, *args)
+    backbone.step = lambda ids, *args: calls.append(("step", len(ids), 1)) or step(ids, *args)
+    return calls
+
+
+def submit_together(engine, prompts, **options):
+    engine.pause()
+    requests = [engine.submit(token_ids, **options) for token_ids in prompts]
+    engine.resume()
+    return requests
+
+
+class Gate:
+    """An `on_token` callback that holds the worker inside its `at`-th call until it is opened."""
+
+    def __init__(self, at=1):
+        self._remaining = at
+        self._reached, self._opened = threading.Event(), threading.Event()
+
+    def __call__(self, token):
+        self._remaining -= 1
+        if self._remaining == 0:
+            self._reached.set()
+            assert self._opened.wait(WAIT)
+
+    def wait(self):
+        assert self._reached.wait(WAIT)
+
+    def open(self):
+        self._opened.set()

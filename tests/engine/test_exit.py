@@ -1,0 +1,21 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_exit_and_ctrl_c_end_every_request_and_never_hang():
+    command = [sys.executable, "-m", "tests.engine.exiting"]
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    interrupted = [-signal.SIGINT, ["cancelled"]]
+    assert json.loads(run.stdout) == {
+        "exit_without_close": [0, ["cancelled"]],
+        "exit_with_a_stuck_callback": [0, ["cancelled"]],
+        "exit_while_a_thread_waits_on_a_paused_engine": [0, ["5 tokens"]],
+        "exit_of_a_forked_child": [0, ["refused"]],
+        "interrupt_in_result": interrupted,
+        "interrupt_in_a_draining_close": interrupted,
+        "interrupt_in_a_blocked_submit_while_a_thread_waits": interrupted,
+    }, run.stderr

@@ -1,0 +1,116 @@
+import json
+
+import pytest
+import torch
+
+from mamba2_npu import cli
+from mamba2_npu.cli import prompt_file
+from mamba2_npu.cli.prompt_file import Prompt, read_prompts
+from mamba2_npu.hf.loading import byte_tokenizer
+
+from .support import tiny_model
+
+PROMPTS = ["A first prompt that is longer than the others. " * 8, "é中\u2028x", 'say "hi"', " indented "]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("model"), byte_tokenizer()
+    model = tiny_model(torch.float32, vocab_size=257)
+    with torch.no_grad():
+        model.lm_head.weight[128:] = 0  # it writes ASCII, so that different tokens are different text
+    model.save_pretrained(folder)
+    tokenizer.chat_template = "{% for message in messages %}<{{ message.content }}>{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def generate(checkpoint, tmp_path, capsys):
+    """Runs the command on a file of `lines`. Returns its exit status, its rows and its standard error."""
+
+    def generate(lines, *flags, name="prompts.txt", model=checkpoint):
+        (tmp_path / name).write_text("\n".join(lines), encoding="utf-8")
+        status = cli.main(["generate", str(model), "--prompts", str(tmp_path / name), "--max-new-tokens=6", *flags])
+        out, err = capsys.readouterr()
+        return status, [json.loads(line) for line in out.split("\n")[:-1]], err
+
+    return generate
+
+
+@pytest.mark.parametrize("flags", [[], ["--chat"]])
+def test_rows_come_in_input_order_with_the_text_of_lone_runs(generate, checkpoint, capsys, flags):
+    status, rows, err = generate(PROMPTS, "--max-batch=2", *flags)
+    assert status == 0 and "4/4" in err and "generated: 24 tokens" in err
+    for line, (text, row) in enumerate(zip(PROMPTS, rows, strict=True), 1):
+        assert cli.main(["generate", str(checkpoint), "--prompt", text, "--max-new-tokens=6", *flags]) == 0
+        assert row == {
+            "line": line,
+            "prompt": text,
+            "completion": capsys.readouterr().out.removesuffix("\n"),
+            "finish_reason": "length",
+            "prompt_tokens": len(text.encode()) + 2 * len(flags),
+            "new_tokens": 6,
+        }
+
+
+def test_a_seed_repeats_the_run_at_any_batch_size_and_equal_prompts_differ(generate, monkeypatch):
+    monkeypatch.setattr(prompt_file, "_ROUNDS_AHEAD", 1)
+    lines = [json.dumps({"id": index, "prompt": "two\nlines"}) for index in range(5)]
+    runs = [generate(lines, "--temperature=1", "--seed=3", f"--max-batch={n}", name="p.jsonl")[1] for n in (1, 3)]
+    assert runs[0] == runs[1]
+    assert [row["id"] for row in runs[0]] == list(range(5))
+    assert len({row["completion"] for row in runs[0]}) == 5
+
+
+def test_a_prompt_that_fails_keeps_its_row_and_fails_the_command(generate, tmp_path):
+    model = tiny_model(torch.float32, vocab_size=257)
+    with torch.no_grad():
+        model.backbone.embeddings.weight[ord("!")] = torch.nan
+    model.save_pretrained(tmp_path / "spoiled")
+    status, rows, err = generate(["a", "b!", "c"], "--tokenizer=bytes", model=tmp_path / "spoiled")
+    assert [row["finish_reason"] for row in rows] == ["length", "error", "length"]
+    assert "not finite" in rows[1]["error"]
+    assert status == 1 and "1 of 3 prompts failed, the first at line 2" in err
+
+
+def test_the_wrong_tokenizer_is_refused_before_any_output(generate, tmp_path):
+    tiny_model(torch.float32).save_pretrained(tmp_path / "small")
+    status, rows, err = generate(["12", "z"], "--tokenizer=bytes", model=tmp_path / "small")
+    assert (status, rows) == (1, []) and "line 2: the tokenizer gives token 122" in err
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", "é one\n\ntwo\n"),
+        ("p", "\ufeffé one\r\n \t\r\ntwo"),
+        ("p.txt", "é one\r\rtwo\r\r"),
+        ("p.jsonl", '{"prompt": "é one"}\n\n"two"\n'),
+        ("P.JSONL", '\ufeff{" Prompt": "\\u00e9 one", "other": 1}\r\n\r\n {"PROMPT": "two"} '),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_prompts(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_prompts(tmp_path / name) == [Prompt(1, "é one"), Prompt(3, "two")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.txt", b"\n \n", "holds no prompts"),
+        ("p.txt", "ok\né".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("p.txt", "ok".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("p.txt", b'{"prompt": "a"}', "line 1: this looks like JSON Lines"),
+        ("p.csv", b"prompt\na", "is a .csv file"),
+        ("p.jsonl", b'"a"\n{"prompt": ', "line 2: expected one JSON object a line"),
+        ("p.json", b'["a", "b"]', "line 1: .* found a list"),
+        ("p.jsonl", b'{"text": "a"}', r"line 1: the keys are \['text'\]"),
+        ("p.jsonl", b'{"prompt": null}', "line 1: the prompt is null"),
+        ("p.jsonl", b'{"prompt": "\\ud83d"}', "line 1: .*surrogates"),
+    ],
+)
+def test_a_bad_file_is_named_by_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_prompts(tmp_path / name)

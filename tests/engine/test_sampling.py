@@ -1,0 +1,73 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from mamba2_npu.engine.sampling import Sampler, next_tokens
+
+from .support import WAIT, alone, prompt
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.5, 0, 1), (2, 4, 1), (1, 0, 0.7), (2, 6, 0.6)]
+)
+def test_draws_follow_the_distribution_that_transformers_samples(temperature, top_k, top_p):
+    logits = torch.randn(1, 12)
+    scores = TemperatureLogitsWarper(float(temperature))(None, logits)
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, scores))
+    expected = scores.softmax(-1)[0].numpy()
+    sampler, draws = Sampler(temperature, top_k, top_p, seed=0), 4000
+    shares = np.bincount([sampler.draw(logits[0].numpy()) for _ in range(draws)], minlength=12) / draws
+    assert (abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / draws)).all()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("settings", [(0, 0, 1), (5e-324, 0, 1), (9, 1, 1), (9, 0, 1e-12), (1e-3, 999, 1)])
+def test_extreme_settings_give_the_likeliest_token(settings):
+    logits = torch.tensor([[0.0, -math.inf, 3.0, 2.0]])
+    assert next_tokens(logits, [Sampler(*settings, seed=0)]) == [2]
+
+
+def test_rounding_in_a_large_flat_vocabulary_does_not_move_the_draws():
+    logits = torch.randn(50_000) * 0.1
+    rounded = logits + torch.randn(50_000) * 1e-4
+    first, second = Sampler(1, 0, 1, seed=3), Sampler(1, 0, 1, seed=3)
+    assert [first.draw(logits.numpy()) for _ in range(50)] == [second.draw(rounded.numpy()) for _ in range(50)]
+
+
+def test_only_the_rows_that_are_not_finite_get_no_token():
+    logits = torch.tensor([[0.0, math.nan], [0.0, 99.0], [math.inf, 0.0], [-math.inf, -math.inf]])
+    for temperature in (0, 1):
+        assert next_tokens(logits, [Sampler(temperature, 0, 1, seed=0)] * 4) == [None, 1, None, None]
+
+
+def test_a_seed_gives_the_same_tokens_whatever_the_neighbours(start, model):
+    settings = [
+        {"temperature": 1.0, "seed": 1},
+        {"temperature": 1.0, "seed": 2},
+        {},
+        {"top_k": 5, "seed": 1},
+        {"temperature": 1.5, "top_p": 0.8, "seed": 2**70},
+    ]
+    lone = start(max_batch=1, cache_bytes=0)
+    expected = [lone.submit(prompt(20), max_new_tokens=10, **each).result(WAIT) for each in settings]
+    assert len({tuple(tokens) for tokens in expected}) == len(settings)
+    assert expected[2] == alone(model, prompt(20), 10)
+
+    engine = start(max_batch=3, piece_length=8)
+    engine.pause()
+    requests = [engine.submit(prompt(20), max_new_tokens=10, **each) for each in reversed(settings)]
+    engine.resume()
+    assert [request.result(WAIT) for request in reversed(requests)] == expected
+
+
+def test_without_a_seed_requests_differ_and_follow_torchs_seed(engine):
+    def two_answers():
+        torch.manual_seed(5)
+        return [engine.submit(prompt(4), max_new_tokens=10, temperature=1).result(WAIT) for _ in range(2)]
+
+    first, second = two_answers()
+    assert first != second
+    assert two_answers() == [first, second]
