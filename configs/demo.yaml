@@ -1,6 +1,6 @@
 # A small byte-level model of the language reference that ships with Python. It needs no download.
 #   mamba2-npu finetune demo
-#   mamba2-npu generate runs/demo --prompt "The for statement"
+#   mamba2-npu generate runs/demo --prompt "The for statement" --echo --temperature 0.7
 output_dir: runs/demo
 architecture:
   hidden_size: 128

@@ -94,10 +94,10 @@ class RunFolder:
             if changed and self._contents() != {MANIFEST}:
                 details = (f"{key} was {manifest['identity'][key]} and is now {identity.get(key)}" for key in changed)
                 raise self._refusal(f"holds another run: {'; '.join(details)}")
-            has_model = bool(self._contents() & set(CONFIGS))
+            has_model = any(name in CONFIGS or name.endswith((".safetensors", ".bin")) for name in self._contents())
             if manifest["status"] == "training" and has_model:
                 raise self._refusal("holds a model that this run did not write")
-            if manifest["status"] == "finished" and not has_model:
+            if manifest["status"] == "finished" and self._contents().isdisjoint(CONFIGS):
                 raise self._refusal("holds a finished run whose model has been removed")
             if not changed:
                 return manifest

@@ -3,12 +3,14 @@
 import dataclasses
 import os
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 from accelerate import PartialState, init_empty_weights
+from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers import PreTrainedTokenizerBase, set_seed
 
@@ -56,18 +58,48 @@ def _empty_twin(kind: type, config: Any, dtypes: dict[str, torch.dtype]) -> Any:
     return model if isinstance(model, Mamba2ForCausalLM) else convert(model)
 
 
+def _obstacles(model: Any) -> dict[str, str]:
+    """The modules that LoRA cannot adapt, and why."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    obstacles = {}
+    for name, module in model.named_modules():
+        if uses[id(getattr(module, "weight", None))] > 1:
+            obstacles[name] = "its weight is tied to another's, so the adapter could not be merged"
+        elif isinstance(module, nn.Conv1d):
+            obstacles[name] = "PEFT cannot merge an adapter into a depthwise convolution"
+        elif name.endswith(".out_proj") and model.config.model_type in _NO_LORA_ON_OUT_PROJ:
+            obstacles[name] = f"PEFT refuses it in {model.config.model_type} models"
+    return obstacles
+
+
+def _tally(names: Iterable[str]) -> str:
+    kinds = Counter(".".join(name.split(".")[-2:]) for name in names)
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+
+
 def _add_adapters(model: Any, recipe: Recipe) -> peft.PeftModel:
     config = lora_config(recipe)
-    if config.target_modules == "all-linear" and model.config.model_type in _NO_LORA_ON_OUT_PROJ:
-        config.exclude_modules = config.exclude_modules or ["out_proj"]
-        say(f"LoRA leaves out out_proj, which PEFT refuses in {model.config.model_type} models")
+    obstacles = _obstacles(model)
+    if config.target_modules == "all-linear":
+        head = model.get_output_embeddings()
+        linear = [
+            name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head
+        ]
+        if left_out := [name for name in linear if name in obstacles]:
+            config.target_modules = set(linear) - set(left_out)
+            for reason in dict.fromkeys(map(obstacles.get, left_out)):
+                say(f"LoRA leaves out {_tally(name for name in left_out if obstacles[name] == reason)}: {reason}")
+    else:
+        for name in obstacles:
+            if check_target_module_exists(config, name):
+                raise ValueError(f"LoRA cannot adapt {name}: {obstacles[name]}")
+    for name in obstacles:
+        if name.endswith(tuple(config.modules_to_save or ())):
+            raise ValueError(f"lora.modules_to_save cannot hold {name}; fine-tune without LoRA to train it")
     adapted: Any = peft.get_peft_model(model, config)
     assert recipe.model is not None
     config.base_model_name_or_path = os.path.abspath(recipe.model) if os.path.exists(recipe.model) else recipe.model
-    names = Counter(".".join(name.split(".")[-2:]) for name in adapted.base_model.targeted_module_names)
-    if any(name.endswith(".conv1d") for name in names):
-        raise ValueError("LoRA on conv1d is not supported; adapt in_proj and out_proj")
-    say("LoRA adapts " + ", ".join(f"{count} x {name}" for name, count in names.items()))
+    say(f"LoRA adapts {_tally(adapted.base_model.targeted_module_names)}")
     return adapted
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import DistributedType
+from accelerate import DistributedType, PartialState
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
@@ -31,13 +31,21 @@ class ShardedTrainer(RecipeTrainer):
         super().create_accelerator_and_postprocess()
         # On CPUs accelerate drops the plugin without a word, and runs DDP.
         self.accelerator.state.fsdp_plugin = self._fsdp_plugin
-        self.accelerator.state.distributed_type = DistributedType.FSDP
+        self.accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         self.is_fsdp_enabled = True
         # FSDP's own mixed precision would round A_log, D and dt_bias with the rest, so autocast is used instead.
         self._fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
 
     def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
         return self.accelerator.autocast()
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        if state_dict:  # gathering makes a copy for each name of a tied weight
+            first_names: dict[int, str] = {}
+            for name, parameter in self.model.named_parameters(remove_duplicate=False):
+                if name in state_dict:
+                    state_dict[name] = state_dict[first_names.setdefault(id(parameter), name)]
+        super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer: Any = self.optimizer

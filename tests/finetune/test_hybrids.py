@@ -1,0 +1,54 @@
+import pytest
+import torch
+import transformers
+
+from mamba2_npu.finetune.job import Interrupted
+from mamba2_npu.hf.loading import load_model
+
+from .hybrids import HYBRIDS, save_hybrid
+from .runs import PLAIN_DESCENT, assert_same_weights, signal_during_step, train, weights
+
+pytestmark = pytest.mark.parametrize("family", HYBRIDS)
+
+
+def test_packed_and_resumed_it_learns_what_it_would_unpacked_and_unbroken(corpus, tmp_path, monkeypatch, family):
+    options = PLAIN_DESCENT | {"model": save_hybrid(family, tmp_path / "base"), "batch_size": 64, "max_steps": 2}
+    train(corpus, tmp_path / "unpacked", packing=False, **options)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        signal_during_step(patch, 1)
+        train(corpus, tmp_path / "packed", **options)
+    train(corpus, tmp_path / "packed", **options)
+    assert_same_weights(tmp_path / "packed", tmp_path / "unpacked", 1e-5)
+    base, tuned = weights(tmp_path / "base"), weights(tmp_path / "packed")
+    assert not any(torch.equal(base[name], tuned[name]) for name in base if "in_proj" in name)
+
+
+def test_lora_reaches_the_mixers_and_merges(corpus, tmp_path, capsys, family):
+    base = save_hybrid(family, tmp_path / "base")
+    results = train(corpus, tmp_path / "run", model=base, lora={"r": 2}, merge=True)
+    assert results["loss_after"] < results["loss_before"]
+    shown = capsys.readouterr().out
+    adapted = next(line for line in shown.splitlines() if line.startswith("LoRA adapts"))
+    assert "in_proj" in adapted
+    assert ("q_proj" in adapted) == (family != "zamba2")  # whose layers share one attention
+    assert ("out_proj" in adapted) == (family not in ("falcon_h1", "nemotron_h"))
+    assert ("LoRA leaves out" in shown) == (family in ("falcon_h1", "nemotron_h", "zamba2"))
+    assert train(corpus, tmp_path / "again", model=tmp_path / "run/merged", max_steps=1)[
+        "loss_before"
+    ] == pytest.approx(results["loss_after"], rel=1e-5)
+    ids = torch.tensor([list(b"state space")])
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/merged")
+    torch.testing.assert_close(stock(ids).logits, load_model(tmp_path / "run")(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_the_recurrence_stays_fp32_in_a_frozen_bf16_model(corpus, tmp_path, family):
+    seen = set()
+
+    def look(module, args, output):
+        if hasattr(module, "A_log"):
+            seen.add((module.A_log.dtype, module.D.dtype, module.dt_bias.dtype, module.in_proj.weight.dtype))
+
+    base = save_hybrid(family, tmp_path / "base")
+    with torch.nn.modules.module.register_module_forward_hook(look):
+        train(corpus, tmp_path / "run", model=base, lora={"r": 2}, precision="bf16", max_steps=1)
+    assert seen == {(torch.float32, torch.float32, torch.float32, torch.bfloat16)}

@@ -1,0 +1,97 @@
+import peft
+import pytest
+import torch
+import transformers
+
+from mamba2_npu.cli import main
+from mamba2_npu.hf.loading import load_model
+
+from .runs import conversation, train, weights, write_jsonl
+
+IDS = torch.tensor([list(b"state space model")])
+
+
+@pytest.mark.parametrize(
+    ("targets", "adapted"),
+    [(["in_proj"], {"in_proj"}), (["out_proj"], {"out_proj"}), ("all-linear", {"in_proj", "out_proj"})],
+)
+def test_plain_peft_trains_saves_reloads_and_merges(trained, tmp_path, targets, adapted):
+    before = load_model(trained)(IDS).logits
+    model = peft.get_peft_model(load_model(trained), peft.LoraConfig(target_modules=targets, task_type="CAUSAL_LM"))
+    assert {name.split(".")[-1] for name in model.targeted_module_names} == adapted
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(IDS, labels=IDS).loss.backward()
+        optimizer.step()
+    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
+    after = model(IDS).logits
+    assert (after - before).abs().max() > 0.01
+
+    model.save_pretrained(tmp_path / "adapter")
+    reloaded = peft.PeftModel.from_pretrained(load_model(trained), tmp_path / "adapter")
+    torch.testing.assert_close(reloaded(IDS).logits, after)
+    reloaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(stock(IDS).logits, after, atol=1e-5, rtol=1e-5)
+
+
+def test_chat_tuning_from_the_recipe_to_an_answer(corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"messages": conversation(f"{i}?", "gate")} for i in range(20)])
+    train(corpus, "base", **{"architecture.hidden_size": 32, "architecture.initializer_range": 0.2})
+    command = ["finetune", "lora-chat", "--model", "base", "--data", chats, "--output-dir", "chat"]
+    command += ["--max-steps", "40", "--learning-rate", "0.01", "--max-length", "64", "--eval-steps", "100"]
+    command += ["--gradient-accumulation-steps", "1"]
+    assert main(command) == 0
+    assert "LoRA adapts 2 x mixer.in_proj, 2 x mixer.out_proj" in capsys.readouterr().out
+    assert all("lora_" in name for name in weights("chat"))
+    assert main([*command, "--merge"]) == 0  # a finished run can still be merged
+
+    monkeypatch.chdir(tmp_path / "chat")  # the adapter finds its model from anywhere
+    (tmp_path / "text.txt").write_text("Assistant:\ngate")
+    scores = []
+    for folder in (".", "merged"):
+        capsys.readouterr()
+        assert (
+            main(["generate", folder, "--chat", "--prompt", "7?", "--temperature", "0", "--max-new-tokens", "9"]) == 0
+        )
+        assert capsys.readouterr().out.strip() == "gate"
+        assert main(["eval", folder, str(tmp_path / "text.txt")]) == 0
+        scores.append(next(line for line in capsys.readouterr().out.splitlines() if "perplexity" in line.lower()))
+    assert scores[0] == scores[1]
+    stock = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(stock(IDS).logits, load_model(".")(IDS).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_the_head_and_whole_modules_can_be_trained_too(corpus, tmp_path):
+    train(corpus, tmp_path / "base", **{"architecture.tie_word_embeddings": False})
+    lora = {"target_modules": ["in_proj", "lm_head"], "modules_to_save": ["embeddings", "norm_f"]}
+    results = train(corpus, tmp_path / "run", model=tmp_path / "base", lora=lora, merge=True)
+    again = train(corpus, tmp_path / "again", model=tmp_path / "run/merged", max_steps=1)
+    assert again["loss_before"] == pytest.approx(results["loss_after"], rel=1e-5)
+    assert results["loss_after"] < results["loss_before"]
+
+
+@pytest.mark.parametrize(
+    ("lora", "message"),
+    [
+        ({"target_modules": ["in_proj", "conv1d"]}, "cannot adapt backbone.layers.0.mixer.conv1d"),
+        ({"target_modules": "lm_head"}, "cannot adapt lm_head: its weight is tied"),
+        ({"modules_to_save": ["embeddings"]}, "cannot hold backbone.embeddings"),
+        ({"target_modules": "q_proj"}, "q_proj"),
+        ({"init_lora_weights": "pissa"}, "changes the base model"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(corpus, trained, tmp_path, capsys, lora, message):
+    with pytest.raises(ValueError, match=message):
+        train(corpus, tmp_path, model=trained, lora=lora)
+    assert "Plan:" not in capsys.readouterr().out
+
+
+def test_an_adapter_can_be_tuned_further(corpus, trained, tmp_path):
+    first = train(corpus, tmp_path / "first", model=trained, lora={"r": 2})
+    second = train(corpus, tmp_path / "second", model=tmp_path / "first", lora={"r": 2}, merge=True)
+    third = train(corpus, tmp_path / "third", model=tmp_path / "second/merged", max_steps=1)
+    assert second["loss_before"] == pytest.approx(first["loss_after"], rel=1e-5)
+    assert third["loss_before"] == pytest.approx(second["loss_after"], rel=1e-5)

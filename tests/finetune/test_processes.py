@@ -1,0 +1,148 @@
+"""Two gloo processes on the loopback interface against one process with twice the batch."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+import yaml
+
+from mamba2_npu.finetune.job import Interrupted
+from mamba2_npu.hf.loading import load_model
+
+from .hybrids import save_hybrid
+from .runs import assert_same_weights, losses, settings, signal_during_step, train, write_jsonl
+
+LORA = {"r": 2}
+UNTIED = {"architecture.tie_word_embeddings": False}
+
+
+def launch(module, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    done = subprocess.run(
+        [sys.executable, "-m", module, *(port if argument == "PORT" else str(argument) for argument in arguments)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-8000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def runs(corpus, trained, tmp_path_factory):
+    """The folder that holds the two processes' runs."""
+    root = tmp_path_factory.mktemp("runs")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
+        signal_during_step(patch, 2)
+        train(corpus, root / "one-then-fsdp")
+    lora = {"fsdp": True, "model": trained, "lora": LORA}
+    plan = {
+        "ddp": {"save_steps": 2},
+        "ddp-accumulated": {"batch_size": 1, "gradient_accumulation_steps": 2},
+        "ddp-lora": lora | {"fsdp": False, "activation_checkpointing": True},
+        "ddp-broken": {"interrupt_at": 5},
+        "ddp-resumed": {"output_dir": root / "ddp-broken"},
+        "fsdp": {"fsdp": True, "save_steps": 2},
+        "fsdp-accumulated": {
+            "fsdp": True,
+            "batch_size": 1,
+            "gradient_accumulation_steps": 2,
+            "activation_checkpointing": True,
+        },
+        "fsdp-untied": {"fsdp": True, **UNTIED},
+        "fsdp-hybrid": {"fsdp": True, "model": save_hybrid("bamba", root / "bamba")},
+        "fsdp-bf16": {"fsdp": True, "precision": "bf16"},
+        "fsdp-lora-bf16": lora | {"precision": "bf16"},
+        "fsdp-lora-broken": lora | {"interrupt_at": 3},
+        "fsdp-lora": lora | {"output_dir": root / "fsdp-lora-broken", "merge": True},
+        "fsdp-broken": {"fsdp": True, "interrupt_at": 5},
+        "fsdp-resumed": {"fsdp": True, "output_dir": root / "fsdp-broken"},
+        "fsdp-then-one": {"fsdp": True, "interrupt_at": 3},
+        "one-then-fsdp": {"fsdp": True},
+        "bad-row": {"data": write_jsonl(root / "bad.jsonl", [{"text": 1}])},
+    }
+    plan = {name: {"data": corpus, "output_dir": root / name, "batch_size": 2} | run for name, run in plan.items()}
+    (root / "plan.json").write_text(json.dumps(plan, default=str))
+    rendezvous = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", "PORT"]
+    launch("torch.distributed.run", *rendezvous, "-m", "tests.finetune.worker", root / "plan.json")
+    return root
+
+
+def seen(runs, name, what):
+    return [json.loads((runs / f"seen-by-{rank}.json").read_text())[name][what] for rank in (0, 1)]
+
+
+def assert_same_run(folder, expected):
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert losses(folder, key) == pytest.approx(losses(expected, key), rel=1e-4)
+    assert_same_weights(folder, expected, 2e-4)
+
+
+@pytest.mark.parametrize("name", ["ddp", "ddp-accumulated", "fsdp", "fsdp-accumulated", "one-then-fsdp"])
+def test_two_processes_match_one(runs, trained, name):
+    assert_same_run(runs / name, trained)
+
+
+def test_so_do_adapters_untied_heads_and_hybrids(runs, corpus, trained, tmp_path):
+    train(corpus, tmp_path / "lora", model=trained, lora=LORA)
+    train(corpus, tmp_path / "untied", **UNTIED)
+    train(corpus, tmp_path / "hybrid", model=runs / "bamba")
+    assert_same_run(runs / "ddp-lora", tmp_path / "lora")
+    assert_same_run(runs / "fsdp-lora-broken", tmp_path / "lora")
+    assert_same_run(runs / "fsdp-untied", tmp_path / "untied")
+    assert_same_run(runs / "fsdp-hybrid", tmp_path / "hybrid")
+
+
+@pytest.mark.parametrize("name", ["fsdp", "fsdp-hybrid", "fsdp-lora", "fsdp-resumed"])
+def test_fsdp_really_shards_and_only_one_process_loads_the_weights(runs, name):
+    assert seen(runs, name, "sharded") == [True, True]
+    assert seen(runs, name, "meta") == [False, True]
+
+
+@pytest.mark.parametrize("name", ["fsdp-bf16", "fsdp-lora-bf16"])
+def test_fsdp_keeps_the_recurrence_in_fp32(runs, name):
+    assert seen(runs, name, "dtypes") == [["torch.float32 torch.float32 torch.float32 torch.bfloat16"]] * 2
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_a_signal_to_one_process_stops_both_and_they_resume_exactly(runs, name):
+    assert seen(runs, f"{name}-broken", "outcome") == ["interrupted"] * 2
+    assert_same_weights(runs / f"{name}-broken", runs / name)
+
+
+@pytest.mark.parametrize("folder", ["ddp", "ddp/checkpoint-4", "fsdp", "fsdp/checkpoint-4"])
+def test_their_checkpoints_open_in_one_process(runs, trained, folder):
+    ids = torch.tensor([list(b"state space")])
+    stock = transformers.AutoModelForCausalLM.from_pretrained(runs / folder)
+    expected = load_model(trained.joinpath(*folder.split("/")[1:]))
+    torch.testing.assert_close(stock(ids).logits, expected(ids).logits, atol=1e-3, rtol=0)
+    assert (model := load_model(runs / folder)).lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_one_process_resumes_a_sharded_run(runs, corpus, trained):
+    assert train(corpus, runs / "fsdp-then-one")["steps"] == 6
+    assert_same_run(runs / "fsdp-then-one", trained)
+
+
+def test_every_process_hears_of_a_bad_row(runs):
+    assert all("bad.jsonl, line 1: the text is 1" in outcome for outcome in seen(runs, "bad-row", "outcome"))
+
+
+def test_accelerate_launch_runs_the_command(corpus, trained, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings(corpus, tmp_path / "run", batch_size=2)))
+    launcher = ["--use_fsdp", "--fsdp_version", "2", "--num_processes", "2"]
+    launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", "PORT"]
+    shown = launch("accelerate.commands.launch", *launcher, "-m", "mamba2_npu", "finetune", tmp_path / "recipe.yaml")
+    assert shown.count("2 processes with FSDP2") == 1
+    assert_same_run(tmp_path / "run", trained)

@@ -1,0 +1,149 @@
+import multiprocessing
+import os
+import re
+import shutil
+import signal
+import sys
+
+import pytest
+import yaml
+
+from mamba2_npu.cli import main
+from mamba2_npu.finetune.folder import RunFolder
+from mamba2_npu.finetune.job import Interrupted
+
+from .runs import assert_same_weights, contents, losses, settings, signal_during_step, train, write_jsonl
+
+
+def train_until_killed(corpus, folder, event, pattern, occurrence):
+    """In a child process: die, with no chance to tidy up, just before a file operation."""
+    seen = []
+
+    def audit(name, arguments):
+        if name == event and re.search(pattern, str(arguments[0])):
+            seen.append(name)
+            if len(seen) == occurrence:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+    train(corpus, folder, save_steps=1, keep_checkpoints=1)
+
+
+KILLED_WHILE = {
+    "claiming the folder": ("os.rename", r"run\.json", 1),
+    "tokenizing": ("open", r"train\.json", 1),
+    "writing the first checkpoint": ("open", r"checkpoint-1/tokenizer_config", 1),
+    "writing a later one": ("open", r"checkpoint-3/trainer_state", 1),
+    "moving a checkpoint in": ("os.rename", r"staging/checkpoint-5", 1),
+    "deleting an old checkpoint": ("os.remove", r"optimizer\.pt", 2),
+    "writing the model": ("open", r"staging/loss\.png", 1),
+    "moving the model in": ("os.rename", r"staging/config\.json", 1),
+    "marking the run finished": ("os.rename", r"run\.json", 3),
+}
+
+
+@pytest.mark.parametrize("moment", KILLED_WHILE)
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(corpus, trained, tmp_path, moment):
+    context = multiprocessing.get_context("forkserver")  # imports once, and forks before any thread starts
+    context.set_forkserver_preload([__name__])
+    child = context.Process(target=train_until_killed, args=(corpus, tmp_path, *KILLED_WHILE[moment]))
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+    for checkpoint in tmp_path.glob("checkpoint-*"):
+        assert sorted(os.listdir(checkpoint)) == sorted(os.listdir(trained / checkpoint.name))
+    train(corpus, tmp_path, save_steps=1, keep_checkpoints=1)
+    assert_same_weights(tmp_path, trained)
+    for key in ("loss", "eval_loss"):
+        assert losses(tmp_path, key) == losses(trained, key)
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["checkpoint-5"]
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_ctrl_c_saves_and_the_same_command_goes_on(corpus, trained, tmp_path, monkeypatch, capsys, number, status):
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings(corpus, tmp_path / "run")))
+    command = ["finetune", str(tmp_path / "recipe.yaml")]
+    handler = signal.getsignal(number)
+    signal_during_step(monkeypatch, 2, number)
+    assert main(command) == status
+    assert "Saved at step 2" in capsys.readouterr().out
+    assert signal.getsignal(number) is handler
+    assert main(command) == 0
+    assert "checkpoint-2" in capsys.readouterr().out
+    assert_same_weights(tmp_path / "run", trained)
+
+
+def test_adapters_with_dropout_resume_exactly_from_every_step(corpus, trained, tmp_path, monkeypatch):
+    options = {"model": trained, "lora": {"r": 2, "lora_dropout": 0.3}, "max_steps": 9, "eval_steps": 2}
+    options |= {"batch_size": 2, "gradient_accumulation_steps": 2}
+    train(corpus, tmp_path / "unbroken", **options)
+    for step in range(1, 9):
+        with monkeypatch.context() as patch, pytest.raises(Interrupted):
+            signal_during_step(patch, step)
+            train(corpus, tmp_path / "broken", **options)
+    train(corpus, tmp_path / "broken", **options)
+    assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_time_alone_brings_a_checkpoint(corpus, tmp_path):
+    train(corpus, tmp_path, save_minutes=1e-9)
+    assert list(RunFolder(tmp_path).checkpoints()) == [4, 5]
+
+
+def test_a_finished_run_only_reports_even_if_it_or_its_data_has_moved(corpus, trained, tmp_path, capsys):
+    folder = shutil.copytree(trained, tmp_path / "moved")
+    before = contents(folder)
+    assert train(shutil.copy(corpus, tmp_path), folder)["loss_after"] == losses(trained, "eval_loss")[-1]
+    assert "already finished" in capsys.readouterr().out
+    assert contents(folder) == before
+
+
+@pytest.fixture
+def unfinished(corpus, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        signal_during_step(patch, 1)
+        train(corpus, tmp_path / "run")
+    return tmp_path / "run"
+
+
+def assert_refused(message, corpus, folder, **changes):
+    before = contents(folder)
+    with pytest.raises(FileExistsError, match=message):
+        train(corpus, folder, **changes)
+    assert contents(folder) == before
+
+
+def test_another_run_is_never_overwritten(corpus, trained, unfinished, tmp_path):
+    other_data = write_jsonl(tmp_path / "other.jsonl", [{"text": "other"}])
+    for folder in (trained, unfinished):
+        assert_refused("another run: learning_rate was 0.01 and is now 0.02", corpus, folder, learning_rate=0.02)
+        assert_refused("another run: rows_per_step was 4 and is now 2", corpus, folder, batch_size=2)
+        assert_refused("another run: data was", other_data, folder)
+    assert_refused("another run", corpus, trained, model=trained)
+
+
+def test_a_changed_base_model_is_another_run(corpus, trained, tmp_path):
+    base = shutil.copytree(trained / "checkpoint-1", tmp_path / "base")
+    train(corpus, tmp_path / "run", model=base, max_steps=1)
+    shutil.copy(trained / "model.safetensors", base)
+    assert_refused("another run: model was", corpus, tmp_path / "run", model=base, max_steps=1)
+
+
+def test_other_files_and_models_are_never_overwritten(corpus, trained, unfinished, tmp_path):
+    assert_refused("already holds config.json", corpus, trained / "checkpoint-1")
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/run.json").write_text("{}")
+    assert_refused("already holds run.json", corpus, tmp_path / "notes")
+    assert_refused("is a file", corpus, tmp_path / "notes/run.json")
+    shutil.copy(trained / "model.safetensors", unfinished)
+    assert_refused("a model that this run did not write", corpus, unfinished)
+
+
+def test_two_runs_cannot_share_a_folder(corpus, unfinished):
+    with RunFolder(unfinished).locked():
+        assert_refused("in use by a run that is still going", corpus, unfinished)
+
+
+def test_a_run_resumes_with_smaller_batches_accumulated(corpus, trained, unfinished):
+    train(corpus, unfinished, batch_size=2, gradient_accumulation_steps=2)
+    assert_same_weights(unfinished, trained, 1e-4)

@@ -1,0 +1,148 @@
+import gzip
+import json
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from mamba2_npu.finetune import rows
+from mamba2_npu.finetune.rows import Completion, DataError, Text, find_files, read_files
+
+from .runs import conversation
+
+PAIRS = [Completion("2 + 2?", "4"), Completion('Say "né",\ntwice', "NA")]
+CSV = 'prompt,completion\n2 + 2?,4\n"Say ""né"",\ntwice",NA\n'
+JSONL = "".join(json.dumps(pair._asdict(), ensure_ascii=False) + "\n" for pair in PAIRS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **columns):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read_files(find_files([str(tmp_path / name)]), columns))
+
+    return read
+
+
+SAVED_AS = {
+    "clean": lambda text: text,
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "blank lines": lambda text: "\n\n" + text + " \n\n",
+    "no final newline": str.rstrip,
+    "other case": lambda text: text.replace("prompt", "Prompt").replace("completion", "COMPLETION "),
+}
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+def test_files_as_people_save_them(read, saved_as):
+    change = SAVED_AS[saved_as]
+    assert read("a.csv", change(CSV)) == read("a.JSONL", change(JSONL)) == PAIRS
+    assert read("a.txt", change("  One.\n\nTwo.\n")) == [Text("  One.\n\nTwo.")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'prompt;completion\n2 + 2?;4\n;\n"Say ""né"",\ntwice";NA\n'),
+        ("a.tsv", 'prompt\tcompletion\n2 + 2?\t4\n"Say ""né"",\ntwice"\tNA\n'),
+        ("a.csv", ',completion,id,prompt,\n0,4,a,2 + 2?,\n1,NA,b,"Say ""né"",\ntwice",\n'),
+        ("a.csv", CSV.replace("4\n", "4\n\nprompt,completion\n")),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
+    ],
+    ids=["semicolons", "tabs", "other columns", "repeated header", "gzip"],
+)
+def test_other_spellings_of_a_table(read, name, content):
+    assert read(name, content) == PAIRS
+
+
+def test_parquet_with_all_three_kinds_of_row(tmp_path):
+    blank = dict.fromkeys(["Text", "prompt", "completion", "messages"])
+    records = [{"Text": "a"}, PAIRS[0]._asdict(), {"messages": conversation("q", "a")}, {"prompt": "alone"}]
+    pq.write_table(pa.Table.from_pylist([blank | record for record in records]), tmp_path / "a.parquet")
+    reader = read_files([tmp_path / "a.parquet"], {})
+    assert [next(reader), next(reader), next(reader).messages] == [Text("a"), PAIRS[0], conversation("q", "a")]
+    with pytest.raises(DataError, match=r"a\.parquet, row 4: the completion is missing"):
+        next(reader)
+
+
+def test_messages_in_a_cell_and_as_prompt_and_completion(read):
+    messages = conversation("q", "a", "again", "b")
+    (chat,) = read("a.csv", 'messages\n"' + json.dumps(messages).replace('"', '""').replace("user", "User") + '"')
+    assert (chat.messages, chat.answers) == (messages, [1, 3])
+    (chat,) = read("a.jsonl", json.dumps({"prompt": messages[:3], "completion": messages[3:]}))
+    assert (chat.messages, chat.answers) == (messages, [3])
+
+
+def test_columns_can_have_other_names(read):
+    table = "Question,Answer,text,prompt\nq,a,t,p\n"
+    assert read("a.csv", table, prompt="question", completion="answer") == [Completion("q", "a")]
+    assert read("a.csv", table, completion="answer") == [Completion("p", "a")]
+    assert read("a.csv", table, text="answer") == [Text("a")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"text": "cut', "a.jsonl, line 4: expected one JSON object a line"),
+        ("a.json", '[{"text": "a"}]', "a.json, line 1: expected one JSON object a line, found a list"),
+        ("a.jsonl", JSONL + '{"prompt": "a"}', "line 3: the completion is missing"),
+        ("a.jsonl", '{"completion": "a"}', "line 1: the prompt is missing"),
+        ("a.jsonl", '{"text": 7}', "line 1: the text is 7; expected text"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text holds half of a surrogate pair"),
+        ("a.jsonl", '{"body": "a"}', "line 1: the columns are ['body']; expected text"),
+        ("a.jsonl", '{"text": "a", "Text": "b"}', "line 1: two columns have the same name"),
+        ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', "line 1: message 1 has role 'bot'"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1: the content of message 1 is missing"),
+        ("a.jsonl", json.dumps({"messages": conversation("q")}), "line 1: no assistant message"),
+        ("a.csv", "\n" + CSV + "one, two,three\n", "a.csv, line 6: 3 cells under 2 columns"),
+        ("a.csv", CSV + "alone\n", "line 5: 1 cells under 2 columns"),
+        ("a.csv", CSV + "question,\n", "line 5: the completion is missing"),
+        ("a.csv", "prompt,completion,text\nquestion,,\n", "line 2: the completion is missing"),
+        ("a.csv", CSV + '"never closed,a\nb,c\n', "line 5: unexpected end of data"),
+        ("a.csv", "My data\n" + CSV, "line 1: the header is 'My data'"),
+        ("a.csv", CSV.encode("cp1252"), "a.csv, line 3: this is not UTF-8"),
+        ("a.txt", b"a\n" * 70000 + b"n\xe9", "a.txt, line 70001: this is not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "a.txt, line 1: this is not UTF-8"),
+        ("a.parquet", "text", "a.parquet: "),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "a.jsonl.gz: Compressed file ended"),
+        ("a.xlsx", "text", "a.xlsx: unknown kind of file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 70 else "",
+)
+def test_a_bad_row_is_named_by_file_and_line(read, name, content, message):
+    with pytest.raises(DataError) as error:
+        read(name, content)
+    assert message in str(error.value)
+
+
+def test_folders_and_patterns_give_each_file_once(tmp_path):
+    names = ["a [1].txt", "b.csv", "deep/c.txt"]
+    (tmp_path / "deep").mkdir()
+    for name in [*names, ".DS_Store"]:
+        (tmp_path / name).touch()
+    assert find_files([str(tmp_path), f"{tmp_path}/*.csv", f"{tmp_path}/a [1].txt"]) == [tmp_path / n for n in names]
+    with pytest.raises(FileNotFoundError, match=r"no data at .*missing\.txt"):
+        find_files([str(tmp_path / "missing.txt")])
+
+
+@pytest.mark.parametrize("line", ["some words on a line\n", "nogapatall"])
+def test_a_long_text_comes_whole_in_little_memory(tmp_path, line):
+    text = line * 400_000
+    (tmp_path / "a.txt").write_text(text)
+    position = ends = 0
+    tracemalloc.start()
+    for block in read_files([tmp_path / "a.txt"], {}):
+        assert text.startswith(block.text, position)
+        position, ends = position + len(block.text), ends + block.ends
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (position, ends) == (len(text.rstrip()), 1)
+    assert peak < len(text) / 4
+
+
+def test_the_python_docs_repeat_no_paragraph():
+    paragraphs = [paragraph for row in rows.python_docs() for paragraph in row.text.split("\n\n")]
+    assert len(set(paragraphs)) == len(paragraphs) > 1000

@@ -1,0 +1,56 @@
+"""One of the processes under torchrun. It makes several runs, as starting takes far longer than they do."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from mamba2_npu.finetune.job import Interrupted
+from mamba2_npu.finetune.trainer import RecipeTrainer
+
+from .runs import signal_during_step, train
+
+
+def observed_run(rank, interrupt_at=None, **options):
+    seen = {"dtypes": set(), "outcome": "finished"}
+    start = RecipeTrainer.train
+
+    def watched(trainer, **kwargs):
+        seen["meta"] = all(p.is_meta for p in trainer.model.parameters())
+        output = start(trainer, **kwargs)
+        state = trainer.optimizer.state.values()
+        seen["sharded"] = all(isinstance(p, DTensor) for p in trainer.optimizer.param_groups[0]["params"]) and all(
+            moments["exp_avg"].to_local().numel() < moments["exp_avg"].numel() for moments in state
+        )
+        return output
+
+    def look(module, args, output):
+        if hasattr(module, "A_log"):
+            seen["dtypes"].add(" ".join(str(x.dtype) for x in (module.A_log, module.D, module.dt_bias, output)))
+
+    with pytest.MonkeyPatch.context() as patch, torch.nn.modules.module.register_module_forward_hook(look):
+        patch.setenv("ACCELERATE_USE_FSDP", "false")  # accelerate leaves it set after a sharded run
+        patch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")
+        patch.setattr(RecipeTrainer, "train", watched)
+        if interrupt_at and rank == 1:
+            signal_during_step(patch, interrupt_at)
+        try:
+            train(**options)
+        except Interrupted:
+            seen["outcome"] = "interrupted"
+        except Exception as error:
+            if not options.get("data", "").endswith("bad.jsonl"):
+                raise
+            seen["outcome"] = str(error)
+    return seen | {"dtypes": sorted(seen["dtypes"])}
+
+
+if __name__ == "__main__":
+    plan, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    seen = {name: observed_run(rank, **options) for name, options in json.loads(plan.read_text()).items()}
+    plan.with_name(f"seen-by-{rank}.json").write_text(json.dumps(seen))
+    torch.distributed.destroy_process_group()
