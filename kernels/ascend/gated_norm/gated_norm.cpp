@@ -1,0 +1,230 @@
+// Grouped RMSNorm with an optional SiLU gate before or after it, forward and backward:
+//
+//   y = norm(x * silu(z)) * weight    or    y = norm(x) * weight * silu(z),    norm(u) = u / sqrt(mean(u^2) + eps)
+//
+// A tile is some rows of one group. A group wider than a tile is read twice, in pieces: for its sums, then its output.
+#include "common/common.h"
+
+namespace mamba2 {
+
+struct NormTiling {
+  Grid grid;  // rows by width; a strip is a group
+  int64_t tile_rows, tile_cols, copy_elements;
+  int64_t x_dtype, z_dtype, weight_dtype;
+  int64_t x_stride, z_stride, dy_stride;
+  int64_t norm_before_gate;
+  float eps, inverse_group_size;
+};
+
+// What both directions hold: the group's weight, and one piece of its rows.
+class Norm {
+ public:
+  __aicore__ inline Norm(GM_ADDR x, GM_ADDR z, GM_ADDR weight_data, const NormTiling& tiling, uint8_t inputs)
+      : t(tiling),
+        gates_first(z != nullptr && !t.norm_before_gate),
+        gates_last(z != nullptr && t.norm_before_gate),
+        one_piece(t.tile_cols >= t.grid.strip_width),
+        reader(t.copy_elements, inputs),
+        writer(t.copy_elements),
+        u(allocate_tile()),
+        gate(allocate_tile()),
+        scratch(allocate_tile()),
+        weight(allocate(1, t.tile_cols)),
+        x_{x, t.x_dtype},
+        z_{z, t.z_dtype},
+        weight_{weight_data, t.weight_dtype},
+        row_sums_(allocate(1, t.tile_rows)) {}
+
+  __aicore__ inline Tile allocate_tile() const { return allocate(t.tile_rows, t.tile_cols); }
+
+  __aicore__ inline void load_weight(const Range& cols) {
+    if (cols.begin == weight_begin_) return;
+    weight_begin_ = cols.begin;
+    weight = weight.shaped(1, cols.size());
+    reader.load(weight, weight_, cols.begin);
+  }
+
+  // Loads x into `u`, and z, if there is one, into the memory of `z_room`.
+  __aicore__ inline void load(const Range& rows, const Range& cols, const Tile& z_room) {
+    u = u.shaped(rows.size(), cols.size());
+    gate = gate.like(u);
+    scratch = scratch.like(u);
+    reader.load(u, x_, rows.begin * t.x_stride + cols.begin, t.x_stride);
+    if (z_.present()) reader.load(z_room.like(u), z_, rows.begin * t.z_stride + cols.begin, t.z_stride);
+  }
+
+  __aicore__ inline void store(const Tile& tile, const Global& to, const Range& rows, const Range& cols) {
+    writer.store(tile, to, rows.begin * t.grid.columns + cols.begin, t.grid.columns);
+  }
+
+  // Adds what each row of `scratch` contributes to its mean over the group.
+  __aicore__ inline void add_scratch_to(const Tile& means) {
+    sum_columns(row_sums_, scratch);
+    mul_add(means, row_sums_.like(means), t.inverse_group_size);
+  }
+
+  __aicore__ inline void to_rms(const Tile& mean_square) const {
+    add(mean_square, mean_square, t.eps);
+    square_root(mean_square, mean_square);
+  }
+
+  const NormTiling& t;
+  const bool gates_first, gates_last, one_piece;
+  Reader reader;
+  Writer writer;
+  Tile u, gate, scratch, weight;
+
+ private:
+  Global x_, z_, weight_;
+  Tile row_sums_;
+  int64_t weight_begin_ = -1;
+};
+
+// u becomes the norm's input.
+__aicore__ inline void load_forward(Norm& n, const Range& rows, const Range& cols) {
+  n.load(rows, cols, n.gate);
+  if (n.gates_first || n.gates_last) silu(n.gate, n.scratch);
+  if (n.gates_first) mul(n.u, n.u, n.gate);
+}
+
+// u becomes the norm's input and d the gradient of its weighted output. dz gets the factors that are known already.
+__aicore__ inline void load_backward(Norm& n, const Global& dy, const Range& rows, const Range& cols, Tile& d,
+                                     Tile& dz) {
+  n.load_weight(cols);
+  n.load(rows, cols, dz);
+  d = d.like(n.u);
+  dz = dz.like(n.u);
+  n.reader.load(d, dy, rows.begin * n.t.dy_stride + cols.begin, n.t.dy_stride);
+  if (!n.gates_first && !n.gates_last) return;
+  silu_with_slope(n.gate, dz, n.scratch);
+  const Tile& gated = n.gates_first ? n.u : d;
+  mul(dz, dz, gated);
+  mul(gated, gated, n.gate);
+}
+
+}  // namespace mamba2
+
+extern "C" __global__ __aicore__ void gated_norm_fwd(GM_ADDR x, GM_ADDR z, GM_ADDR weight, GM_ADDR y,
+                                                     mamba2::NormTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  using namespace mamba2;
+  AscendC::TPipe pipe;
+  Norm n(x, z, weight, t, 2);
+  const Tile rms_room = allocate(1, t.tile_rows), spread_room = allocate_spread(t.tile_rows);
+
+  for (Cells cell(t.grid); cell.next();) {
+    for (Steps rows(cell.rows, t.tile_rows); rows.next();) {
+      const Tile rms = rms_room.shaped(1, rows.size());
+      fill(rms, 0.0f);
+      for (Steps cols(cell.columns, t.tile_cols); cols.next();) {
+        load_forward(n, rows, cols);
+        mul(n.scratch, n.u, n.u);
+        n.add_scratch_to(rms);
+      }
+      n.to_rms(rms);
+      const Tile row_rms = spread(spread_room, rms);
+
+      for (Steps cols(cell.columns, t.tile_cols); cols.next();) {
+        if (!n.one_piece) load_forward(n, rows, cols);
+        n.load_weight(cols);
+        divide(n.u, n.u, row_rms);
+        mul(n.u, n.u, every_row(n.weight));
+        if (n.gates_last) mul(n.u, n.u, n.gate);
+        n.store(n.u, {y, t.x_dtype}, rows, cols);
+      }
+    }
+  }
+}
+
+// With v = norm(u) and dv = d * weight:  du = (dv - v * mean(dv * v)) / rms.  d_weight is [parts, W].
+extern "C" __global__ __aicore__ void gated_norm_bwd(GM_ADDR x, GM_ADDR z, GM_ADDR weight, GM_ADDR dy, GM_ADDR dx,
+                                                     GM_ADDR dz_data, GM_ADDR d_weight, mamba2::NormTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  using namespace mamba2;
+  AscendC::TPipe pipe;
+  Norm n(x, z, weight, t, 3);
+  Tile d = n.allocate_tile(), dz = n.allocate_tile();
+  const Tile d_weight_sum = allocate(1, t.grid.strip_width), means_room = allocate(2, t.tile_rows);
+  const Tile rms_room = allocate_spread(t.tile_rows), along_room = allocate_spread(t.tile_rows);
+
+  for (Cells cell(t.grid); cell.next();) {
+    fill(d_weight_sum, 0.0f);
+    for (Steps rows(cell.rows, t.tile_rows); rows.next();) {
+      const Tile means = means_room.shaped(2, rows.size()), rms = means.row(0), along = means.row(1);
+      fill(means, 0.0f);
+      for (Steps cols(cell.columns, t.tile_cols); cols.next();) {
+        load_backward(n, {dy, t.x_dtype}, rows, cols, d, dz);
+        mul(n.scratch, n.u, n.u);
+        n.add_scratch_to(rms);
+        mul(n.scratch, d, every_row(n.weight));
+        mul(n.scratch, n.scratch, n.u);
+        n.add_scratch_to(along);
+      }
+      n.to_rms(rms);
+      divide(along, along, rms);
+      const Tile row_rms = spread(rms_room, rms), row_along = spread(along_room, along);
+
+      for (Steps cols(cell.columns, t.tile_cols); cols.next();) {
+        if (!n.one_piece) load_backward(n, {dy, t.x_dtype}, rows, cols, d, dz);
+        const Tile& v = n.u;
+        divide(v, n.u, row_rms);
+        mul(n.scratch, d, v);
+        const Tile sum = d_weight_sum.columns(cols.begin - cell.columns.begin, cols.size());
+        add(sum, sum, sum_rows(n.scratch));
+
+        mul(d, d, every_row(n.weight));
+        mul(n.scratch, v, row_along);
+        sub(d, d, n.scratch);
+        divide(d, d, row_rms);
+        if (n.gates_first) {
+          mul(dz, dz, d);
+          mul(d, d, n.gate);
+        } else if (n.gates_last) {
+          mul(dz, dz, v);
+          mul(dz, dz, every_row(n.weight));
+        }
+        n.store(d, {dx, t.x_dtype}, rows, cols);
+        if (z != nullptr) n.store(dz, {dz_data, t.z_dtype}, rows, cols);
+      }
+    }
+    n.writer.store(d_weight_sum, {d_weight, kFloat32}, cell.part * t.grid.columns + cell.columns.begin);
+  }
+}
+
+// The gate without a norm, y = x * silu(z). A strip is any run of columns that fits a tile.
+extern "C" __global__ __aicore__ void gate_fwd(GM_ADDR x, GM_ADDR z, GM_ADDR y, mamba2::NormTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  using namespace mamba2;
+  AscendC::TPipe pipe;
+  Norm n(x, z, nullptr, t, 2);
+
+  for (Cells cell(t.grid); cell.next();) {
+    for (Steps rows(cell.rows, t.tile_rows); rows.next();) {
+      load_forward(n, rows, cell.columns);
+      n.store(n.u, {y, t.x_dtype}, rows, cell.columns);
+    }
+  }
+}
+
+extern "C" __global__ __aicore__ void gate_bwd(GM_ADDR x, GM_ADDR z, GM_ADDR dy, GM_ADDR dx, GM_ADDR dz_data,
+                                               mamba2::NormTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  using namespace mamba2;
+  AscendC::TPipe pipe;
+  Norm n(x, z, nullptr, t, 3);
+  const Tile d_room = n.allocate_tile(), dz_room = n.allocate_tile();
+
+  for (Cells cell(t.grid); cell.next();) {
+    for (Steps rows(cell.rows, t.tile_rows); rows.next();) {
+      n.load(rows, cell.columns, dz_room);
+      const Tile d = d_room.like(n.u), dz = dz_room.like(n.u);
+      n.reader.load(d, {dy, t.x_dtype}, rows.begin * t.dy_stride + cell.columns.begin, t.dy_stride);
+      silu_with_slope(n.gate, dz, n.scratch);
+      mul(dz, dz, n.u);
+      mul(dz, dz, d);
+      mul(d, d, n.gate);
+      n.store(d, {dx, t.x_dtype}, rows, cell.columns);
+      n.store(dz, {dz_data, t.z_dtype}, rows, cell.columns);
+    }
+  }
+}

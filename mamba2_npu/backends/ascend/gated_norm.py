@@ -1,0 +1,80 @@
+"""Launches kernels/ascend/gated_norm. Any number of rows and groups fits, with groups of up to MAX_GROUP_SIZE.
+
+A group is read once if it has up to 8192 elements in the forward and 5120 in the backward, and else twice.
+"""
+
+from torch import Tensor
+
+from . import runtime
+from .tiling import Grid, ceil_div, dtype_code, dtype_refusal, empty_fp32, even_strips, grid, pitch, with_dense_rows
+
+MAX_GROUP_SIZE = 16384  # the backward keeps a group's weight gradient in the unified buffer
+
+_TILE_ELEMENTS = 4096
+_WIDEST_FORWARD = 8192  # 4 tiles
+_WIDEST_BACKWARD = 5120  # 7 tiles
+_PIECE = 2048  # of a group that is wider
+
+
+def refusal(kernel: str, args: tuple) -> str | None:
+    weight, _, group_size, _ = args[-4:]
+    if weight is not None and group_size > MAX_GROUP_SIZE:
+        return f"the norm's groups have {group_size} elements; the kernel takes up to {MAX_GROUP_SIZE}"
+    return dtype_refusal(args)
+
+
+def _grid(x: Tensor, weight: Tensor | None, group_size: int) -> Grid:
+    rows, width = x.shape
+    strip = even_strips(width, 512) if weight is None else group_size
+    return grid(rows, width, strip, runtime.vector_cores(x.device), setup_rows=1)
+
+
+def _launch(
+    direction: str,
+    cells: Grid,
+    inputs: tuple[Tensor, Tensor | None, Tensor | None, float, bool],
+    dy: Tensor | None,
+    outputs: list[Tensor | None],
+) -> None:
+    x, z, weight, eps, norm_before_gate = inputs
+    x, z, dy = with_dense_rows(x), *(None if t is None else with_dense_rows(t) for t in (z, dy))
+    widest = _WIDEST_FORWARD if dy is None else _WIDEST_BACKWARD
+    tile_cols = cells.strip_width if cells.strip_width <= widest else _PIECE
+    tile_rows = max(1, min(ceil_div(cells.rows, cells.parts), _TILE_ELEMENTS // pitch(tile_cols), 128))
+    if cells.strip_width > widest:
+        tile_rows = 1
+    # The queues take whole tiles if they can, and else what room the tiles leave.
+    elements = tile_rows * pitch(tile_cols)
+    copy_elements = elements if dy is None and elements <= _TILE_ELEMENTS else min(elements, 2048)
+    tiling = [
+        *cells,
+        *(tile_rows, tile_cols, copy_elements),
+        *map(dtype_code, (x, z, weight)),
+        *(0 if t is None else t.stride(0) for t in (x, z, dy)),
+        norm_before_gate and weight is not None,
+        *(float(eps), 1 / cells.strip_width),
+    ]
+    tensors = [x, z, *([] if weight is None else [weight.contiguous()]), *([] if dy is None else [dy]), *outputs]
+    entry = f"{'gate' if weight is None else 'gated_norm'}_{direction}"
+    runtime.launch("gated_norm/gated_norm", entry, cells.blocks(runtime.vector_cores(x.device)), tensors, tiling)
+
+
+def gated_norm_fwd(
+    x: Tensor, z: Tensor | None, weight: Tensor | None, eps: float, group_size: int, norm_before_gate: bool
+) -> Tensor:
+    y = x.new_empty(x.shape)
+    _launch("fwd", _grid(x, weight, group_size), (x, z, weight, eps, norm_before_gate), None, [y])
+    return y
+
+
+def gated_norm_bwd(
+    dy: Tensor, x: Tensor, z: Tensor | None, weight: Tensor | None, eps: float, group_size: int, norm_before_gate: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    cells, inputs = _grid(x, weight, group_size), (x, z, weight, eps, norm_before_gate)
+    dx, dz = x.new_empty(x.shape), empty_fp32(x, 0) if z is None else z.new_empty(z.shape)
+    if weight is None:
+        _launch("bwd", cells, inputs, dy, [dx, dz])
+        return dx, dz, empty_fp32(x, 0)
+    d_weight = empty_fp32(x, cells.parts, cells.columns)
+    _launch("bwd", cells, inputs, dy, [dx, dz, d_weight])
+    return dx, dz, d_weight.sum(0)
