@@ -1,20 +1,12 @@
 """AscendC kernels and ATB operations, for Atlas A2 and A3. `mamba2-npu build-ascend` compiles and checks them."""
 
-from contextlib import suppress
-
 from . import runtime
+from .causal_conv import causal_conv_bwd, causal_conv_fwd
+from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
+from .gated_norm import gated_norm_bwd
 from .routing import describe, gated_norm_fwd, linear_bwd, linear_fwd, refusal, unavailable
-
-with suppress(ImportError):
-    from .causal_conv import causal_conv_bwd, causal_conv_fwd
-with suppress(ImportError):
-    from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
-with suppress(ImportError):
-    from .gated_norm import gated_norm_bwd
-with suppress(ImportError):
-    from .scan import scan_bwd, scan_fwd
-with suppress(ImportError):
-    from .step import step
+from .scan import scan_bwd, scan_fwd
+from .step import step
 
 __all__ = [
     "causal_conv_bwd",

@@ -33,7 +33,7 @@ def _atb_norm(x: Tensor, z: None, weight: Tensor, eps: float, *_: Any) -> Tensor
 
 
 def _kernel_cases(kernel: str) -> Iterator[Case]:
-    samples = [kernel, kernel.replace("gated", "plain")] if kernel.startswith("gated_norm") else [kernel]
+    samples = dict.fromkeys(kernel.replace("gated_norm", form) for form in ("gated_norm", "plain_norm", "gate"))
     native, updated = getattr(LAUNCHERS[kernel], kernel), (2, 3) if kernel == "step" else ()
     for dtype in TOLERANCE:
         for name in samples:

@@ -16,7 +16,6 @@ from .machine import Unavailable
 LAUNCHERS: dict[str, ModuleType] = {
     kernel: import_module(f".{op}", __package__)
     for op in ("chunk_cumsum", "causal_conv", "scan", "gated_norm", "step")
-    if __import__("importlib.util").util.find_spec(f"{__package__}.{op}")  # TEMPORARY
     for kernel in ([op] if op == "step" else [f"{op}_fwd", f"{op}_bwd"])
 }
 
@@ -63,8 +62,6 @@ def _atb_takes_product(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: b
 def refusal(kernel: str, args: Sequence[Any]) -> str | None:
     if kernel.startswith("linear") or (kernel == "gated_norm_fwd" and _atb_takes_norm(*args)):
         return None
-    if kernel not in LAUNCHERS:  # TEMPORARY
-        return "not written yet"
     if (failure := verdicts()[kernel]) is not None:
         return f"it failed its self-check: {failure}"
     if any(isinstance(arg, Tensor) and arg.dtype == torch.float64 for arg in args):

@@ -99,14 +99,8 @@ class Samples:
 
     def gated_norm_fwd(self) -> tuple[Any, ...]:
         x, z = (self._activation(self.rows, self.inner) for _ in "xz")
-        return (
-            x,
-            z,
-            self._random(self.inner, dtype=self.dtype),
-            1e-5,
-            self.inner // self.sizes.groups,
-            self.sizes.extras,
-        )
+        weight = self._random(self.inner, dtype=self.dtype)
+        return x, z, weight, 1e-5, self.inner // self.sizes.groups, self.sizes.extras
 
     def gated_norm_bwd(self) -> tuple[Any, ...]:
         return self._activation(self.rows, self.inner), *self.gated_norm_fwd()
@@ -118,6 +112,14 @@ class Samples:
 
     def plain_norm_bwd(self) -> tuple[Any, ...]:
         return self._activation(self.rows, self.inner), *self.plain_norm_fwd()
+
+    def gate_fwd(self) -> tuple[Any, ...]:
+        """For `gated_norm_fwd`: no norm."""
+        x, z, *_ = self.gated_norm_fwd()
+        return x, z, None, 1e-5, self.inner, False
+
+    def gate_bwd(self) -> tuple[Any, ...]:
+        return self._activation(self.rows, self.inner), *self.gate_fwd()
 
     def step(self) -> tuple[Any, ...]:
         heads, width = self.sizes.heads, self.conv_width

@@ -179,11 +179,9 @@ class Builtin:
         """What the op returns, with nothing written yet."""
         written = self._written(args, kwargs)
         if self.returns_written and not self.outs:
-            return (
-                tuple(written) if len(self.op._schema.returns) > 1 else written[0] if self.op._schema.returns else None
-            )
-        kwargs = {**kwargs, **{"device": "meta" for _ in kwargs.keys() & {"device"}}}
-        kwargs.pop("generator", None)
+            returned = len(self.op._schema.returns)
+            return None if returned == 0 else written[0] if returned == 1 else tuple(written)
+        kwargs = {name: "meta" if name == "device" else value for name, value in kwargs.items() if name != "generator"}
         shapes = self.op(*_map(_on_meta, args), **_map(_on_meta, kwargs))
         if not self.outs:
             return _map(lambda like: torch.empty(like.shape, dtype=like.dtype, device=device), shapes)
