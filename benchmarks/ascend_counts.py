@@ -1,0 +1,120 @@
+"""Launches, global-memory traffic and the cores' balance of the Ascend and the portable back end. Nothing is timed.
+
+    tests/ascend/simulate -m benchmarks.ascend_counts [--dtype bf16] [--batch 1 ...]
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+
+from mamba2_npu.backends.ascend import runtime
+
+from .ascend_workloads import DTYPES, Cost, Shape, count_block, count_decode, count_scan, moved, print_table, traffic
+
+
+class Figure(NamedTuple):
+    what: str
+    ascend: float
+    portable: float | None = None
+    target: float | None = None  # the most that `ascend` may be, at the default shape
+
+    @property
+    def met(self) -> bool:
+        return self.target is None or self.ascend <= self.target
+
+
+def vector_cores() -> int:
+    return runtime.vector_cores(torch.device("npu", 0))
+
+
+def imbalance(costs: Sequence[Cost]) -> float:
+    """The busiest core's work over the mean core's, each added up over our kernels among `costs`.
+
+    Idle cores count towards the mean. Work is bytes or vector cycles, whichever gives the worse figure.
+    """
+    ratios = []
+    for work in (moved, attrgetter("vector_cycles")):
+        kernels = [list(map(work, cost.cores)) for cost in costs if cost.cores]
+        ratios.append(sum(map(max, kernels)) * vector_cores() / sum(map(sum, kernels)))
+    return max(ratios)
+
+
+def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, dict[str, float]]]:
+    """The figures, and each kernel's imbalance at this batch size and at 1."""
+    scan, block, decode = (
+        [counter(shape, dtype, backend) for backend in ("ascend", "portable")]
+        for counter in (count_scan, count_block, count_decode)
+    )
+    ragged = replace(shape, length=4 * shape.length + 1, batch=1)
+    ragged_forward = [count_scan(ragged, dtype, backend)[0] for backend in ("ascend", "portable")]
+    forward, backward = zip(*scan, strict=True)
+    training = [first + second for first, second in block]
+    alone = replace(shape, batch=1)
+    runs = {
+        f"batch {shape.batch}": (training[0], decode[0]),
+        "batch 1": (sum(count_block(alone, dtype, "ascend"), []), count_decode(alone, dtype, "ascend")),
+    }
+
+    figures = [
+        Figure("launches, scan forward with cumsum", *map(len, forward), 12),
+        Figure(f"launches, the same at batch 1, length {ragged.length}", *map(len, ragged_forward), 12),
+        Figure("launches, scan backward with cumsum", *map(len, backward), 28),
+        Figure("launches, block forward and backward", *map(len, training)),
+        Figure("launches, block decode", *map(len, decode), 5),
+    ]
+    for what, pair in (
+        ("scan forward", forward),
+        ("scan backward", backward),
+        ("block decode", decode),
+        ("block forward and backward", training),
+    ):
+        figures.append(Figure(f"MB moved, {what}", *(traffic(costs) / 1e6 for costs in pair)))
+    figures.append(Figure("the last as a share of portable's", traffic(training[0]) / traffic(training[1]), 1, 1 / 3))
+
+    by_kernel: dict[str, dict[str, float]] = {}
+    for batch, (trained, decoded) in runs.items():
+        worst = max(imbalance([cost]) for cost in trained if cost.cores)
+        figures += [
+            Figure(f"busiest core / mean, {batch}: {what}", ratio, target=1.25)
+            for what, ratio in (
+                ("forward and backward", imbalance(trained)),
+                ("their worst kernel", worst),
+                ("decode", imbalance(decoded)),
+            )
+        ]
+        for suffix, costs in (("", trained), (" (decode)", decoded)):
+            for cost in filter(lambda cost: cost.cores, costs):
+                row = by_kernel.setdefault(cost.name + suffix, {})
+                row[batch] = max(row.get(batch, 0), imbalance([cost]))
+    return figures, by_kernel
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
+    Shape.add_arguments(parser)
+    args = parser.parse_args()
+    shape = Shape.from_arguments(args)
+    for name in args.dtype:
+        figures, by_kernel = measure(shape, DTYPES[name])
+        print(f"Counted on the simulated device: {name}, {shape}, {vector_cores()} vector cores\n")
+        print_table(
+            ["", "ascend", "portable", "at most", ""],
+            [[figure.what, *map(_number, figure[1:]), "" if figure.met else "MISSED"] for figure in figures],
+        )
+        print_table(
+            ["busiest core / mean", *next(iter(by_kernel.values()))],
+            [[kernel, *(f"{value:.2f}" for value in row.values())] for kernel, row in by_kernel.items()],
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""What the Ascend benchmarks run, and the count of what each launch does. Runs under tests/ascend/simulate."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+
+import torch
+
+from mamba2_npu import Mamba2Block, ops
+from tests.ascend import emulator
+from tests.ascend.standin import launches
+
+Work = Callable[[], object]
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_PRODUCTS = ("mm", "bmm", "matmul", "addmm", "linear")
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int = 4
+    length: int = 2048
+    heads: int = 16
+    headdim: int = 64
+    d_state: int = 128
+    groups: int = 4
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        for field in fields(cls):
+            parser.add_argument(f"--{field.name.replace('_', '-')}", type=int, default=field.default)
+
+    @classmethod
+    def from_arguments(cls, args: argparse.Namespace) -> "Shape":
+        return cls(*(getattr(args, field.name) for field in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One launch. A vendor's op counts as reading and writing each of its tensors once, the least it can do."""
+
+    name: str
+    bytes: int
+    flops: int = 0  # of a matrix product
+    dtype: torch.dtype = torch.float32  # of its operands
+    cores: Sequence[emulator.CoreCounts] = ()  # of one of our kernels
+
+
+def moved(core: emulator.CoreCounts) -> int:
+    return core.bytes_read + core.bytes_written
+
+
+def traffic(costs: Sequence[Cost]) -> int:
+    return sum(cost.bytes for cost in costs)
+
+
+def _vendor_cost(launch: launches.Launch) -> Cost:
+    name = launch.name.split(".")[1] if launch.kind == "aten" else f"ATB {launch.name}"
+    if name.split()[-1].lower() not in _PRODUCTS:
+        return Cost(name, launch.bytes)
+    (a, dtype), (b, _) = [operand for operand in launch.inputs if len(operand[0]) > 1][:2]
+    result = launch.outputs[0][0]
+    # ATB's record does not say which operand is transposed.
+    depth = math.isqrt(math.prod(a[-2:]) * math.prod(b[-2:]) // math.prod(result[-2:]))
+    return Cost(name, launch.bytes, 2 * math.prod(result) * depth, dtype)
+
+
+def count(work: Work) -> list[Cost]:
+    """Every launch of `work`, in order. No arithmetic is done."""
+    with emulator.counting(compute=False) as kernels, launches.recording(compute=False) as log:
+        work()
+    ours = (Cost(k.kernel, sum(map(moved, k.cores)), cores=k.cores) for k in kernels)
+    return [next(ours) if launch.kind == "ascendc" else _vendor_cost(launch) for launch in log]
+
+
+def _count_both_ways(forward: Callable[[], torch.Tensor], inputs: Sequence[torch.Tensor]) -> tuple[list[Cost], ...]:
+    outputs = []
+    forward_costs = count(lambda: outputs.append(forward()))
+    dy = torch.empty_like(outputs[0])
+    return forward_costs, count(lambda: torch.autograd.grad(outputs[0], inputs, dy))
+
+
+def _leaf(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="npu", requires_grad=True)
+
+
+def count_scan(shape: Shape, dtype: torch.dtype, backend: str, chunk: int | None = None) -> tuple[list[Cost], ...]:
+    """The forward and the backward of `ops.ssd`, which is the cumsum and the scan."""
+    tokens = shape.batch, shape.length
+    x, dt = _leaf(*tokens, shape.heads, shape.headdim, dtype=dtype), _leaf(*tokens, shape.heads, dtype=dtype)
+    B, C = (_leaf(*tokens, shape.groups, shape.d_state, dtype=dtype) for _ in "BC")
+    A, D, dt_bias = (_leaf(shape.heads) for _ in range(3))
+    return _count_both_ways(
+        lambda: ops.ssd(x, dt, A, B, C, D, dt_bias=dt_bias, chunk_size=chunk, backend=backend)[0],
+        [x, dt, A, B, C, D, dt_bias],
+    )
+
+
+def _block(shape: Shape, dtype: torch.dtype, backend: str) -> Mamba2Block:
+    sizes = {"d_state": shape.d_state, "headdim": shape.headdim, "ngroups": shape.groups}
+    return Mamba2Block(shape.heads * shape.headdim // 2, **sizes, backend=backend).to(dtype).to("npu")
+
+
+def count_block(shape: Shape, dtype: torch.dtype, backend: str) -> tuple[list[Cost], ...]:
+    """The forward and the backward of a whole block, its projections included."""
+    block = _block(shape, dtype, backend)
+    x = _leaf(shape.batch, shape.length, block.d_model, dtype=dtype)
+    return _count_both_ways(lambda: block(x), [x, *block.parameters()])
+
+
+def count_decode(shape: Shape, dtype: torch.dtype, backend: str) -> list[Cost]:
+    """One token of each row through a whole block."""
+    block = _block(shape, dtype, backend)
+    x, state = _leaf(shape.batch, block.d_model, dtype=dtype).detach(), block.init_state(shape.batch)
+    return count(lambda: block.step(x, state))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """As Markdown, with the columns lined up."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in (cells[0], ["-" * width for width in widths], *cells[1:]):
+        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    print()
