@@ -1,0 +1,36 @@
+"""The model under trainers that know nothing about it."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import Trainer, TrainingArguments
+
+from mamba2_npu.hf.loading import load_model
+
+from .hybrids import save_hybrid
+
+
+@pytest.mark.parametrize("example", ["own_trainer", "trl_sft"])
+def test_the_example_learns_and_its_packed_batches_keep_documents_apart(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{example}.py"))
+    assert script["after"] < script["before"] - 0.3
+
+    trainer = script["trainer"]
+    model, batch = trainer.model.eval(), next(iter(trainer.get_eval_dataloader()))
+    ids, labels = batch["input_ids"].flatten(), batch["labels"].flatten()
+    starts = (batch["position_ids"].flatten() == 0).nonzero()[1:, 0].tolist()
+    assert len(starts) > len(batch["input_ids"])
+    logits = torch.cat([model(document[None]).logits[0] for document in ids.tensor_split(starts)])
+    alone = torch.nn.functional.cross_entropy(logits[:-1], labels[1:])
+    torch.testing.assert_close(trainer.compute_loss(model, batch), alone)
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "hybrid"])
+def test_a_plain_trainer_decays_only_matrices_and_filters(trained, tmp_path, kind):
+    model = load_model(trained if kind == "mamba2" else save_hybrid("bamba", tmp_path))
+    optimizer = Trainer(model, TrainingArguments(tmp_path, weight_decay=0.1, use_cpu=True)).create_optimizer()
+    decayed = {id(p) for group in optimizer.param_groups if group["weight_decay"] for p in group["params"]}
+    assert decayed == {id(p) for p in model.parameters() if p.ndim > 1}
