@@ -102,11 +102,12 @@ class StepSizes {
 
 }  // namespace mamba2
 
+using namespace mamba2;
+
 extern "C" __global__ __aicore__ void chunk_cumsum_fwd(GM_ADDR A, GM_ADDR dt, GM_ADDR dt_bias, GM_ADDR dt_mask,
                                                        GM_ADDR dt_out, GM_ADDR dacs, GM_ADDR dacs_chunk,
-                                                       mamba2::CumsumTiling t) {
+                                                       CumsumTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   StepSizes s(A, dt, dt_bias, dt_mask, t);
   const Tile total_room = s.allocate_row();
@@ -125,7 +126,7 @@ extern "C" __global__ __aicore__ void chunk_cumsum_fwd(GM_ADDR A, GM_ADDR dt, GM
         const Tile& sums = s.clamped;
         mul(sums, s.clamped, every_row(s.A));
         add(sums.row(0), sums.row(0), total);
-        cumsum_rows(sums, Towards::kLastRow, s.scratch);
+        cumsum_rows(sums, Towards::kLastRow);
         s.writer.store(sums, {dacs, kFloat32}, offset, heads);
         copy(total, sums.row(sums.rows - 1));
       }
@@ -138,9 +139,8 @@ extern "C" __global__ __aicore__ void chunk_cumsum_fwd(GM_ADDR A, GM_ADDR dt, GM
 extern "C" __global__ __aicore__ void chunk_cumsum_bwd(GM_ADDR A, GM_ADDR dt, GM_ADDR dt_bias, GM_ADDR dt_mask,
                                                        GM_ADDR d_dt_out, GM_ADDR d_dacs, GM_ADDR d_dacs_chunk,
                                                        GM_ADDR dA, GM_ADDR d_dt, GM_ADDR d_dt_bias,
-                                                       mamba2::CumsumTiling t) {
+                                                       CumsumTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   StepSizes s(A, dt, dt_bias, dt_mask, t);
   const Tile row_room = allocate(3, t.grid.strip_width), d_decay_room = s.allocate_tile(),
@@ -161,7 +161,7 @@ extern "C" __global__ __aicore__ void chunk_cumsum_bwd(GM_ADDR A, GM_ADDR dt, GM
         const Tile d_decay = d_decay_room.like(s.biased), last = d_decay.row(d_decay.rows - 1);
         s.reader.load_or_zero(d_decay, {d_dacs, kFloat32}, offset, heads);
         add(last, last, d_later);
-        cumsum_rows(d_decay, Towards::kFirstRow, s.scratch);
+        cumsum_rows(d_decay, Towards::kFirstRow);
         copy(d_later, d_decay.row(0));
 
         const Tile d_step = d_step_room.like(s.biased);

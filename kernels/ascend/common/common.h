@@ -2,6 +2,7 @@
 //
 // Device code has no lambdas, standard library, fp64 or casts between unsigned and float. Each operation on tiles
 // ends with its own barrier, and the queues in Reader and Writer order the copies, so kernels rarely synchronise.
+// CANN's build pastes a tiling struct's text into host code, so it is plain data and entries name it unqualified.
 #pragma once
 
 #include "common/activations.h"

@@ -32,15 +32,25 @@ __aicore__ inline void sum_columns(const Tile& sums, const Tile& x) {
 
 enum class Towards { kLastRow, kFirstRow };
 
-// The running sum of the rows, in place. No repeat may read what an earlier one wrote, hence the doubling steps.
-__aicore__ inline void cumsum_rows(const Tile& x, Towards direction, const Tile& scratch) {
-  for (int32_t shift = 1; shift < x.rows; shift *= 2) {
-    const Tile early = x.slice(0, x.rows - shift), late = x.slice(shift, x.rows - shift);
-    const Tile& target = direction == Towards::kLastRow ? late : early;
-    const Tile addend = scratch.like(target);
-    copy(addend, direction == Towards::kLastRow ? early : late);
-    add(target, target, addend);
-  }
+namespace detail {
+
+// Counted in `direction`, row `first` and every (2 * distance)th after it take the row `distance` before them.
+__aicore__ inline void add_earlier_rows(const Tile& x, Towards direction, int32_t first, int32_t distance) {
+  if (first >= x.rows) return;
+  const int32_t count = (x.rows - 1 - first) / (2 * distance) + 1, pitch = 2 * distance * x.pitch;
+  const bool down = direction == Towards::kLastRow;
+  const int32_t top = down ? first : (x.rows - 1 - first) % (2 * distance);
+  const Tile target{x.at(top, 0), count, x.cols, pitch, Layout::kStrided};
+  add(target, target, Tile{x.at(down ? top - distance : top + distance, 0), count, x.cols, pitch, Layout::kStrided});
+}
+
+}  // namespace detail
+
+// The running sum of the rows, in place. No repeat may read what an earlier one wrote, hence Brent and Kung's tree.
+__aicore__ inline void cumsum_rows(const Tile& x, Towards direction) {
+  int32_t distance = 1;
+  for (; 2 * distance <= x.rows; distance *= 2) detail::add_earlier_rows(x, direction, 2 * distance - 1, distance);
+  for (distance /= 2; distance > 0; distance /= 2) detail::add_earlier_rows(x, direction, 3 * distance - 1, distance);
 }
 
 }  // namespace mamba2

@@ -1,5 +1,4 @@
 // The backward's last stages, which put the products together in the layouts of the scan's arguments.
-#include "scan/running_sum.h"
 #include "scan/terms.h"
 #include "scan/transpose.h"
 
@@ -42,6 +41,13 @@ struct HeadTiling {
   int64_t A_dtype, strips, slices;
 };
 
+struct HeadTensors {
+  Global d_inputs, d_written, read, d_log_decay, d_chunk_decay, x, dy, dt, A;
+  GM_ADDR D;
+  GM_ADDR terms;
+  Global dx, d_dt, d_dacs, dA, dD;
+};
+
 // With sums over p, and d_total = d_inputs + d_written * (decay to the end):
 //
 //   dx = d_total * dt + D * dy
@@ -49,25 +55,34 @@ struct HeadTiling {
 //   d_dt = d_total * x + d_log_decay * A
 //   d_dacs = read * dy * (decay from the start), plus d_chunk_decay at the chunk's last token
 //   dA [b c h] = d_log_decay * dt and dD [b c h width] = dy * x, over the chunk; the launcher adds the chunks
-struct HeadGradients {
+struct HeadGradients : HeadTensors {
   const HeadTiling& tiling;
-  Global d_inputs, d_written, read, d_log_decay, d_chunk_decay, x, dy, dt, A;
-  GM_ADDR terms;
-  Global dx, d_dt, d_dacs, dA, dD;
+  const Geometry& shape;
+  Reader reader;
+  Writer writer;
+  HeadTerms head_terms;
   Skip skip;
+  Tile work[4], d_skip, per_head;
+  Tile of_input, of_to_end, of_mixing, of_from_start;  // sums for each token of a run of heads, [h l]
 
-  const Geometry& shape = tiling.shape;
-  Reader reader{kTile};
-  Writer writer{kTile};
-  HeadTerms head_terms{shape};
-  Tile work[4] = {allocate(1, kTile), allocate(1, kTile), allocate(1, kTile), allocate(1, kTile)};
-  Tile d_skip = allocate(1, shape.headdim), per_head = allocate(1, kRunPitch);
-  // Sums for each token of a run of heads, [h l].
-  Tile of_input = run_tile(), of_to_end = run_tile(), of_mixing = run_tile(), of_from_start = run_tile();
+  __aicore__ inline HeadGradients(const HeadTensors& tensors, const HeadTiling& sizes)
+      : HeadTensors(tensors),
+        tiling(sizes),
+        shape(sizes.shape),
+        reader(kTile),
+        writer(kTile),
+        head_terms(shape),
+        skip(D, sizes.D) {
+    for (Tile& tile : work) tile = allocate(1, kTile);
+    d_skip = allocate(1, shape.headdim);
+    per_head = allocate(1, kRunPitch);
+    of_input = allocate(shape.run_heads(), shape.chunk);
+    of_to_end = allocate(shape.run_heads(), shape.chunk);
+    of_mixing = allocate(shape.run_heads(), shape.chunk);
+    of_from_start = allocate(shape.run_heads(), shape.chunk);
+  }
 
-  __aicore__ inline Tile run_tile() const { return allocate(shape.run_heads(), shape.chunk); }
-
-  __aicore__ inline void run() {
+  __aicore__ inline void finish() {
     for (HeadRuns run(shape); run.next();) {
       const Chunk chunk(shape, run.chunk);
       for (int64_t place = 0; place < run.heads.size(); ++place) finish_head(chunk, run.heads.begin + place, place);
@@ -133,7 +148,7 @@ struct HeadGradients {
 
     sums.transpose(d_log, of_mixing);
     sums.transpose(tile, of_to_end);
-    running_sum(tile, Towards::kLastRow);
+    cumsum_rows(tile, Towards::kLastRow);
     if (last > 0) add(d_log.slice(1, last), d_log.slice(1, last), tile.slice(0, last));
 
     reader.load(tile, dt, offset, shape.heads);
@@ -162,22 +177,21 @@ extern "C" __global__ __aicore__ void scan_head_gradients(GM_ADDR d_inputs, GM_A
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   AscendC::TPipe pipe;
   const int64_t dtype = tiling.shape.dtype, operand = tiling.shape.operand_dtype;
-  HeadGradients kernel{tiling,
-                       {d_inputs, operand},
-                       {d_written, operand},
-                       {read, operand},
-                       {d_log_decay, kFloat32},
-                       {d_chunk_decay, kFloat32},
-                       {x, dtype},
-                       {dy, dtype},
-                       {dt, kFloat32},
-                       {A, tiling.A_dtype},
-                       terms,
-                       {dx, dtype},
-                       {d_dt, kFloat32},
-                       {d_dacs, kFloat32},
-                       {dA, kFloat32},
-                       {dD, kFloat32},
-                       Skip(D, tiling.D)};
-  kernel.run();
+  const HeadTensors tensors{{d_inputs, operand},
+                            {d_written, operand},
+                            {read, operand},
+                            {d_log_decay, kFloat32},
+                            {d_chunk_decay, kFloat32},
+                            {x, dtype},
+                            {dy, dtype},
+                            {dt, kFloat32},
+                            {A, tiling.A_dtype},
+                            D,
+                            terms,
+                            {dx, dtype},
+                            {d_dt, kFloat32},
+                            {d_dacs, kFloat32},
+                            {dA, kFloat32},
+                            {dD, kFloat32}};
+  HeadGradients(tensors, tiling).finish();
 }

@@ -4,7 +4,6 @@
 //
 // The sums are added up directly, since a difference of two running sums loses its digits after one large step.
 // They run down the columns, so strips of columns are independent, and a group's heads share each strip of scores.
-#include "scan/running_sum.h"
 #include "scan/terms.h"
 
 using namespace mamba2;
@@ -14,7 +13,7 @@ struct MixingTiling {
   int64_t strip_width;
 };
 
-// One strip of one group's scores, and the decays of its heads.
+// One strip of one group's scores, and the decays of its heads. Its tiles start at the diagonal; above it all is 0.
 class Strip {
  public:
   __aicore__ inline Strip(const MixingTiling& tiling, GM_ADDR scores, GM_ADDR terms)
@@ -25,57 +24,71 @@ class Strip {
         scores_(allocate(shape_.chunk, width_)),
         decay_(allocate(shape_.chunk, width_)),
         left_of_row_(allocate(shape_.chunk + 1, width_)),
-        counting_(allocate(1, shape_.chunk + 1)),
-        log_decay_(allocate(1, shape_.chunk)),
-        room_(allocate_spread(shape_.chunk + 1)) {
-    AscendC::CreateVecIndex(counting_.data, 0.0f, static_cast<uint32_t>(counting_.cols));
+        row_(allocate(1, greatest(shape_.chunk + 1, width_))),
+        room_(allocate_spread(row_.cols)) {
+    AscendC::CreateVecIndex(row_.data, 0.0f, static_cast<uint32_t>(row_.cols));
     AscendC::PipeBarrier<PIPE_V>();
+    sub(left_of_row_, spread(room_, row_), every_row(row_));
+    maximum(left_of_row_, left_of_row_, 0.0f);
+    minimum(left_of_row_, left_of_row_, 1.0f);
   }
 
   __aicore__ inline int64_t per_matrix() const { return ceil_div(shape_.chunk, width_); }
   __aicore__ inline int64_t count() const { return shape_.batch * shape_.chunks * shape_.groups * per_matrix(); }
 
-  // Moves to strip `number` of [b c g strip].
+  // Moves to strip `number` of [b c g strip]. Long and short ones alternate, so that the cores' shares are even.
   __aicore__ inline void open(Reader& reader, int64_t number) {
+    const int64_t turn = number % per_matrix();
     group_chunk_ = number / per_matrix();
-    first_column_ = number % per_matrix() * width_;
-    const int64_t columns = least(width_, shape_.chunk - first_column_);
-    left_of_row_ = left_of_row_.shaped(shape_.chunk + 1, columns);
-    sub(left_of_row_, spread(room_, counting_), every_row(counting_.columns(first_column_, columns)));
-    maximum(left_of_row_, left_of_row_, 0.0f);
-    minimum(left_of_row_, left_of_row_, 1.0f);
-    scores_ = scores_.shaped(shape_.chunk, columns);
-    reader.load(scores_, all_scores_, group_offset(), shape_.chunk);
-    mul(scores_, scores_, causal());
+    first_ = (turn % 2 == 0 ? turn / 2 : per_matrix() - 1 - turn / 2) * width_;
+    scores_ = scores_.shaped(shape_.chunk - first_, least(width_, shape_.chunk - first_));
+    load(reader, scores_, all_scores_, group_chunk_);
+    keep_causal(scores_);
   }
 
-  __aicore__ inline Tile scores() const { return scores_; }                               // 0 above the diagonal
-  __aicore__ inline Tile earlier() const { return left_of_row_.slice(0, shape_.chunk); }  // s < t
-  __aicore__ inline Tile causal() const { return left_of_row_.slice(1, shape_.chunk); }   // s <= t
+  __aicore__ inline int64_t first() const { return first_; }  // column, and row
+  __aicore__ inline int64_t group_chunk() const { return group_chunk_; }
+  __aicore__ inline int64_t head_chunk(int64_t r) const { return group_chunk_ * shape_.group_heads() + r; }
+  __aicore__ inline Tile scores() const { return scores_; }
 
   // Of the group's head `r`; 1 above the diagonal.
   __aicore__ inline Tile decay(Reader& reader, int64_t r) const {
-    const Tile decay = decay_.like(scores_);
-    reader.load(log_decay_, terms_, term_offset(shape_, head_chunk(r), kLogDecay));
-    mul(decay, earlier(), spread(room_, log_decay_));
-    running_sum(decay, Towards::kLastRow);
+    const Tile decay = decay_.like(scores_), log_decay = row_.shaped(1, decay.rows);
+    reader.load(log_decay, terms_, term_offset(shape_, head_chunk(r), kLogDecay) + first_);
+    mul(decay, left_of_row_, spread(room_, log_decay));
+    cumsum_rows(decay, Towards::kLastRow);
     exponential(decay, decay);
     return decay;
   }
 
-  __aicore__ inline int64_t head_chunk(int64_t r) const { return group_chunk_ * shape_.group_heads() + r; }
-  __aicore__ inline int64_t head_offset(int64_t r) const { return offset_in(head_chunk(r)); }
-  __aicore__ inline int64_t group_offset() const { return offset_in(group_chunk_); }
+  // Each keeps s <= t, or s < t, and clears the rest, all of which lies in the tile's top square.
+  __aicore__ inline void keep_causal(const Tile& tile) const { keep(tile, left_of_row_.slice(1, tile.cols)); }
+  __aicore__ inline void keep_earlier(const Tile& tile) const { keep(tile, left_of_row_); }
+
+  __aicore__ inline void load(Reader& reader, const Tile& tile, const Global& from, int64_t matrix) const {
+    reader.load(tile, from, offset(matrix, first_), shape_.chunk);
+  }
+  // Writes the zeros above the tile too, which spoils it.
+  __aicore__ inline void store(Writer& writer, const Tile& tile, const Global& to, int64_t matrix) const {
+    writer.store(tile, to, offset(matrix, first_), shape_.chunk);
+    const Tile zeros = tile.slice(0, first_);
+    fill(zeros, 0.0f);
+    writer.store(zeros, to, offset(matrix, 0), shape_.chunk);
+  }
 
  private:
-  __aicore__ inline int64_t offset_in(int64_t matrix) const {
-    return matrix * shape_.chunk * shape_.chunk + first_column_;
+  __aicore__ inline int64_t offset(int64_t matrix, int64_t row) const {
+    return (matrix * shape_.chunk + row) * shape_.chunk + first_;
+  }
+  __aicore__ inline static void keep(const Tile& tile, const Tile& mask) {
+    const Tile square = tile.slice(0, tile.cols);
+    mul(square, square, mask);
   }
 
   const Geometry& shape_;
-  int64_t width_, group_chunk_ = 0, first_column_ = 0;
+  int64_t width_, group_chunk_ = 0, first_ = 0;
   Global all_scores_, terms_;
-  Tile scores_, decay_, left_of_row_, counting_, log_decay_, room_;
+  Tile scores_, decay_, left_of_row_, row_, room_;
 };
 
 extern "C" __global__ __aicore__ void scan_mixing(GM_ADDR scores, GM_ADDR terms, GM_ADDR mixing, MixingTiling tiling) {
@@ -83,7 +96,7 @@ extern "C" __global__ __aicore__ void scan_mixing(GM_ADDR scores, GM_ADDR terms,
   AscendC::TPipe pipe;
   const Geometry& shape = tiling.shape;
   Reader reader(kTile);
-  Writer writer(kTile);
+  Writer writer(kTile, 4);
   Strip strip(tiling, scores, terms);
 
   const Range share = share_of(strip.count() * shape.group_heads());
@@ -92,7 +105,7 @@ extern "C" __global__ __aicore__ void scan_mixing(GM_ADDR scores, GM_ADDR terms,
     if (r == 0 || item == share.begin) strip.open(reader, item / shape.group_heads());
     const Tile weights = strip.decay(reader, r);
     mul(weights, weights, strip.scores());
-    writer.store(weights, {mixing, shape.operand_dtype}, strip.head_offset(r), shape.chunk);
+    strip.store(writer, weights, {mixing, shape.operand_dtype}, strip.head_chunk(r));
   }
 }
 
@@ -104,7 +117,7 @@ extern "C" __global__ __aicore__ void scan_mixing_bwd(GM_ADDR scores, GM_ADDR te
   AscendC::TPipe pipe;
   const Geometry& shape = tiling.shape;
   Reader reader(kTile);
-  Writer writer(kTile);
+  Writer writer(kTile, 3);
   Strip strip(tiling, scores, terms);
   const Tile gradient_room = allocate(1, kTile), d_scores_room = allocate(1, kTile), sums = allocate(1, shape.chunk);
 
@@ -113,21 +126,22 @@ extern "C" __global__ __aicore__ void scan_mixing_bwd(GM_ADDR scores, GM_ADDR te
     strip.open(reader, number);
     const Tile gradient = gradient_room.like(strip.scores()), d_scores = d_scores_room.like(gradient);
     fill(d_scores, 0.0f);
+    fill(sums, 0.0f);
     for (int64_t r = 0; r < shape.group_heads(); ++r) {
       const Tile weights = strip.decay(reader, r);
-      reader.load(gradient, {d_mixing, shape.operand_dtype}, strip.head_offset(r), shape.chunk);
+      strip.load(reader, gradient, {d_mixing, shape.operand_dtype}, strip.head_chunk(r));
       mul_add(d_scores, gradient, weights);
       mul(weights, weights, strip.scores());
-      writer.store(weights, {d_mixing, shape.operand_dtype}, strip.head_offset(r), shape.chunk);
-
       mul(gradient, gradient, weights);
-      running_sum(gradient, Towards::kFirstRow);
-      mul(gradient, gradient, strip.earlier());
-      sum_columns(sums, gradient);
+      strip.store(writer, weights, {d_mixing, shape.operand_dtype}, strip.head_chunk(r));
+
+      cumsum_rows(gradient, Towards::kFirstRow);
+      strip.keep_earlier(gradient);
+      sum_columns(sums.columns(strip.first(), gradient.rows), gradient);
       const int64_t part = strip.head_chunk(r) * strip.per_matrix() + number % strip.per_matrix();
       writer.store(sums, {d_log_decay, kFloat32}, part * shape.chunk);
     }
-    mul(d_scores, d_scores, strip.causal());
-    writer.store(d_scores, {scores, shape.operand_dtype}, strip.group_offset(), shape.chunk);
+    strip.keep_causal(d_scores);
+    strip.store(writer, d_scores, {scores, shape.operand_dtype}, strip.group_chunk());
   }
 }

@@ -5,7 +5,6 @@
 //   B, C [b c g l n]
 //
 // Past a row's last token all are 0, so the products need no other care for it.
-#include "scan/running_sum.h"
 #include "scan/terms.h"
 #include "scan/transpose.h"
 
@@ -47,7 +46,7 @@ class RunTerms {
     if (chunk.tokens < shape_.chunk) copy(from_start.row(shape_.chunk - 1), from_start.row(last));
     if (last > 0) copy(to_end.slice(0, last), log_decay.slice(1, last));
     fill(to_end.row(last), 0.0f);
-    running_sum(to_end, Towards::kFirstRow);
+    cumsum_rows(to_end, Towards::kFirstRow);
     exponential(to_end, to_end);
   }
 
