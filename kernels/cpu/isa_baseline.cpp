@@ -2,7 +2,9 @@
 #include "runtime.h"
 
 #define MAMBA2_ISA baseline
-#ifndef MAMBA2_LANES  // the tests also build this with AVX-512's width, which then runs anywhere
+#ifdef MAMBA2_WIDE_BASELINE  // AVX-512's lanes and register tiles, for tests on processors without it
+#define MAMBA2_LANES 16
+#else
 #define MAMBA2_LANES 4
 #endif
 

@@ -19,7 +19,7 @@ from . import portable
 
 NAMES = ("auto", "portable", "cpu", "ascend")
 NATIVE_FOR_DEVICE = {"cpu": "cpu", "npu": "ascend"}
-CHUNK_LENGTH = {"cpu": 32, "npu": 64}
+CHUNK_LENGTH = {"cpu": 32, "npu": 128}
 
 
 def chunk_length(device: torch.device, backend: str) -> int:

@@ -24,12 +24,16 @@ def _define(name: str, arguments: str, returns: str) -> Callable[..., Any]:
     return getattr(torch.ops.mamba2_npu, name).default
 
 
-def define_kernel(name: str, arguments: str, returns: str) -> Callable[..., Any]:
-    """An op that runs the chosen back end's function `name`."""
+def define_kernel(
+    name: str, arguments: str, returns: str, check: Callable[..., None] | None = None
+) -> Callable[..., Any]:
+    """An op that runs the chosen back end's function `name`, after a `check` that symbolic sizes could not settle."""
     activation = [argument.split()[-1] in ("x", "dt", "xBC") for argument in arguments.split(",")].index(True)
 
     def run(*args: Any) -> Any:
         operands = args[:-1]
+        if check is not None:
+            check(*operands)
         device_type = args[activation].device.type
         kernel = backends.select(name, operands, device_type, args[-1] if args[activation].numel() else "portable")
         if not torch.is_autocast_enabled(device_type):

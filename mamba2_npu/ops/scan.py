@@ -15,7 +15,13 @@ _ARGUMENTS = "Tensor x, Tensor dt, Tensor dacs, Tensor A, Tensor B, Tensor C, Te
 _RETURNS = "(Tensor, Tensor)"
 
 
-_forward = define_kernel("scan_fwd", _ARGUMENTS, _RETURNS)
+def _check_steps(x: Tensor, dt: Tensor, *_: Any) -> None:
+    chunks, size = dt.shape[1:3]
+    if chunks * size < x.shape[1]:
+        raise ValueError(f"dt has {chunks} chunks of {size} steps; expected at least {x.shape[1]} steps, as x has")
+
+
+_forward = define_kernel("scan_fwd", _ARGUMENTS, _RETURNS, _check_steps)
 _backward = define_kernel("scan_bwd", f"Tensor dy, Tensor? d_final, {_ARGUMENTS}", f"({', '.join(['Tensor'] * 8)})")
 
 
@@ -81,10 +87,6 @@ def scan(
     check_tensor("dt", dt, (batch, "chunks", "chunk_length", heads), (state_dtype(x),), x.device)
     check_tensor("dacs", dacs, dt.shape, (dt.dtype,), x.device)
     check_tensor("A", A, (heads,), device=x.device)
-    if dt.shape[1] * dt.shape[2] < length:
-        raise ValueError(
-            f"dt has {dt.shape[1]} chunks of {dt.shape[2]} steps; expected at least {length} steps, as x has"
-        )
     documents = document_numbers(seq_idx, x)
     if batch == 0 or length == 0:
         return x.clone(), dt.new_zeros(batch, heads, headdim, B.shape[3]) if state is None else state.clone()

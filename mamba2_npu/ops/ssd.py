@@ -15,15 +15,15 @@ from .scan import check_scan_operands, scan
 
 def _in_chunks(values: Tensor, size: int) -> Tensor:
     """[B, T, H] -> [B, C, size, H], zero-filled."""
-    length = values.shape[1]
-    count = (length + size - 1) // size
     if torch.compiler.is_compiling():
-        # With a spare chunk, which the scan never reads, no length makes an axis 1 or the filler empty.
-        # Either would specialise the graph.
-        return F.pad(values, (0, 0, 0, (count + 1) * size - length)).unflatten(1, (count + 1, size))
-    if count * size != length:
-        values = F.pad(values, (0, 0, 0, count * size - length))
-    return values.unflatten(1, (count, size))
+        # A spare chunk, which the scan never reads, keeps C above 1. An axis of 1 would specialise the graph,
+        # and so would a reshape.
+        length = values.shape[1]
+        starts = torch.arange((length + size - 1) // size + 1, device=values.device)[:, None] * size
+        return F.pad(values, (0, 0, 0, 1))[:, (starts + torch.arange(size, device=values.device)).clamp(max=length)]
+    if missing := -values.shape[1] % size:
+        values = F.pad(values, (0, 0, 0, missing))
+    return values.unflatten(1, (values.shape[1] // size, size))
 
 
 def ssd(

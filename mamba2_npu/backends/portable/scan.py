@@ -130,8 +130,10 @@ class _Chunks:
 
         self.dt = dt.flatten(1, 2)[:, : self.length]
         # The tail's filler repeats the last token's sum and document, so each chunk ends as its last real token does.
-        filled = torch.arange(count * self.size, device=x.device).clamp(max=self.length - 1)
-        self.dacs = dacs.flatten(1, 2).index_select(1, filled)
+        positions = torch.arange(count * self.size, dtype=torch.int32, device=x.device)
+        filled = positions.clamp(max=self.length - 1)
+        in_spare_chunk = positions - positions % self.size >= self.length
+        self.dacs = dacs.flatten(1, 2).index_select(1, filled).masked_fill(in_spare_chunk[:, None], 0)
         if seq_idx is None:
             seq_idx = torch.zeros(batch, self.length, dtype=torch.int32, device=x.device)
         self.documents = seq_idx.index_select(1, filled).unflatten(1, (count, self.size))

@@ -1,0 +1,84 @@
+"""The kernels on each instruction set: this machine's, NEON under qemu, and all of this machine's with sanitizers."""
+
+import os
+import platform
+import shutil
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mamba2_npu import ops
+from mamba2_npu.backends.cpu import extension
+from tests.closeness import DTYPES
+from tests.conftest import Target
+from tests.cpu.driver import Driver, build
+from tests.ops import samples
+
+NATIVE = Target("cpu", "cpu")
+HERE = extension.native.INSTRUCTION_SETS
+BUILDS = {
+    # Here the baseline gets AVX-512's lanes and register tiles, which thus are tested on every machine.
+    "sanitized": (
+        "g++",
+        ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DMAMBA2_WIDE_BASELINE", "-Wno-psabi"],
+    ),
+    "qemu": ("aarch64-linux-gnu-g++", ["-O2", "-static"]),
+}
+VARIANTS = [*(f"extension:{name}" for name in HERE), *(f"sanitized:{name}" for name in HERE)]
+if platform.machine() == "x86_64":
+    VARIANTS.append("qemu:neon")
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return cache(lambda kind: build(tmp_path_factory.mktemp("driver") / kind, *BUILDS[kind]))
+
+
+@pytest.fixture(scope="module", params=VARIANTS, autouse=True)
+def variant(request, program):
+    kind, instruction_set = request.param.split(":")
+    emulator = ["qemu-aarch64"] if kind == "qemu" else []
+    if emulator and not os.environ.get("CI") and not all(map(shutil.which, [*emulator, BUILDS[kind][0]])):
+        pytest.skip("NEON needs qemu-user and an aarch64 cross compiler, which .ci/run installs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(extension, "instruction_set", instruction_set)
+        patch.setattr(torch, "get_num_threads", lambda: 3)  # uneven shares
+        if kind == "extension":
+            yield
+            return
+        with Driver(*emulator, program(kind), instruction_set) as driver:
+            patch.setattr(extension, "native", driver)
+            yield
+        assert driver.returncode == 0  # leaks are reported at exit
+
+
+@pytest.mark.parametrize("name", samples.VARIED)
+def test_samples(name):
+    sample = samples.VARIED[name]()
+    for dtype, layout in zip(DTYPES, ["sliced", "contiguous", "reversed"], strict=True):
+        sample.check(NATIVE, dtype, layout)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_step(dtype):
+    samples.check_step(NATIVE, dtype, slots=[3, -1, 1], skip="channel")
+    samples.check_step(NATIVE, dtype, headdim=33, d_state=128, taps=5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_conversions_are_those_of_torch(dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    every = every[(every.float().abs() > 1e-30) | ~every.isfinite()].view(1, 1, -1)  # fp32 denormals are flushed
+    gains = torch.tensor([1, 0.3, 1.5])[torch.arange(every.numel()) % 3]  # 1.5 makes ties
+    y, _ = ops.causal_conv(every, gains[:, None], silu=False, backend="cpu")
+    torch.testing.assert_close(y, (every.float() * gains).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_silu_and_softplus_are_accurate_over_their_range():
+    x = torch.linspace(-80, 100, 20001)
+    silu = ops.gated_norm(torch.ones_like(x), x, backend="cpu")
+    softplus = ops.chunk_cumsum(-torch.ones(1), x.view(1, 1, -1, 1), torch.zeros(1), backend="cpu")[0]
+    torch.testing.assert_close(silu, F.silu(x.double()).float(), rtol=4e-7, atol=0)
+    torch.testing.assert_close(softplus.flatten(), F.softplus(x.double()).float(), rtol=5e-7, atol=0)
