@@ -66,6 +66,5 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(figures | {"context": context}))
     else:
         limit = "" if context is None else f", history dropped every {context} tokens"
-        print(
-            f"perplexity {perplexity:.4f}, {bits_per_byte:.4f} bits per byte ({tokens} tokens, {pieces.size} bytes{limit})"
-        )
+        extent = f"{tokens} tokens, {pieces.size} bytes{limit}"
+        print(f"perplexity {perplexity:.4f}, {bits_per_byte:.4f} bits per byte ({extent})")

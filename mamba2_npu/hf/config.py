@@ -8,14 +8,16 @@ from huggingface_hub.dataclasses import strict
 from transformers.utils import CONFIG_NAME
 
 from .layouts import MISTRAL_CONFIG, translate_config
+from .sources import first_file
 
 
 def read_config(name_or_path: str | os.PathLike, **hub_options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """A checkpoint's config.json, or else Mistral's params.json, as it is; and the options that were not used."""
-    read = transformers.PreTrainedConfig.get_config_dict
-    values, unused = read(name_or_path, **hub_options)
-    if not values:
-        values, unused = read(name_or_path, _configuration_file=MISTRAL_CONFIG, **hub_options)
+    if not os.path.isfile(name_or_path):
+        path = first_file(name_or_path, (CONFIG_NAME, MISTRAL_CONFIG), hub_options)
+        if path is not None:
+            hub_options["_configuration_file"] = os.path.basename(path)
+    values, unused = transformers.PreTrainedConfig.get_config_dict(name_or_path, **hub_options)
     if not values:
         raise OSError(f"{name_or_path} has neither {CONFIG_NAME} nor {MISTRAL_CONFIG}; expected a model's checkpoint")
     return values, unused

@@ -2,12 +2,14 @@
 
 import json
 import os
+import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from ..resources import data_dir
 from .config import Mamba2Config, read_config
@@ -47,11 +49,35 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def _load_hybrid(source: str, **options: Any) -> Any:
-    model, info = AutoModelForCausalLM.from_pretrained(
-        source, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    config = AutoConfig.from_pretrained(source, revision=options["revision"], trust_remote_code=False)
+    stock: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    # transformers would round the recurrence's parameters to 16 bits, and only a class can ask it not to.
+    in_fp32 = [*(stock._keep_in_fp32_modules_strict or ()), "A_log", "dt_bias", "mixer.D", "mamba.D"]
+    exact: Any = type(
+        stock.__name__, (stock,), {"__module__": stock.__module__, "_keep_in_fp32_modules_strict": in_fp32}
     )
+    model, info = exact.from_pretrained(
+        source, config=config, use_kernels=False, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    model.__class__ = stock
     refuse_misfit(source, info["missing_keys"], info["unexpected_keys"], info["mismatched_keys"])
     return convert(model)
+
+
+def _with_adapter(model: Any, source: str, revision: str | None) -> Any:
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        adapted: Any = PeftModel.from_pretrained(model, source, revision=revision, torch_device="cpu").eval()
+    if adapted.active_peft_config.is_prompt_learning:
+        raise ValueError(f"{source} is a learned prompt; expected an adapter of the weights, such as LoRA")
+    uses = Counter(id(parameter) for _, parameter in adapted.named_parameters(remove_duplicate=False))
+    wrapped = (module.get_base_layer() for module in adapted.modules() if isinstance(module, BaseTunerLayer))
+    # Merging into a tied or shared weight would change its other uses too.
+    shared = any(uses[id(parameter)] > 1 for module in wrapped for parameter in module.parameters())
+    return adapted.get_base_model() if shared else adapted.merge_and_unload()
 
 
 def load_model(
@@ -61,18 +87,13 @@ def load_model(
     device: torch.device | str | None = None,
     revision: str | None = None,
 ) -> Any:
-    """A Mamba2 checkpoint in any layout, a hybrid (converted), or a PEFT adapter (merged into its model).
+    """A Mamba2 checkpoint in any layout, a hybrid (converted), or a PEFT adapter (merged, where that is exact).
 
     By default the dtype is fp32 on a CPU, where 16-bit products are often far slower, and the stored one elsewhere.
     """
     source, device = checked_source(name_or_path), pick_device(device)
     if base := adapter_base(source, revision):
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(
-            load_model(base, dtype=dtype, device=device), source, revision=revision, torch_device="cpu"
-        )
-        return model.merge_and_unload().eval()
+        return _with_adapter(load_model(base, dtype=dtype, device=device), source, revision)
     if dtype is None:
         dtype = torch.float32 if device.type == "cpu" else "auto"
     options = {"dtype": dtype, "revision": revision or "main", "device_map": None if device.type == "cpu" else device}

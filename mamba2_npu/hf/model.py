@@ -24,7 +24,7 @@ from .carry import Carry, restarted
 from .documents import current_mask, document_ids, is_readable, restarting_rows
 from .generation import Mamba2GenerationMixin
 from .layer import Mamba2Layer, cast
-from .loss import causal_lm_loss
+from .loss import IGNORED, causal_lm_loss, next_token_targets
 from .pretrained import Mamba2PreTrainedModel
 from .stock_cache import read_state
 from .weight_decay import exempt_from_weight_decay
@@ -176,12 +176,21 @@ class Mamba2Model(Mamba2PreTrainedModel):
         return Mamba2Output(last_hidden_state=hidden, cache=cache)
 
 
-class _Projected(nn.Identity):
-    """The head to give the loss along with logits that exist already."""
-
-    def __init__(self, out_features: int) -> None:
-        super().__init__()
-        self.out_features = out_features
+def _loss_of_logits(
+    logits: Tensor, labels: Any, attention_mask: Any, seq_idx: Any, shift_labels: Any, num_items_in_batch: Any
+) -> Tensor:
+    """`causal_lm_loss`, for logits [B, T, V] that exist already."""
+    given = labels if shift_labels is None else shift_labels
+    check_tensor("labels", given, logits.shape[:2], _TOKEN_DTYPES)
+    targets = given.to(logits.device, torch.long)
+    if shift_labels is None:
+        mask, documents = (None if value is None else value.to(logits.device) for value in (attention_mask, seq_idx))
+        targets = next_token_targets(targets, mask, documents)
+    counted, size = targets != IGNORED, logits.shape[-1]
+    check_values("labels", targets, ~counted | ((targets >= 0) & (targets < size)), f"ids below {size}, or {IGNORED}")
+    total = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+    count = counted.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(total.device)
+    return total / count.reshape(()).masked_fill(count.reshape(()) == 0, 1)
 
 
 class Mamba2ForCausalLM(Mamba2PreTrainedModel, Mamba2GenerationMixin):
@@ -243,17 +252,16 @@ class Mamba2ForCausalLM(Mamba2PreTrainedModel, Mamba2GenerationMixin):
         if labels is not None or kwargs.get("shift_labels") is not None:
             mask = current_mask(attention_mask, hidden, cached=True)
             bounds = kwargs.get("cu_seq_lens_q") if cu_seqlens is None else cu_seqlens
-            at_hand = logits is not None and isinstance(logits_to_keep, int) and logits_to_keep == 0
-            loss = causal_lm_loss(
-                logits if at_hand else hidden,  # type: ignore[arg-type]
-                _Projected(logits.shape[-1]) if at_hand else self.lm_head,  # type: ignore[union-attr]
-                labels,  # type: ignore[arg-type]
-                attention_mask=mask,
-                seq_idx=document_ids(hidden, mask, position_ids, seq_idx, bounds),
-                shift_labels=kwargs.get("shift_labels"),
-                num_items_in_batch=kwargs.get("num_items_in_batch"),
-                backend=self.backbone.backend,
-            )
+            options: dict[str, Any] = {
+                "attention_mask": mask,
+                "seq_idx": document_ids(hidden, mask, position_ids, seq_idx, bounds),
+                "shift_labels": kwargs.get("shift_labels"),
+                "num_items_in_batch": kwargs.get("num_items_in_batch"),
+            }
+            if logits is not None and isinstance(logits_to_keep, int) and logits_to_keep == 0:
+                loss = _loss_of_logits(logits, labels, **options)
+            else:
+                loss = causal_lm_loss(hidden, self.lm_head, labels, backend=self.backbone.backend, **options)
         return Mamba2CausalLMOutput(loss=loss, logits=logits, cache=outputs.cache, hidden_states=outputs.hidden_states)
 
 

@@ -1,15 +1,20 @@
 """What all our transformers models share: initialisation, and strict loading of every layout."""
 
 import math
+import pickle
 from typing import Any, ClassVar
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import nn
 from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from .config import Mamba2Config
 from .layer import Mamba2Layer, Mamba2Mixer
+from .layouts import MISTRAL_WEIGHTS
+from .sources import first_file
 from .weights import StoredTensor, open_weights, refuse_misfit
 
 _LM_HEAD, _EMBEDDINGS, _SCORE = "lm_head.weight", "backbone.embeddings.weight", "score.weight"
@@ -52,7 +57,15 @@ class Mamba2PreTrainedModel(transformers.PreTrainedModel):
         if kwargs.get("weights_only") is False:
             raise ValueError("weights_only is False; expected True, since a Mamba2 checkpoint holds only tensors")
         kwargs.setdefault("use_kernels", False)  # no layer of ours has a Hub kernel to look for
-        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        try:
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError, OSError):
+            # To learn the dtype, transformers opens the weights before we do, and its errors do not say which.
+            if pretrained_model_name_or_path is not None and kwargs.get("dtype") in (None, "auto"):
+                names = (SAFE_WEIGHTS_NAME, WEIGHTS_NAME, MISTRAL_WEIGHTS)
+                if path := first_file(pretrained_model_name_or_path, names, kwargs | {"local_files_only": True}):
+                    open_weights([path])
+            raise
 
     @staticmethod
     def _load_pretrained_model(

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 _MARGIN = 1024  # characters; how far text is taken to affect the tokens beside it
+_LONGEST_TOKEN = 128  # in characters
 _CONTEXT_TOKENS = 8
 _LONGEST_CHARACTER = 4  # in tokens, at one byte each
 
@@ -18,10 +19,13 @@ def _encode(tokenizer: Any, text: str) -> list[tuple[int, int]]:
 
 def _encode_from(tokenizer: Any, text: str, first: int) -> list[tuple[int, int]]:
     """The tokens of text[first:], as they are with the text before them."""
-    tokens = [(token, start) for token, start in _encode(tokenizer, text) if start >= first]
-    if first and tokens and tokens[0][1] != first:  # one token spans the cut, so part of its text would be lost
-        return [(token, first + start) for token, start in _encode(tokenizer, text[first:])]
-    return tokens
+    # In a long run of one character, whether a token starts at the cut depends on where the context starts.
+    for skip in range(min(first, _LONGEST_TOKEN)):
+        if any(skip + start == first for _, start in _encode(tokenizer, text[skip : first + _MARGIN])):
+            break
+    else:
+        skip = first
+    return [(token, skip + start) for token, start in _encode(tokenizer, text[skip:]) if skip + start >= first]
 
 
 def token_stream(tokenizer: Any, pieces: Iterable[str]) -> Iterator[int]:
@@ -54,7 +58,8 @@ class PieceStreamer:
         text = self._decode(context + self.pending)[len(self._decode(context)) :]
         if only_whole and text.endswith("\ufffd") and len(self.pending) < _CONTEXT_TOKENS * _LONGEST_CHARACTER:
             return
-        self.write(text)
+        if text:
+            self.write(text)
         self.context, self.pending = self.pending if text else (context + self.pending)[-_CONTEXT_TOKENS:], []
 
     def put(self, value: Tensor) -> None:

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from .config import read_config
@@ -21,6 +21,13 @@ _SENTENCEPIECE = (
     "tokenizer.model.v1",
     "tokenizer.model",
 )
+_SPACE = "\u2581"  # as SentencePiece writes it
+_MISTRAL_CHAT = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'user' %}[INST]{{ message.content }}[/INST]"
+    "{% elif message.role == 'assistant' %}{{ message.content }}{{ eos_token }}"
+    "{% else %}{{ raise_exception('expected only user and assistant messages') }}{% endif %}{% endfor %}"
+)
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -34,8 +41,28 @@ def byte_tokenizer() -> PreTrainedTokenizerBase:
 
 
 def _sentencepiece_tokenizer(path: str) -> PreTrainedTokenizerBase:
-    options = LlamaTokenizer.convert_to_native_format(vocab_file=path, add_bos_token=True, legacy=False)
-    return LlamaTokenizer(**options)
+    """Mistral's BPE. transformers' conversion ranks merges by id and not by score, so it splits indents wrongly."""
+    import sentencepiece
+
+    source = sentencepiece.SentencePieceProcessor(model_file=path)
+    vocab = {source.id_to_piece(token): token for token in range(len(source))}
+    special = [piece for piece, token in vocab.items() if source.is_control(token) or source.is_unknown(token)]
+    pieces = sorted(vocab, key=lambda piece: -source.get_score(vocab[piece]))
+    splits = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(len(piece) - 1, 0, -1))
+    merges = [
+        (left, right) for left, right in splits if left in vocab and right in vocab and left + right not in special
+    ]
+    backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    backend.add_special_tokens(special)
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", source.bos_id())])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    if "[INST]" in tokenizer.get_added_vocab():
+        tokenizer.chat_template = _MISTRAL_CHAT
+    return tokenizer
 
 
 def load_tokenizer(name_or_path: str | os.PathLike, *, revision: str | None = None) -> PreTrainedTokenizerBase:
@@ -43,9 +70,9 @@ def load_tokenizer(name_or_path: str | os.PathLike, *, revision: str | None = No
     if name_or_path == "bytes":
         return byte_tokenizer()
     source = checked_source(name_or_path)
-    if first_file(source, _SHIPPED, revision):
+    if first_file(source, _SHIPPED, {"revision": revision}):
         return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
-    if path := first_file(source, _SENTENCEPIECE, revision):
+    if path := first_file(source, _SENTENCEPIECE, {"revision": revision}):
         return _sentencepiece_tokenizer(path)
     if base := adapter_base(source, revision):
         return load_tokenizer(base)
