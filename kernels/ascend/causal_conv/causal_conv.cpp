@@ -195,11 +195,12 @@ class ConvGradients {
 
 }  // namespace mamba2
 
+using namespace mamba2;
+
 extern "C" __global__ __aicore__ void causal_conv_fwd(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR state,
                                                       GM_ADDR seq_idx, GM_ADDR lengths, GM_ADDR y, GM_ADDR final_state,
-                                                      mamba2::ConvTiling t) {
+                                                      ConvTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   Convolution c(x, weight, bias, state, t);
   const Tile output_room = allocate(t.tile_rows, t.grid.strip_width),
@@ -232,9 +233,8 @@ extern "C" __global__ __aicore__ void causal_conv_fwd(GM_ADDR x, GM_ADDR weight,
 extern "C" __global__ __aicore__ void causal_conv_bwd(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR state,
                                                       GM_ADDR seq_idx, GM_ADDR lengths, GM_ADDR dy, GM_ADDR d_final,
                                                       GM_ADDR dx, GM_ADDR d_weight, GM_ADDR d_bias, GM_ADDR d_state,
-                                                      mamba2::ConvTiling t) {
+                                                      ConvTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   Convolution c(x, weight, bias, state, t);
   ConvGradients gradients(c, dy, d_final, dx, d_state);

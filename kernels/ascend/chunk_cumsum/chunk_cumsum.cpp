@@ -138,8 +138,7 @@ extern "C" __global__ __aicore__ void chunk_cumsum_fwd(GM_ADDR A, GM_ADDR dt, GM
 // The three incoming gradients are contiguous and may be absent. dA and d_dt_bias are [parts, H].
 extern "C" __global__ __aicore__ void chunk_cumsum_bwd(GM_ADDR A, GM_ADDR dt, GM_ADDR dt_bias, GM_ADDR dt_mask,
                                                        GM_ADDR d_dt_out, GM_ADDR d_dacs, GM_ADDR d_dacs_chunk,
-                                                       GM_ADDR dA, GM_ADDR d_dt, GM_ADDR d_dt_bias,
-                                                       CumsumTiling t) {
+                                                       GM_ADDR dA, GM_ADDR d_dt, GM_ADDR d_dt_bias, CumsumTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   AscendC::TPipe pipe;
   StepSizes s(A, dt, dt_bias, dt_mask, t);

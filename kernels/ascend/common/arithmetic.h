@@ -43,40 +43,65 @@ __aicore__ inline void issue(const Floats& dst, const Floats& a, const float& b,
   if constexpr (op == Op::kFill) duplicate(dst, b, extent...);
 }
 
-// Whether one run of consecutive elements covers `dst` and the matching elements of `src`.
+// Whether one run of consecutive elements covers `dst` and the matching elements of `src`, and is not half padding.
 __aicore__ inline bool one_run(const Tile& dst, const Tile& src) {
-  return src.layout != Layout::kSpread && (dst.rows == 1 || (dst.layout == Layout::kDense && src.pitch == dst.pitch));
+  if (src.layout == Layout::kSpread) return false;
+  return dst.rows == 1 || (dst.layout == Layout::kDense && src.pitch == dst.pitch && dst.cols > kBlock);
 }
 
-// Covers a tile with instructions. Their repeats run down the rows, or along a row where that takes fewer
-// instructions or a pitch is too long for the 8-bit stride.
-struct Instructions {
-  int32_t rows, cols;
-  bool downwards;
-  int32_t row = 0, col = 0;
+// Covers a tile with instructions, whose repeats each take 8 blocks and whose strides have 8 bits.
+class Instructions {
+ public:
+  __aicore__ inline Instructions(const Tile& dst, int64_t longest_pitch) : rows_(dst.rows), cols_(dst.cols) {
+    const bool whole_blocks = dst.layout == Layout::kDense || cols_ % kBlock == 0;
+    if (whole_blocks && cols_ <= kLanes / 2 && cols_ <= rows_ && longest_pitch <= kMaxRepeats) {
+      repeat_ = kBlockOfEightRows;
+    } else if (cols_ <= rows_ * kLanes && longest_pitch <= kMaxRepeats * kBlock) {
+      repeat_ = kDownTheRows;
+    }
+  }
+
+  __aicore__ inline bool next() {
+    int32_t left = 0;  // repeats with this mask
+    if (repeat_ == kAlongOneRow) {
+      col_ += repeats * kLanes;
+      if (col_ >= cols_) col_ = 0, ++row_;
+      mask = least(cols_ - col_, kLanes);
+      left = (cols_ - col_) / kLanes;
+    } else if (repeat_ == kDownTheRows) {
+      row_ += repeats;
+      if (row_ >= rows_) row_ = 0, col_ += kLanes;
+      mask = least(cols_ - col_, kLanes);
+      left = rows_ - row_;
+    } else {
+      row_ += repeats * kBlocks;
+      if (row_ >= rows_) row_ = 0, col_ += kBlock;
+      mask = least(rows_ - row_, kBlocks) * kBlock;
+      left = (rows_ - row_) / kBlocks;
+    }
+    repeats = static_cast<uint8_t>(clamp(left, 1, kMaxRepeats));
+    return row_ < rows_ && col_ < cols_;
+  }
+
+  __aicore__ inline Floats start(const Tile& tile) const { return tile.at(row_, col_); }
+  __aicore__ inline uint8_t block_stride(const Tile& tile) const {
+    if (repeat_ == kBlockOfEightRows) return static_cast<uint8_t>(tile.pitch / kBlock);
+    return tile.layout == Layout::kSpread ? 0 : 1;
+  }
+  __aicore__ inline uint8_t repeat_stride(const Tile& tile) const {
+    return static_cast<uint8_t>(repeat_ == kDownTheRows ? tile.pitch / kBlock : block_stride(tile) * kBlocks);
+  }
+
   uint64_t mask = 0;
   uint8_t repeats = 0;
 
-  __aicore__ inline Instructions(const Tile& dst, int64_t longest_pitch)
-      : rows(dst.rows), cols(dst.cols), downwards(longest_pitch <= kMaxRepeats * kBlock && cols <= rows * kLanes) {}
+ private:
+  static constexpr int32_t kBlocks = kLanes / kBlock;
+  // A narrow tile would leave most lanes idle if a repeat were one row.
+  enum Repeat { kAlongOneRow, kDownTheRows, kBlockOfEightRows };
 
-  __aicore__ inline bool next() {
-    if (downwards) {
-      row += repeats;
-      if (row == rows) row = 0, col += kLanes;
-    } else {
-      col += repeats * kLanes;
-      if (col >= cols) col = 0, ++row;
-    }
-    mask = least(cols - col, kLanes);
-    repeats = static_cast<uint8_t>(clamp(downwards ? rows - row : (cols - col) / kLanes, 1, kMaxRepeats));
-    return row < rows && col < cols;
-  }
-  __aicore__ inline Floats start(const Tile& tile) const { return tile.at(row, col); }
-  __aicore__ inline uint8_t block_stride(const Tile& tile) const { return tile.layout == Layout::kSpread ? 0 : 1; }
-  __aicore__ inline uint8_t repeat_stride(const Tile& tile) const {
-    return static_cast<uint8_t>(downwards ? tile.pitch / kBlock : block_stride(tile) * kLanes / kBlock);
-  }
+  int32_t rows_, cols_, row_ = 0, col_ = 0;
+  Repeat repeat_ = kAlongOneRow;
 };
 
 template <Op op>
@@ -86,8 +111,8 @@ __aicore__ inline void apply(const Tile& dst, const Tile& a, const Tile& b) {
     issue<op>(dst.data, a.data, b.data, dst.extent());
   } else {
     for (Instructions i(dst, greatest(dst.pitch, greatest(a.pitch, b.pitch))); i.next();) {
-      const AscendC::BinaryRepeatParams strides{
-          1, i.block_stride(a), i.block_stride(b), i.repeat_stride(dst), i.repeat_stride(a), i.repeat_stride(b)};
+      const AscendC::BinaryRepeatParams strides{i.block_stride(dst),  i.block_stride(a),  i.block_stride(b),
+                                                i.repeat_stride(dst), i.repeat_stride(a), i.repeat_stride(b)};
       issue<op>(i.start(dst), i.start(a), i.start(b), i.mask, i.repeats, strides);
     }
   }
@@ -101,7 +126,8 @@ __aicore__ inline void apply(const Tile& dst, const Tile& a, float b = 0.0f) {
     issue<op>(dst.data, a.data, b, dst.extent());
   } else {
     for (Instructions i(dst, greatest(dst.pitch, a.pitch)); i.next();) {
-      const AscendC::UnaryRepeatParams strides{1, i.block_stride(a), i.repeat_stride(dst), i.repeat_stride(a)};
+      const AscendC::UnaryRepeatParams strides{i.block_stride(dst), i.block_stride(a), i.repeat_stride(dst),
+                                               i.repeat_stride(a)};
       issue<op>(i.start(dst), i.start(a), b, i.mask, i.repeats, strides);
     }
   }

@@ -40,8 +40,9 @@ __aicore__ inline void add_earlier_rows(const Tile& x, Towards direction, int32_
   const int32_t count = (x.rows - 1 - first) / (2 * distance) + 1, pitch = 2 * distance * x.pitch;
   const bool down = direction == Towards::kLastRow;
   const int32_t top = down ? first : (x.rows - 1 - first) % (2 * distance);
-  const Tile target{x.at(top, 0), count, x.cols, pitch, Layout::kStrided};
-  add(target, target, Tile{x.at(down ? top - distance : top + distance, 0), count, x.cols, pitch, Layout::kStrided});
+  const int32_t cols = x.layout == Layout::kDense ? static_cast<int32_t>(round_up(x.cols, kBlock)) : x.cols;
+  const Tile target{x.at(top, 0), count, cols, pitch, Layout::kStrided};
+  add(target, target, Tile{x.at(down ? top - distance : top + distance, 0), count, cols, pitch, Layout::kStrided});
 }
 
 }  // namespace detail

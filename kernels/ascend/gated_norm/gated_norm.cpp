@@ -104,10 +104,10 @@ __aicore__ inline void load_backward(Norm& n, const Global& dy, const Range& row
 
 }  // namespace mamba2
 
-extern "C" __global__ __aicore__ void gated_norm_fwd(GM_ADDR x, GM_ADDR z, GM_ADDR weight, GM_ADDR y,
-                                                     mamba2::NormTiling t) {
+using namespace mamba2;
+
+extern "C" __global__ __aicore__ void gated_norm_fwd(GM_ADDR x, GM_ADDR z, GM_ADDR weight, GM_ADDR y, NormTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   Norm n(x, z, weight, t, 2);
   const Tile rms_room = allocate(1, t.tile_rows), spread_room = allocate_spread(t.tile_rows);
@@ -138,9 +138,8 @@ extern "C" __global__ __aicore__ void gated_norm_fwd(GM_ADDR x, GM_ADDR z, GM_AD
 
 // With v = norm(u) and dv = d * weight:  du = (dv - v * mean(dv * v)) / rms.  d_weight is [parts, W].
 extern "C" __global__ __aicore__ void gated_norm_bwd(GM_ADDR x, GM_ADDR z, GM_ADDR weight, GM_ADDR dy, GM_ADDR dx,
-                                                     GM_ADDR dz_data, GM_ADDR d_weight, mamba2::NormTiling t) {
+                                                     GM_ADDR dz_data, GM_ADDR d_weight, NormTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   Norm n(x, z, weight, t, 3);
   Tile d = n.allocate_tile(), dz = n.allocate_tile();
@@ -192,9 +191,8 @@ extern "C" __global__ __aicore__ void gated_norm_bwd(GM_ADDR x, GM_ADDR z, GM_AD
 }
 
 // The gate without a norm, y = x * silu(z). A strip is any run of columns that fits a tile.
-extern "C" __global__ __aicore__ void gate_fwd(GM_ADDR x, GM_ADDR z, GM_ADDR y, mamba2::NormTiling t) {
+extern "C" __global__ __aicore__ void gate_fwd(GM_ADDR x, GM_ADDR z, GM_ADDR y, NormTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   Norm n(x, z, nullptr, t, 2);
 
@@ -207,9 +205,8 @@ extern "C" __global__ __aicore__ void gate_fwd(GM_ADDR x, GM_ADDR z, GM_ADDR y, 
 }
 
 extern "C" __global__ __aicore__ void gate_bwd(GM_ADDR x, GM_ADDR z, GM_ADDR dy, GM_ADDR dx, GM_ADDR dz_data,
-                                               mamba2::NormTiling t) {
+                                               NormTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   Norm n(x, z, nullptr, t, 3);
   const Tile d_room = n.allocate_tile(), dz_room = n.allocate_tile();

@@ -150,11 +150,12 @@ class Recurrence {
 
 }  // namespace mamba2
 
+using namespace mamba2;
+
 // convolved: [B, W] in fp32. Its idle rows are not written.
 extern "C" __global__ __aicore__ void step_conv(GM_ADDR xBC, GM_ADDR conv_state, GM_ADDR weight, GM_ADDR bias,
-                                                GM_ADDR slots, GM_ADDR convolved, mamba2::StepConvTiling t) {
+                                                GM_ADDR slots, GM_ADDR convolved, StepConvTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   const int64_t width = t.grid.columns, strip = t.grid.strip_width, history = t.taps - 1;
   Reader reader(t.taps * pitch_for(strip), 4);
@@ -182,9 +183,8 @@ extern "C" __global__ __aicore__ void step_conv(GM_ADDR xBC, GM_ADDR conv_state,
 // The cores share the channels of the active rows equally, whichever rows those are.
 extern "C" __global__ __aicore__ void step_scan(GM_ADDR convolved, GM_ADDR dt, GM_ADDR ssm_state, GM_ADDR A_log,
                                                 GM_ADDR dt_bias, GM_ADDR D, GM_ADDR slots, GM_ADDR y,
-                                                mamba2::StepScanTiling t) {
+                                                StepScanTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  using namespace mamba2;
   AscendC::TPipe pipe;
   HeadScalars scalars(dt, A_log, dt_bias, D, t);
   Recurrence recurrence(convolved, ssm_state, D, y, scalars, t);

@@ -1,10 +1,13 @@
 """Launches kernels/ascend/chunk_cumsum. Any batch size, number of chunks, chunk length and number of heads fits."""
 
+from functools import lru_cache
+
 from torch import Tensor
 
 from . import runtime
 from .tiling import (
     Grid,
+    ceil_div,
     contiguous,
     dtype_code,
     dtype_refusal,
@@ -23,12 +26,21 @@ def refusal(kernel: str, args: tuple) -> str | None:
     return dtype_refusal(args)
 
 
+@lru_cache(maxsize=1024)
+def _best_grid(chunks: int, heads: int, cores: int) -> Grid:
+    """A chunk's steps cannot be shared out, but its heads can: strips get narrower while cores would stand idle."""
+
+    def duration(cells: Grid) -> float:
+        per_chunk = 0.25 + ceil_div(cells.strip_width, 8) + cells.strip_width / 64  # set-up, blocks of 8, copies
+        return cells.busiest_core_rows(cores) * per_chunk
+
+    widths = even_strips(heads, 48), *(min(heads, width) for width in (16, 8, 6))
+    return min((grid(chunks, heads, width, cores, setup_rows=0.1) for width in widths), key=duration)
+
+
 def _grid(dt: Tensor) -> Grid:
     batch, chunks, _, heads = dt.shape
-    cores = runtime.vector_cores(dt.device)
-    # Wide strips make long copies. Narrow ones give every core work when there are few chunks.
-    widest = 48 if batch * chunks >= 4 * cores else 16
-    return grid(batch * chunks, heads, even_strips(heads, widest), cores, setup_rows=0.1)
+    return _best_grid(batch * chunks, heads, runtime.vector_cores(dt.device))
 
 
 def _launch(

@@ -40,9 +40,7 @@ def _launch(
     x, z, dy = with_dense_rows(x), *(None if t is None else with_dense_rows(t) for t in (z, dy))
     widest = _WIDEST_FORWARD if dy is None else _WIDEST_BACKWARD
     tile_cols = cells.strip_width if cells.strip_width <= widest else _PIECE
-    tile_rows = max(1, min(ceil_div(cells.rows, cells.parts), _TILE_ELEMENTS // pitch(tile_cols), 128))
-    if cells.strip_width > widest:
-        tile_rows = 1
+    tile_rows = max(1, min(ceil_div(cells.rows, cells.parts), _TILE_ELEMENTS // pitch(cells.strip_width), 128))
     # The queues take whole tiles if they can, and else what room the tiles leave.
     elements = tile_rows * pitch(tile_cols)
     copy_elements = elements if dy is None and elements <= _TILE_ELEMENTS else min(elements, 2048)

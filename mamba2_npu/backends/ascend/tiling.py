@@ -58,16 +58,19 @@ class Grid(NamedTuple):
     strip_width: int
     parts: int
 
+    @property
+    def cells(self) -> int:
+        return ceil_div(self.columns, self.strip_width) * self.parts
+
     def blocks(self, cores: int) -> int:
-        return min(cores, ceil_div(self.columns, self.strip_width) * self.parts)
+        return min(cores, self.cells)
+
+    def busiest_core_rows(self, cores: int, setup_rows: float = 0) -> float:
+        return ceil_div(self.cells, cores) * (ceil_div(self.rows, self.parts) + setup_rows)
 
 
 @lru_cache(maxsize=1024)
 def grid(rows: int, columns: int, strip_width: int, cores: int, setup_rows: float) -> Grid:
     """The grid whose busiest core finishes first, if starting on a cell costs as much as `setup_rows` rows."""
-    strips = ceil_div(columns, strip_width)
-
-    def duration(parts: int) -> float:
-        return ceil_div(strips * parts, cores) * (ceil_div(rows, parts) + setup_rows)
-
-    return Grid(rows, columns, strip_width, min(range(1, min(rows, cores) + 1), key=duration))
+    grids = (Grid(rows, columns, strip_width, parts) for parts in range(1, min(rows, cores) + 1))
+    return min(grids, key=lambda candidate: candidate.busiest_core_rows(cores, setup_rows))

@@ -31,13 +31,14 @@ class Launch(NamedTuple):
     kernel: str
     cores: list[CoreCounts]
     sites: list[str]  # the flags, barriers and queues it passed, as "FILE:LINE what"
+    furthest: int  # the largest byte offset it reached in a tensor given to `run`
 
 
 @functools.cache
 def _emulator():
     library = ctypes.CDLL(build_emulator())
     library.emulator_allow_tensor.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    library.emulator_record.argtypes = [ctypes.c_bool, ctypes.c_bool]
+    library.emulator_record.argtypes = [ctypes.c_bool] * 3
     library.emulator_record.restype = ctypes.c_char_p
     return library
 
@@ -67,20 +68,21 @@ def run(source, kernel, blocks, tensors, tiling=b""):
 
 
 @contextlib.contextmanager
-def counting(compute=True):
+def counting(compute=True, last_block_only=False):
     """Yields a list that, once the block ends, holds the launches that ran in it on any thread.
 
     With `compute` off, kernels are only counted and checked for bounds, and leave their outputs unwritten.
+    `last_block_only` reaches the far end of huge tensors quickly.
     """
     launches = []
-    _emulator().emulator_record(True, compute)
+    _emulator().emulator_record(True, compute, last_block_only)
     try:
         yield launches
     finally:
-        for line in _emulator().emulator_record(False, True).splitlines():
+        for line in _emulator().emulator_record(False, True, False).splitlines():
             record = json.loads(line)
             cores = [CoreCounts(*core) for core in record["cores"]]
-            launches.append(Launch(record["kernel"], cores, record["sites"]))
+            launches.append(Launch(record["kernel"], cores, record["sites"], record["furthest"]))
 
 
 @contextlib.contextmanager

@@ -49,11 +49,12 @@ void Core::access_global(const Global& at, const Rows& rows, bool is_write) {
   const uint64_t pitch = rows.bytes + rows.global_gap_bytes;
   const uintptr_t begin = at.address, end = begin + (rows.count - 1) * pitch + rows.bytes;
   const auto holds = [&](const Range& tensor) { return tensor.begin <= begin && end <= tensor.end; };
-  const std::vector<Range>& tensors = launch->tensors;
-  if (begin == 0 || end < begin || end > at.end ||
-      (!tensors.empty() && std::none_of(tensors.begin(), tensors.end(), holds))) {
+  const auto tensor = std::find_if(launch->tensors.begin(), launch->tensors.end(), holds);
+  const bool in_a_tensor = tensor != launch->tensors.end();
+  if (begin == 0 || end < begin || end > at.end || (!launch->tensors.empty() && !in_a_tensor)) {
     fail("global memory overflow: the access lies outside its tensor");
   }
+  if (in_a_tensor) launch->furthest = std::max<uint64_t>(launch->furthest, end - tensor->begin);
   (is_write ? counts.bytes_written : counts.bytes_read) += rows.count * rows.bytes;
   if (!launch->computes) return;
 

@@ -83,6 +83,7 @@ struct Launch {
   uint32_t blocks;
   bool computes;               // else it only counts, and checks bounds and parameters
   std::vector<Range> tensors;  // empty when the caller did not say
+  uint64_t furthest;           // of any access, in bytes from the start of its tensor
   std::vector<GlobalAccess> reads, writes;
   std::string dropped;  // the site to switch off
   std::map<std::tuple<const char*, int, int>, bool> site_is_on;

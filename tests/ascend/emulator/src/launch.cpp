@@ -16,6 +16,7 @@ struct Recorder {
   std::mutex mutex;
   bool on = false;
   bool computes = true;
+  bool last_block_only = false;
   std::string dropped;
   std::string json_lines;
 } recorder;
@@ -31,7 +32,7 @@ void record(const char* kernel, const Launch& launch, const std::vector<Counts>&
     line << (&n == cores.data() ? "[" : ", [") << n.bytes_read << ", " << n.bytes_written << ", " << n.copies << ", "
          << n.vector_cycles << ", " << n.vector_instructions << ", " << n.scalar_accesses << "]";
   }
-  line << "], \"sites\": [";
+  line << "], \"furthest\": " << launch.furthest << ", \"sites\": [";
   for (const std::string& site : launch.sites) {
     line << (&site == launch.sites.data() ? "\"" : ", \"") << site << "\"";
   }
@@ -43,17 +44,19 @@ void record(const char* kernel, const Launch& launch, const std::vector<Counts>&
 const char* launch(const char* kernel, uint32_t blocks, void (*body)(const void*), const void* context) {
   static thread_local std::string fault;
   Launch shared{};
+  uint32_t first_block = 0;
   shared.blocks = blocks;
   shared.tensors = std::exchange(next_tensors, {});
   {
     const std::lock_guard lock(recorder.mutex);
     shared.dropped = recorder.dropped;
     shared.computes = recorder.computes;
+    if (recorder.last_block_only) first_block = blocks - 1;
   }
   try {
     if (blocks < 1 || blocks > kMaxBlocks) throw std::runtime_error("the block count is out of range");
     std::vector<Counts> counts;
-    for (uint32_t block = 0; block < blocks; ++block) {
+    for (uint32_t block = first_block; block < blocks; ++block) {
       core().start(shared, block);
       body(context);
       core().finish();
@@ -78,11 +81,12 @@ extern "C" void emulator_drop_site(const char* site) {
 }
 
 // Turns recording on or off, and returns what was recorded: a line of JSON per launch.
-extern "C" const char* emulator_record(bool on, bool computes) {
+extern "C" const char* emulator_record(bool on, bool computes, bool last_block_only) {
   static thread_local std::string taken;
   const std::lock_guard lock(recorder.mutex);
   recorder.on = on;
   recorder.computes = computes;
+  recorder.last_block_only = last_block_only;
   taken = std::exchange(recorder.json_lines, {});
   return taken.c_str();
 }

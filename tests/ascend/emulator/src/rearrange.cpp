@@ -198,6 +198,7 @@ void gather(Local dst, Local src, Local offsets, uint32_t base, int64_t count) {
   Core& c = core();
   c.begin("Gather", Pipe::V);
   c.require_type(dst.type, {Type::f32, Type::i32, Type::u32});
+  if (count / kFloatLanes > 255) c.fail("the count is out of range: CANN keeps its repeats in 8 bits");
   access(c, {dst, uint64_t(count * 4)}, {{offsets, uint64_t(count * 4)}, {src, 0}});
   if (!c.spend((count + 4) / 5)) return;
   if (c.is_garbage(offsets.address, count * 4)) c.fail("uninitialised offsets are read");
@@ -213,6 +214,10 @@ void gather(Local dst, Local src, Local offsets, uint32_t base, int64_t count) {
 
 void iota(Local dst, const void* first, int64_t count) {
   Core& c = core();
+  // CANN writes the first block with the scalar unit and makes the vector unit wait for that, but not the reverse.
+  c.begin("CreateVecIndex", Pipe::S);
+  access(c, {dst, std::min<uint64_t>(count * 4, kBlockBytes)}, {});
+  c.finished[index(Pipe::V)][index(Pipe::S)] = c.number;
   c.begin("CreateVecIndex", Pipe::V);
   c.require_type(dst.type, {Type::f32, Type::i32});
   access(c, {dst, uint64_t(count * 4)}, {});

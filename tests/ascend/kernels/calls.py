@@ -1,0 +1,58 @@
+"""One call of each launcher, at any size, for the tests that hold for every kernel."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from mamba2_npu.backends import CHUNK_LENGTH, ascend
+from mamba2_npu.backends.ascend import gated_norm  # the back end's own forward tries ATB first
+
+
+class Sizes(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    headdim: int
+    d_state: int
+    groups: int
+    chunk_length: int = CHUNK_LENGTH["npu"]
+
+
+def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
+    """{name: function without arguments}. `new(*shape, dtype=)` makes each floating-point input."""
+    batch, length, heads, headdim, d_state, groups, chunk_length = sizes
+    inner = heads * headdim
+    width = inner + 2 * groups * d_state
+    activation, fp32 = functools.partial(new, dtype=dtype), functools.partial(new, dtype=torch.float32)
+    seq_idx = (torch.arange(length, dtype=torch.int32) // 37).repeat(batch, 1) if packed else None
+    per_head = -torch.ones(heads)
+
+    steps = fp32(batch, -(-length // chunk_length), chunk_length, heads)
+    cumsum = (per_head, activation(*steps.shape), per_head, steps if packed else None, 0.0, 1e7)
+
+    xBC, weight, conv_state = activation(batch, length, width), activation(width, 4), fp32(batch, 3, width)
+    conv = (xBC, weight, activation(width), conv_state, seq_idx, None, True)
+
+    x, B, C = xBC.split([inner, groups * d_state, groups * d_state], dim=2)
+    by_head, B, C = x.unflatten(2, (heads, -1)), B.unflatten(2, (groups, -1)), C.unflatten(2, (groups, -1))
+    ssm_state = fp32(batch, heads, headdim, d_state)
+    ssd = (by_head, steps, steps, per_head, B, C, per_head, ssm_state, seq_idx)
+
+    rows = x.flatten(0, 1)
+    norm = (rows, rows, activation(inner), 1e-5, inner // groups, False)
+    gate = (rows, rows, None, *norm[3:])
+    token = (xBC[:, 0], activation(batch, heads), conv_state, ssm_state, weight, None, *[per_head] * 3, None, 0.0, 1e7)
+    return {
+        "chunk_cumsum_fwd": lambda: ascend.chunk_cumsum_fwd(*cumsum),
+        "chunk_cumsum_bwd": lambda: ascend.chunk_cumsum_bwd(steps, steps, None, *cumsum),
+        "causal_conv_fwd": lambda: ascend.causal_conv_fwd(*conv),
+        "causal_conv_bwd": lambda: ascend.causal_conv_bwd(xBC, conv_state, *conv),
+        "scan_fwd": lambda: ascend.scan_fwd(*ssd),
+        "scan_bwd": lambda: ascend.scan_bwd(by_head, ssm_state, *ssd),
+        "gated_norm_fwd": lambda: gated_norm.gated_norm_fwd(*norm),
+        "gated_norm_bwd": lambda: gated_norm.gated_norm_bwd(rows, *norm),
+        "gate_fwd": lambda: gated_norm.gated_norm_fwd(*gate),
+        "gate_bwd": lambda: gated_norm.gated_norm_bwd(rows, *gate),
+        "step": lambda: ascend.step(*token),
+    }

@@ -1,0 +1,78 @@
+"""Taking away a flag, a barrier or a queue's hand-over makes the emulator refuse the kernel.
+
+The emulator lists the source lines at which a launch synchronised, and can run as if one of them were deleted.
+"""
+
+import functools
+import re
+
+import torch
+
+from mamba2_npu.backends.ascend import runtime
+from tests.ascend import emulator
+from tests.ascend.emulator.build import KERNELS
+
+from .calls import Sizes, launcher_calls
+
+SOURCES = [path for path in sorted(KERNELS.glob("*/*")) if path.parent.name not in ("host", "atb")]
+# Several tiles on one core, so that every queue's buffers are used again.
+SIZES = [Sizes(batch=3, length=80, heads=2, headdim=24, d_state=8, groups=1, chunk_length=32), Sizes(9, 2, 1, 8, 8, 1)]
+
+
+def record_launches(monkeypatch):
+    """{kernel: functions that each run one of its launches again}"""
+    launch, launches = runtime.launch, {}
+
+    def launch_and_keep(source, entry, *args):
+        launches.setdefault(entry, []).append(functools.partial(launch, source, entry, *args))
+        launch(source, entry, *args)
+
+    monkeypatch.setattr(runtime, "launch", launch_and_keep)
+    for sizes in SIZES:
+        for dtype, packed in ((torch.bfloat16, True), (torch.float32, False)):
+            for call in launcher_calls(sizes, dtype, packed=packed).values():
+                call()
+    return launches
+
+
+def is_refused_without(site, run):
+    with emulator.without(site):
+        try:
+            run()
+        except emulator.Fault as fault:
+            assert "unordered pipes" in str(fault)
+            return True
+    return False
+
+
+def sites_needed(runs):
+    """{site: whether some run fails without it}"""
+    needed = {}
+    for run in runs:
+        with emulator.counting(compute=False) as launches:
+            run()
+        for site in launches[0].sites:
+            needed[site] = needed.get(site) or is_refused_without(site, run)
+    return needed
+
+
+def test_every_synchronisation_is_needed(chip, monkeypatch):
+    chip.cores = 1
+    by_kernel = {kernel: sites_needed(runs) for kernel, runs in record_launches(monkeypatch).items()}
+    assert set(by_kernel) == {name for source in SOURCES for name in emulator.kernel_names(source)}
+
+    for kernel, sites in by_kernel.items():
+        # A shared helper's barrier can be spare in one kernel, where another follows it. Nothing else may be.
+        spare = [site for site, needed in sites.items() if not needed and not re.search(r"\.h:\d+ barrier", site)]
+        assert not spare, kernel
+        kinds = {site.split()[-1] for site, needed in sites.items() if needed}
+        assert kinds >= {"V", "MTE2_V", "V_MTE2", "V_MTE3", "MTE3_V"}, kernel
+
+    needed_lines = {site.split()[0] for sites in by_kernel.values() for site, needed in sites.items() if needed}
+    written_lines = {
+        f"{source}:{number}"
+        for source in SOURCES
+        for number, line in enumerate(source.read_text().splitlines(), start=1)
+        if re.search(r"PipeBarrier<|SetFlag<|InitBuffer\(queue", line)
+    }
+    assert sorted(written_lines - needed_lines) == []
