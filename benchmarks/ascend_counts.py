@@ -1,6 +1,6 @@
 """Launches, global-memory traffic and the cores' balance of the Ascend and the portable back end. Nothing is timed.
 
-    tests/ascend/simulate -m benchmarks.ascend_counts [--dtype bf16] [--batch 1 ...]
+tests/ascend/simulate -m benchmarks.ascend_counts [--dtype bf16] [--batch 1 ...]
 """
 
 import argparse
@@ -50,13 +50,13 @@ def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, d
         for counter in (count_scan, count_block, count_decode)
     )
     ragged = replace(shape, length=4 * shape.length + 1, batch=1)
-    ragged_forward = [count_scan(ragged, dtype, backend)[0] for backend in ("ascend", "portable")]
+    ragged_forward = [count_scan(ragged, dtype, backend).forward for backend in ("ascend", "portable")]
     forward, backward = zip(*scan, strict=True)
-    training = [first + second for first, second in block]
+    training = [passes.both for passes in block]
     alone = replace(shape, batch=1)
     runs = {
         f"batch {shape.batch}": (training[0], decode[0]),
-        "batch 1": (sum(count_block(alone, dtype, "ascend"), []), count_decode(alone, dtype, "ascend")),
+        "batch 1": (count_block(alone, dtype, "ascend").both, count_decode(alone, dtype, "ascend")),
     }
 
     figures = [

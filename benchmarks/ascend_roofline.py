@@ -62,7 +62,7 @@ def print_chunk_lengths(shape: Shape, dtype: torch.dtype) -> None:
     rows = []
     for chunk in (32, 64, 96, 128, 192, 256):
         passes = count_scan(shape, dtype, "ascend", chunk)
-        both = passes[0] + passes[1]
+        both = passes.both
         rows.append([chunk, *(f"{value:.0f}" for value in (traffic(both) / 1e6, *map(estimate, (*passes, both))))])
     print_table(["the scan's chunk length", "MB", "forward, est. us", "backward, est. us", "both, est. us"], rows)
 
@@ -78,8 +78,8 @@ def print_tile_sizes(shape: Shape, dtype: torch.dtype) -> None:
     ):
         for size in sizes:
             with patch.object(stages, choice, return_value=size):
-                rows.append([f"{choice} {size}", f"{estimate(sum(count_scan(shape, dtype, 'ascend'), [])):.0f}"])
-    rows.append(["the launcher's choices", f"{estimate(sum(count_scan(shape, dtype, 'ascend'), [])):.0f}"])
+                rows.append([f"{choice} {size}", f"{estimate(count_scan(shape, dtype, 'ascend').both):.0f}"])
+    rows.append(["the launcher's choices", f"{estimate(count_scan(shape, dtype, 'ascend').both):.0f}"])
     print_table(["the scan's tiles", "forward and backward, est. us"], rows)
 
 

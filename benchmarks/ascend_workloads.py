@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 
@@ -46,6 +47,15 @@ class Cost:
     cores: Sequence[emulator.CoreCounts] = ()  # of one of our kernels
 
 
+class Passes(NamedTuple):
+    forward: list[Cost]
+    backward: list[Cost]
+
+    @property
+    def both(self) -> list[Cost]:
+        return self.forward + self.backward
+
+
 def moved(core: emulator.CoreCounts) -> int:
     return core.bytes_read + core.bytes_written
 
@@ -73,18 +83,18 @@ def count(work: Work) -> list[Cost]:
     return [next(ours) if launch.kind == "ascendc" else _vendor_cost(launch) for launch in log]
 
 
-def _count_both_ways(forward: Callable[[], torch.Tensor], inputs: Sequence[torch.Tensor]) -> tuple[list[Cost], ...]:
+def _count_both_ways(forward: Callable[[], torch.Tensor], inputs: Sequence[torch.Tensor]) -> Passes:
     outputs = []
     forward_costs = count(lambda: outputs.append(forward()))
     dy = torch.empty_like(outputs[0])
-    return forward_costs, count(lambda: torch.autograd.grad(outputs[0], inputs, dy))
+    return Passes(forward_costs, count(lambda: torch.autograd.grad(outputs[0], inputs, dy)))
 
 
 def _leaf(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="npu", requires_grad=True)
 
 
-def count_scan(shape: Shape, dtype: torch.dtype, backend: str, chunk: int | None = None) -> tuple[list[Cost], ...]:
+def count_scan(shape: Shape, dtype: torch.dtype, backend: str, chunk: int | None = None) -> Passes:
     """The forward and the backward of `ops.ssd`, which is the cumsum and the scan."""
     tokens = shape.batch, shape.length
     x, dt = _leaf(*tokens, shape.heads, shape.headdim, dtype=dtype), _leaf(*tokens, shape.heads, dtype=dtype)
@@ -101,7 +111,7 @@ def _block(shape: Shape, dtype: torch.dtype, backend: str) -> Mamba2Block:
     return Mamba2Block(shape.heads * shape.headdim // 2, **sizes, backend=backend).to(dtype).to("npu")
 
 
-def count_block(shape: Shape, dtype: torch.dtype, backend: str) -> tuple[list[Cost], ...]:
+def count_block(shape: Shape, dtype: torch.dtype, backend: str) -> Passes:
     """The forward and the backward of a whole block, its projections included."""
     block = _block(shape, dtype, backend)
     x = _leaf(shape.batch, shape.length, block.d_model, dtype=dtype)

@@ -11,16 +11,12 @@ constexpr int64_t kTile = 4096;  // floats in one working tile
 
 struct Geometry {
   int64_t batch, length, heads, headdim, groups, d_state;
-  int64_t chunk, chunks;         // tokens in a chunk, and chunks in a row
-  int64_t steps;                 // positions in a row of dt, at least `length`
-  int64_t dtype, operand_dtype;  // of the activations, and of what the matrix products take and give
-
-  __aicore__ inline int64_t group_heads() const { return heads / groups; }
-  __aicore__ inline int64_t group_width() const { return group_heads() * headdim; }
-  // Rows of a [l p] tile. Each piece of a chunk starts on a block of the per-token terms.
-  __aicore__ inline int64_t head_rows() const { return kTile / pitch_for(headdim) / kBlock * kBlock; }
-  // Heads whose per-token terms change between [l h] and [h l] together.
-  __aicore__ inline int64_t run_heads() const { return least(2 * kBlock, kTile / 2 / pitch_for(chunk)); }
+  int64_t chunk, chunks;             // tokens in a chunk, and chunks in a row
+  int64_t steps;                     // positions in a row of dt, at least `length`
+  int64_t dtype, operand_dtype;      // of the activations, and of what the matrix products take and give
+  int64_t group_heads, group_width;  // r, and r * p
+  int64_t head_rows;  // of a [l p] tile: a multiple of 8, so that each piece starts on a block of the per-token terms
+  int64_t run_heads;  // how many heads' per-token terms change between [l h] and [h l] together
 };
 
 // Of an activation [b T h p] or [b T g n], whose last axis is dense.
@@ -57,8 +53,8 @@ struct Chunk {
   }
   // [b c g l r p]
   __aicore__ inline int64_t by_group(int64_t head, int64_t token) const {
-    const int64_t group = index * shape.groups + head / shape.group_heads();
-    return (group * shape.chunk + token) * shape.group_width() + head % shape.group_heads() * shape.headdim;
+    const int64_t group = index * shape.groups + head / shape.group_heads;
+    return (group * shape.chunk + token) * shape.group_width + head % shape.group_heads * shape.headdim;
   }
 };
 
@@ -73,7 +69,7 @@ struct HeadRuns {
   __aicore__ inline bool next() {
     chunk = rest.begin / shape.heads;
     heads.begin = rest.begin % shape.heads;
-    heads.end = least(heads.begin + least(rest.size(), shape.run_heads()), shape.heads);
+    heads.end = least(heads.begin + least(rest.size(), shape.run_heads), shape.heads);
     rest.begin += heads.size();
     return heads.size() > 0;
   }

@@ -76,10 +76,10 @@ struct HeadGradients : HeadTensors {
     for (Tile& tile : work) tile = allocate(1, kTile);
     d_skip = allocate(1, shape.headdim);
     per_head = allocate(1, kRunPitch);
-    of_input = allocate(shape.run_heads(), shape.chunk);
-    of_to_end = allocate(shape.run_heads(), shape.chunk);
-    of_mixing = allocate(shape.run_heads(), shape.chunk);
-    of_from_start = allocate(shape.run_heads(), shape.chunk);
+    of_input = allocate(shape.run_heads, shape.chunk);
+    of_to_end = allocate(shape.run_heads, shape.chunk);
+    of_mixing = allocate(shape.run_heads, shape.chunk);
+    of_from_start = allocate(shape.run_heads, shape.chunk);
   }
 
   __aicore__ inline void finish() {
@@ -102,12 +102,12 @@ struct HeadGradients : HeadTensors {
     head_terms.load(reader, terms, chunk.of_head(head));
     const Tile skip_weight = skip.load(reader, head);
     fill(d_skip, 0.0f);
-    for (Steps tokens({0, chunk.tokens}, shape.head_rows()); tokens.next();) {
+    for (Steps tokens({0, chunk.tokens}, shape.head_rows); tokens.next();) {
       const Tile values = work[0].shaped(tokens.size(), shape.headdim);
       const Tile total = work[1].like(values), part = work[2].like(values);
       const int64_t by_group = chunk.by_group(head, tokens.begin);
       reader.load(values, x, chunk.in_activation(tiling.x, head, tokens.begin), tiling.x.token);
-      reader.load(total, d_written, by_group, shape.group_width());
+      reader.load(total, d_written, by_group, shape.group_width);
       mul(total, total, head_terms.of(kToEnd, tokens));
       dot(of_to_end.row(place), tokens, total, values);
       reader.load(part, d_inputs, chunk.by_head(head, tokens.begin), shape.headdim);
@@ -123,7 +123,7 @@ struct HeadGradients : HeadTensors {
       }
       writer.store(total, dx, chunk.in_result(shape.heads, shape.headdim, head, tokens.begin),
                    shape.heads * shape.headdim);
-      reader.load(values, read, by_group, shape.group_width());
+      reader.load(values, read, by_group, shape.group_width);
       dot(of_from_start.row(place), tokens, values, part);
     }
     mul(of_to_end.row(place), of_to_end.row(place), head_terms.values.row(kStep));

@@ -10,15 +10,16 @@ using namespace mamba2;
 
 struct MixingTiling {
   Geometry shape;
-  int64_t strip_width;
+  int64_t strip_width, parts;  // a group's heads are cut into parts where strips alone would leave cores idle
 };
 
-// One strip of one group's scores, and the decays of its heads. Its tiles start at the diagonal; above it all is 0.
+// One strip of one group's scores, and the decays of some of its heads. Tiles start at the diagonal: above, all is 0.
 class Strip {
  public:
   __aicore__ inline Strip(const MixingTiling& tiling, GM_ADDR scores, GM_ADDR terms)
       : shape_(tiling.shape),
         width_(tiling.strip_width),
+        parts_(tiling.parts),
         all_scores_{scores, shape_.operand_dtype},
         terms_{terms, kFloat32},
         scores_(allocate(shape_.chunk, width_)),
@@ -34,27 +35,30 @@ class Strip {
   }
 
   __aicore__ inline int64_t per_matrix() const { return ceil_div(shape_.chunk, width_); }
-  __aicore__ inline int64_t count() const { return shape_.batch * shape_.chunks * shape_.groups * per_matrix(); }
+  __aicore__ inline int64_t count() const {
+    return shape_.batch * shape_.chunks * shape_.groups * parts_ * per_matrix();
+  }
 
-  // Moves to strip `number` of [b c g strip]. Long and short ones alternate, so that the cores' shares are even.
+  // Moves to strip `number` of [b c g part strip]. Long and short ones alternate, to even out the cores' shares.
   __aicore__ inline void open(Reader& reader, int64_t number) {
     const int64_t turn = number % per_matrix();
-    group_chunk_ = number / per_matrix();
+    const int64_t group_chunk = number / per_matrix() / parts_, first_head = group_chunk * shape_.group_heads;
+    const Range part = part_of(shape_.group_heads, number / per_matrix() % parts_, parts_);
+    heads_ = {first_head + part.begin, first_head + part.end};
     first_ = (turn % 2 == 0 ? turn / 2 : per_matrix() - 1 - turn / 2) * width_;
     scores_ = scores_.shaped(shape_.chunk - first_, least(width_, shape_.chunk - first_));
-    load(reader, scores_, all_scores_, group_chunk_);
+    load(reader, scores_, all_scores_, group_chunk);
     keep_causal(scores_);
   }
 
   __aicore__ inline int64_t first() const { return first_; }  // column, and row
-  __aicore__ inline int64_t group_chunk() const { return group_chunk_; }
-  __aicore__ inline int64_t head_chunk(int64_t r) const { return group_chunk_ * shape_.group_heads() + r; }
+  __aicore__ inline Range heads() const { return heads_; }    // of [b c h]
   __aicore__ inline Tile scores() const { return scores_; }
 
-  // Of the group's head `r`; 1 above the diagonal.
-  __aicore__ inline Tile decay(Reader& reader, int64_t r) const {
+  // 1 above the diagonal.
+  __aicore__ inline Tile decay(Reader& reader, int64_t head) const {
     const Tile decay = decay_.like(scores_), log_decay = row_.shaped(1, decay.rows);
-    reader.load(log_decay, terms_, term_offset(shape_, head_chunk(r), kLogDecay) + first_);
+    reader.load(log_decay, terms_, term_offset(shape_, head, kLogDecay) + first_);
     mul(decay, left_of_row_, spread(room_, log_decay));
     cumsum_rows(decay, Towards::kLastRow);
     exponential(decay, decay);
@@ -86,7 +90,8 @@ class Strip {
   }
 
   const Geometry& shape_;
-  int64_t width_, group_chunk_ = 0, first_ = 0;
+  int64_t width_, parts_, first_ = 0;
+  Range heads_{0, 0};
   Global all_scores_, terms_;
   Tile scores_, decay_, left_of_row_, row_, room_;
 };
@@ -99,19 +104,20 @@ extern "C" __global__ __aicore__ void scan_mixing(GM_ADDR scores, GM_ADDR terms,
   Writer writer(kTile, 4);
   Strip strip(tiling, scores, terms);
 
-  const Range share = share_of(strip.count() * shape.group_heads());
-  for (int64_t item = share.begin; item < share.end; ++item) {
-    const int64_t r = item % shape.group_heads();
-    if (r == 0 || item == share.begin) strip.open(reader, item / shape.group_heads());
-    const Tile weights = strip.decay(reader, r);
-    mul(weights, weights, strip.scores());
-    strip.store(writer, weights, {mixing, shape.operand_dtype}, strip.head_chunk(r));
+  const Range share = share_of(strip.count());
+  for (int64_t number = share.begin; number < share.end; ++number) {
+    strip.open(reader, number);
+    for (int64_t head = strip.heads().begin; head < strip.heads().end; ++head) {
+      const Tile weights = strip.decay(reader, head);
+      mul(weights, weights, strip.scores());
+      strip.store(writer, weights, {mixing, shape.operand_dtype}, head);
+    }
   }
 }
 
-// Replaces `scores` by their gradient and `d_mixing` by the mixing itself, which the next product needs.
+// Replaces `d_mixing` by the mixing itself, which the next product needs. d_scores is [b c g part t s].
 // d_log_decay is [b c h strip k]: each strip's part of the sum of d_mixing * mixing over s < k <= t.
-extern "C" __global__ __aicore__ void scan_mixing_bwd(GM_ADDR scores, GM_ADDR terms, GM_ADDR d_mixing,
+extern "C" __global__ __aicore__ void scan_mixing_bwd(GM_ADDR scores, GM_ADDR terms, GM_ADDR d_mixing, GM_ADDR d_scores,
                                                       GM_ADDR d_log_decay, MixingTiling tiling) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   AscendC::TPipe pipe;
@@ -119,29 +125,29 @@ extern "C" __global__ __aicore__ void scan_mixing_bwd(GM_ADDR scores, GM_ADDR te
   Reader reader(kTile);
   Writer writer(kTile, 3);
   Strip strip(tiling, scores, terms);
-  const Tile gradient_room = allocate(1, kTile), d_scores_room = allocate(1, kTile), sums = allocate(1, shape.chunk);
+  const Tile gradient_room = allocate(1, kTile), total_room = allocate(1, kTile), sums = allocate(1, shape.chunk);
 
   const Range share = share_of(strip.count());
   for (int64_t number = share.begin; number < share.end; ++number) {
     strip.open(reader, number);
-    const Tile gradient = gradient_room.like(strip.scores()), d_scores = d_scores_room.like(gradient);
-    fill(d_scores, 0.0f);
+    const Tile gradient = gradient_room.like(strip.scores()), total = total_room.like(gradient);
+    fill(total, 0.0f);
     fill(sums, 0.0f);
-    for (int64_t r = 0; r < shape.group_heads(); ++r) {
-      const Tile weights = strip.decay(reader, r);
-      strip.load(reader, gradient, {d_mixing, shape.operand_dtype}, strip.head_chunk(r));
-      mul_add(d_scores, gradient, weights);
+    for (int64_t head = strip.heads().begin; head < strip.heads().end; ++head) {
+      const Tile weights = strip.decay(reader, head);
+      strip.load(reader, gradient, {d_mixing, shape.operand_dtype}, head);
+      mul_add(total, gradient, weights);
       mul(weights, weights, strip.scores());
       mul(gradient, gradient, weights);
-      strip.store(writer, weights, {d_mixing, shape.operand_dtype}, strip.head_chunk(r));
+      strip.store(writer, weights, {d_mixing, shape.operand_dtype}, head);
 
       cumsum_rows(gradient, Towards::kFirstRow);
       strip.keep_earlier(gradient);
       sum_columns(sums.columns(strip.first(), gradient.rows), gradient);
-      const int64_t part = strip.head_chunk(r) * strip.per_matrix() + number % strip.per_matrix();
-      writer.store(sums, {d_log_decay, kFloat32}, part * shape.chunk);
+      const int64_t row = head * strip.per_matrix() + number % strip.per_matrix();
+      writer.store(sums, {d_log_decay, kFloat32}, row * shape.chunk);
     }
-    strip.keep_causal(d_scores);
-    strip.store(writer, d_scores, {scores, shape.operand_dtype}, strip.group_chunk());
+    strip.keep_causal(total);
+    strip.store(writer, total, {d_scores, shape.operand_dtype}, number / strip.per_matrix());
   }
 }

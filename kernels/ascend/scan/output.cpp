@@ -28,10 +28,10 @@ extern "C" __global__ __aicore__ void scan_output(GM_ADDR within, GM_ADDR read, 
     const int64_t head = item % shape.heads;
     head_terms.load(reader, terms, item);
     const Tile skip_weight = skip.load(reader, head);
-    for (Steps tokens({0, chunk.tokens}, shape.head_rows()); tokens.next();) {
+    for (Steps tokens({0, chunk.tokens}, shape.head_rows); tokens.next();) {
       const Tile sum = sum_room.shaped(tokens.size(), shape.headdim), part = part_room.like(sum);
       reader.load(sum, {within, shape.operand_dtype}, chunk.by_head(head, tokens.begin), shape.headdim);
-      reader.load(part, {read, shape.operand_dtype}, chunk.by_group(head, tokens.begin), shape.group_width());
+      reader.load(part, {read, shape.operand_dtype}, chunk.by_group(head, tokens.begin), shape.group_width);
       mul_add(sum, part, head_terms.of(kFromStart, tokens));
       if (D != nullptr) {
         reader.load(part, {x, shape.dtype}, chunk.in_activation(tiling.x, head, tokens.begin), tiling.x.token);

@@ -108,19 +108,19 @@ extern "C" __global__ __aicore__ void scan_pack(GM_ADDR x, GM_ADDR dy, GM_ADDR B
     for (int64_t head = run.heads.begin; head < run.heads.end; ++head) {
       run_terms.extract(head_terms, head - run.heads.begin);
       writer.store(head_terms.values, {terms, kFloat32}, term_offset(shape, chunk.of_head(head), kStep), shape.chunk);
-      for (Steps tokens({0, shape.chunk}, shape.head_rows()); tokens.next();) {
+      for (Steps tokens({0, shape.chunk}, shape.head_rows); tokens.next();) {
         const Tile tile = work.shaped(tokens.size(), shape.headdim);
         const int64_t by_head = chunk.by_head(head, tokens.begin), by_group = chunk.by_group(head, tokens.begin);
         load_tokens(reader, tile, x, tiling.x, chunk, head, tokens);
         mul(tile, tile, head_terms.of(kStep, tokens));
         writer.store(tile, {inputs, operand}, by_head, shape.headdim);
         mul(tile, tile, head_terms.of(kToEnd, tokens));
-        writer.store(tile, {written, operand}, by_group, shape.group_width());
+        writer.store(tile, {written, operand}, by_group, shape.group_width);
         if (dy == nullptr) continue;
         load_tokens(reader, tile, dy, tiling.dy, chunk, head, tokens);
         writer.store(tile, {d_within, operand}, by_head, shape.headdim);
         mul(tile, tile, head_terms.of(kFromStart, tokens));
-        writer.store(tile, {d_read, operand}, by_group, shape.group_width());
+        writer.store(tile, {d_read, operand}, by_group, shape.group_width);
       }
     }
   }

@@ -32,6 +32,7 @@ class ColumnReader {
 class Transposer {
  public:
   __aicore__ inline Transposer(const Tile& room, const Tile& like) : offsets_(room.data.ReinterpretCast<int32_t>()) {
+    sync<AscendC::HardEvent::V_S>();  // CreateVecIndex writes with the scalar unit, and `room` may still be in use
     AscendC::CreateVecIndex(offsets_, 0, kRunPitch);
     AscendC::PipeBarrier<PIPE_V>();
     AscendC::Mins(offsets_, offsets_, like.rows - 1, kRunPitch);  // the padding repeats the last head

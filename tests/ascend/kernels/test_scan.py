@@ -90,6 +90,11 @@ def test_groups_and_cores(chip, cores, groups, per_group):
     check(arguments(2, 11, groups, per_group))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_group_cut_into_parts_and_strips(dtype):
+    check(arguments(1, 100, 2, 9, chunk=90, dtype=dtype))
+
+
 def test_the_largest_sizes_fit_on_the_chip(chip):
     chip.cores = 1
     args = arguments(1, MAX_CHUNK_LENGTH, 1, 1, MAX_HEADDIM, 8, MAX_CHUNK_LENGTH, D=torch.randn(1, MAX_HEADDIM))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...precision import new_gradient
 from .. import runtime
 from ..tiling import ceil_div, contiguous, dtype_code, empty_fp32, with_dense_rows
-from .tiling import TERMS, Geometry, block_rows, slice_size, strip_width
+from .tiling import TERMS, block_rows, geometry, head_parts, slice_size, strip_width
 
 
 class Operands(NamedTuple):
@@ -41,20 +41,18 @@ class Stages:
         self.dt, self.dacs, self.A = dt.contiguous(), dacs.contiguous(), A.contiguous()
         self.D, self.seq_idx = contiguous(D), seq_idx
         # States and gradients can leave fp16's range, so its products are taken in fp32.
-        self.operand_dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
-        batch, length, heads, headdim = x.shape
-        groups, d_state = B.shape[2:]
-        chunk = min(dt.shape[2], length)
-        chunks = ceil_div(length, chunk)
-        steps = dt.shape[1] * dt.shape[2]
-        dtypes = dtype_code(x), dtype_code(x if x.dtype == self.operand_dtype else dt)
-        self.shape = Geometry(batch, length, heads, headdim, groups, d_state, chunk, chunks, steps, *dtypes)
-        self.head_chunks, self.group_chunks = batch * chunks * heads, batch * chunks * groups
+        self.like_operand = x if x.dtype == torch.bfloat16 else dt
+        self.shape = shape = geometry(x, dt, B, self.like_operand)
+        self.head_chunks = shape.batch * shape.chunks * shape.heads
+        self.group_chunks = shape.batch * shape.chunks * shape.groups
         self.cores = runtime.vector_cores(x.device)
-        self.terms = empty_fp32(self.x, self.head_chunks, TERMS, chunk)
+        width = strip_width(shape.chunk)
+        count = ceil_div(shape.chunk, width)
+        self.strips = width, count, head_parts(shape.group_heads, self.group_chunks * count, self.cores)
+        self.terms = empty_fp32(x, self.head_chunks, TERMS, shape.chunk)
 
     def _operand(self, *shape: int) -> Tensor:
-        return self.x.new_empty(shape, dtype=self.operand_dtype)
+        return self.like_operand.new_empty(shape)
 
     def _skip_layout(self) -> tuple[int, int]:
         """D's dtype, and its values per head."""
@@ -66,7 +64,7 @@ class Stages:
     def pack(self, dy: Tensor | None) -> Operands:
         shape = self.shape
         by_head = self.head_chunks, shape.chunk, shape.headdim
-        by_group = self.group_chunks, shape.chunk, shape.heads // shape.groups * shape.headdim
+        by_group = self.group_chunks, shape.chunk, shape.group_width
         of_group = self.group_chunks, shape.chunk, shape.d_state
         gradients = ((0,), (0,)) if dy is None else (by_head, by_group)
         packed = Operands(*(self._operand(*size) for size in (by_head, by_group, of_group, of_group, *gradients)))
@@ -111,26 +109,23 @@ class Stages:
         d_chunk_decay = empty_fp32(self.x, self.head_chunks, self._slices()[1])
         return d_read_states, self._pass(d_read_states, d_final, entering, d_chunk_decay), d_chunk_decay
 
-    def _strips(self, matrices: int) -> tuple[int, int]:
-        """The width and the number of the strips of a [l l] matrix."""
-        width = strip_width(self.shape.chunk, matrices, self.cores)
-        return width, ceil_div(self.shape.chunk, width)
+    def _launch_strips(self, entry: str, tensors: Sequence[Tensor]) -> None:
+        width, count, parts = self.strips
+        self._launch("mixing", entry, self.group_chunks * parts * count, tensors, width, parts)
 
     def mixing(self, scores: Tensor) -> Tensor:
         """C B^T [(b c g) l l] -> the weight of input s in output t, [(b c g r) l l]."""
         mixing = self._operand(self.head_chunks, *scores.shape[1:])
-        width, strips = self._strips(self.head_chunks)
-        self._launch("mixing", "scan_mixing", self.head_chunks * strips, [scores, self.terms, mixing], width)
+        self._launch_strips("scan_mixing", [scores, self.terms, mixing])
         return mixing
 
     def mixing_bwd(self, scores: Tensor, d_mixing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """-> mixing and d_scores, each in the other's place, and each strip's part of the log decays' gradient."""
-        width, strips = self._strips(self.group_chunks)
-        d_log_decay = empty_fp32(self.x, self.head_chunks, strips, self.shape.chunk)
-        self._launch(
-            "mixing", "scan_mixing_bwd", self.group_chunks * strips, [scores, self.terms, d_mixing, d_log_decay], width
-        )
-        return d_mixing, scores, d_log_decay
+        """-> the mixing (in place of its gradient), d_scores, and each strip's part of the log decays' gradient."""
+        _, count, parts = self.strips
+        d_scores = self._operand(self.group_chunks, parts, *scores.shape[1:])
+        d_log_decay = empty_fp32(self.x, self.head_chunks, count, self.shape.chunk)
+        self._launch_strips("scan_mixing_bwd", [scores, self.terms, d_mixing, d_scores, d_log_decay])
+        return d_mixing, d_scores.sum(1) if parts > 1 else d_scores.squeeze(1), d_log_decay
 
     def output(self, within: Tensor, read: Tensor) -> Tensor:
         """y, from the chunk's own tokens [(b c g r) l p] and from the entering state [(b c g) l (r p)]."""

@@ -3,7 +3,9 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..tiling import TILE_ELEMENTS, ceil_div, pitch
+from torch import Tensor
+
+from ..tiling import TILE_ELEMENTS, ceil_div, dtype_code, even_strips, pitch
 
 TERMS = 4  # per token and head: dt, the log decay, the decay to the chunk's end and that from its start
 
@@ -28,6 +30,31 @@ class Geometry(NamedTuple):
     steps: int  # positions in a row of dt, at least `length`
     dtype: int  # of x, B, C, y and their gradients
     operand_dtype: int  # of what `bmm` takes and gives
+    group_heads: int
+    group_width: int
+    head_rows: int  # tokens of one head in a tile
+    run_heads: int  # heads whose per-token terms are transposed together
+
+
+def geometry(x: Tensor, dt: Tensor, B: Tensor, operand: Tensor) -> Geometry:
+    """`operand` is any tensor of the dtype that the products use."""
+    _, length, heads, headdim = x.shape
+    groups, d_state = B.shape[2:]
+    chunk = min(dt.shape[2], length)
+    return Geometry(
+        *x.shape,
+        groups,
+        d_state,
+        chunk,
+        ceil_div(length, chunk),
+        dt.shape[1] * dt.shape[2],
+        dtype_code(x),
+        dtype_code(operand),
+        heads // groups,
+        heads // groups * headdim,
+        TILE_ELEMENTS // pitch(headdim) // 8 * 8,
+        min(16, TILE_ELEMENTS // 2 // pitch(chunk)),
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -36,9 +63,14 @@ def _fastest(sizes: range, total: int, depth: int, count: int, cores: int) -> in
     return min(sizes, key=lambda size: ceil_div(count * ceil_div(total, size), cores) * (size * depth + _TILE_OVERHEAD))
 
 
-def strip_width(chunk: int, matrices: int, cores: int) -> int:
-    """How many columns of a [chunk, chunk] matrix a core takes at a time."""
-    return _fastest(range(16, TILE_ELEMENTS // chunk + 1, 16), chunk, chunk, matrices, cores)
+def strip_width(chunk: int) -> int:
+    """How many columns of a [chunk, chunk] matrix a core takes at a time: a narrow strip needs as many instructions."""
+    return even_strips(pitch(chunk), TILE_ELEMENTS // chunk // 16 * 16)
+
+
+def head_parts(group_heads: int, strips: int, cores: int) -> int:
+    """Into how many parts to cut a group's heads. Strips differ in length, so a core should get about six."""
+    return max(1, min(ceil_div(6 * cores, strips), group_heads // 4))  # four heads repay reading the scores again
 
 
 def slice_size(state_size: int, states: int, cores: int) -> int:
