@@ -31,11 +31,11 @@ class CapturedSteps:
                 # With every row idle, capturing leaves the sequences in progress as they are.
                 inputs = self._inputs([], [], size).to(device)
                 stream.wait_stream(accelerator.current_stream())
-                with accelerator.stream(stream):
-                    step(inputs[0], inputs[1])  # kernels load and check themselves on first use
                 graph = getattr(accelerator, GRAPH_CLASSES[device.type])()
-                with accelerator.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                    outputs = step(inputs[0], inputs[1])
+                with accelerator.stream(stream):  # a capture that fails does not leave its stream by itself
+                    step(inputs[0], inputs[1])  # kernels load and check themselves on first use
+                    with accelerator.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                        outputs = step(inputs[0], inputs[1])
                 self._graphs[size] = graph, inputs, outputs
 
     @staticmethod

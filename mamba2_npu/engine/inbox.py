@@ -29,7 +29,7 @@ class Inbox:
         self._paused = False
         self._closing = False
         self._stepping = False
-        self.resumptions = 0
+        self.rests = 0  # idle spells and pauses so far: times when the model may have been changed
 
     def on_worker(self) -> bool:
         return threading.current_thread() is self.worker
@@ -42,6 +42,7 @@ class Inbox:
                 raise queue.Full(f"the engine's queue is full (max_queue={self._max_queue})")
             if self._closing:
                 raise RuntimeError("the engine is closed")
+            self.rests += not (self._queued or self.active)
             self._queued[job.request] = job
             self.counts.submitted += 1
             self._orders.notify()
@@ -95,7 +96,7 @@ class Inbox:
 
     def resume(self) -> None:
         with self.lock:
-            self.resumptions += self._paused
+            self.rests += self._paused
             self._paused = False
             self._orders.notify()
             self._between_steps.notify_all()

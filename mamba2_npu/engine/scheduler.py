@@ -48,7 +48,7 @@ class Scheduler:
         self._piece_length = piece_length
         self._jobs: list[Job] = []  # those whose prompts were last read longest ago come first
         self._watch = ModelWatch(runner.model)
-        self._resumptions = 0
+        self._rests = 0
         hidden_bytes = runner.model.config.hidden_size * max(runner.model.dtype.itemsize, 4)
         self.prefixes = Prefixes(runner.slots, hidden_bytes, cache_bytes)
         self._report_graphs()
@@ -84,14 +84,14 @@ class Scheduler:
             for job, slot in zip(admitted, free, strict=False):
                 job.slot = slot
             self._jobs += admitted
-        # The model may have been trained while the engine was idle or paused.
-        if admitted or self._resumptions != self._inbox.resumptions:
-            self._resumptions = self._inbox.resumptions
+        if admitted or self._rests != self._inbox.rests:
             with _concerning(self._jobs):
                 self._follow_the_model()
 
     def _follow_the_model(self) -> None:
-        changed, rewired = self._watch.look()
+        rests = self._inbox.rests
+        changed, rewired = self._watch.look(at_values=rests != self._rests)
+        self._rests = rests
         if changed:
             self.prefixes.cache.clear()
         if rewired:

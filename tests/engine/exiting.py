@@ -93,6 +93,7 @@ PROGRAMS = {name: program for name, program in globals().items() if name.startsw
 def main():
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     model, outcomes = tiny_model(), {}
+    sys.excepthook = lambda kind, *_: print(kind.__name__)
     gc.freeze()  # shortens each exit
     for name, program in PROGRAMS.items():
         reader, writer = os.pipe()

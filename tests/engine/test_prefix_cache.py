@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mamba2_npu.engine.model_watch import ModelWatch
 from mamba2_npu.engine.prefix_cache import PrefixCache, Snapshot, shared_length
 
 from .support import WAIT, Gate, alone, prompt, submit_together
@@ -121,6 +122,26 @@ def test_a_changed_model_never_meets_its_old_states(engine, model, change):
     change(model)
     assert alone(model, prompt(40), 8) != before
     assert [spared(engine, model, prompt(40), count=8) for _ in range(2)] == [0, 40]
+
+
+@pytest.mark.parametrize("shape", [(50, 16), (17, 40), (3, 40), (20, 1, 4)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_untracked_write_to_any_row_or_column_is_seen(shape, transposed):
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(torch.zeros(shape).mT if transposed else torch.zeros(shape))
+    watch = ModelWatch(module)
+    for dim in (0, -1):
+        for line in module.weight.data.unbind(dim):
+            assert watch.look(at_values=True) == (False, False)
+            line.add_(1)
+            assert watch.look(at_values=True) == (True, False)
+
+
+def test_a_tracked_change_is_seen_while_the_engine_is_busy(engine, model):
+    next(iter(engine.submit([1], max_new_tokens=10**9)))
+    spared(engine, model, prompt(40))
+    CHANGES["load_state_dict"](model)
+    assert spared(engine, model, prompt(40)) == 0
 
 
 def test_a_request_that_spans_a_change_leaves_nothing_in_the_cache(engine, model):

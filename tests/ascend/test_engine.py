@@ -1,0 +1,91 @@
+"""The engine on the simulated NPU, where its decode step is captured and replayed."""
+
+import copy
+import threading
+
+import pytest
+import torch
+
+from mamba2_npu import Engine, Mamba2ForCausalLM
+from tests.ascend.standin import ledger
+from tests.engine.support import WAIT, alone, prompt, record_calls, submit_together, tiny_model
+
+
+@pytest.fixture
+def on_cpu():
+    return tiny_model(torch.float32)
+
+
+def on_npu(model, backend="ascend", device="npu:0"):
+    twin = Mamba2ForCausalLM(copy.deepcopy(model.config), backend=backend)
+    twin.load_state_dict(model.state_dict())
+    return twin.to(device)
+
+
+@pytest.mark.parametrize(("backend", "device"), [("ascend", "npu:0"), ("ascend", "npu:1"), ("portable", "npu:0")])
+def test_replayed_steps_give_the_cpus_tokens_as_requests_come_and_go(on_cpu, backend, device):
+    """Batches of 4, 3, 2 and 1 with gaps between their slots, beside a slot whose prompt is half read."""
+    model = on_npu(on_cpu, backend, device)
+    calls = record_calls(model)
+    cases = [(prompt(3), 9), (prompt(2, 1), 4), (prompt(4, 2), 6), (prompt(1, 3), 2), (prompt(35, 4), 3)]
+    with Engine(model, max_batch=4, piece_length=16) as engine:
+        assert engine.status().graph_batch_sizes == (1, 2, 4)
+        calls.clear()
+        replays = ledger.count("replays")
+        engine.pause()
+        requests = [engine.submit(token_ids, max_new_tokens=count) for token_ids, count in cases]
+        engine.resume()
+        assert [request.result(WAIT) for request in requests] == [alone(on_cpu, *case) for case in cases]
+    assert ledger.count("replays") - replays == 8
+    assert {kind for kind, *_ in calls} == {"read"}
+
+
+def test_a_seed_and_a_cached_prefix_give_the_cpus_tokens(on_cpu):
+    def conversation(model):
+        with Engine(model, max_batch=1) as engine:
+            answer = engine.submit(prompt(20), max_new_tokens=4, temperature=1, top_p=0.9, seed=1).result(WAIT)
+            turn = engine.submit([*prompt(20), *answer, 5], max_new_tokens=3)
+            return answer, turn.result(WAIT), turn.cached_tokens
+
+    expected = conversation(on_cpu)
+    assert conversation(on_npu(on_cpu)) == expected and expected[2] == 23
+
+
+def test_a_weight_replaced_during_a_pause_is_captured_again_and_states_are_kept(on_cpu):
+    def across_a_change(model):
+        with Engine(model, max_batch=2) as engine:
+            engine.pause()
+            request = engine.submit(prompt(5), max_new_tokens=6)
+            engine.submit([1], max_new_tokens=2, on_done=lambda _: (engine.pause(), paused.set()))
+            paused = threading.Event()
+            engine.resume()
+            assert paused.wait(WAIT)
+            engine.pause()
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().flip(0))
+            engine.resume()
+        return request.result(0)
+
+    model, unchanged = on_npu(on_cpu), alone(on_cpu, prompt(5), 6)
+    assert across_a_change(model) == across_a_change(on_cpu) != unchanged
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_it_runs_without_graphs_when_told_to_or_when_the_step_cannot_be_captured(on_cpu, graphs, caplog):
+    model, seen = on_npu(on_cpu), []
+    model.lm_head.register_forward_hook(lambda *call: seen.append(call[2].max().item()))
+    with Engine(model, max_batch=2, graphs=graphs) as engine:
+        assert engine.status().graph_batch_sizes == ()
+        requests = submit_together(engine, [prompt(3), prompt(4, 1)], max_new_tokens=3)
+    assert [request.result(0) for request in requests] == [alone(on_cpu, each, 3) for each in (prompt(3), prompt(4, 1))]
+    assert ("cannot be captured" in caplog.text) == graphs
+
+
+def test_close_returns_the_devices_memory(on_cpu):
+    model, allocated = on_npu(on_cpu), []
+    for _ in range(2):  # the first engine also loads the kernels
+        with Engine(model, max_batch=2) as engine:
+            engine.submit(prompt(20), max_new_tokens=2).result(WAIT)
+            in_use = torch.npu.memory_allocated()
+        torch.npu.synchronize()
+        allocated.append(torch.npu.memory_allocated())
+    assert allocated[1] == allocated[0] < in_use
