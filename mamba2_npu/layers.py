@@ -10,6 +10,15 @@ from . import ops
 from .backends import NATIVE_FOR_DEVICE, checked_name
 
 
+def runs_only_forward(module: object, *classes: type) -> bool:
+    """Whether `module` is exactly of one of these classes, and no hook or wrapper would notice how it is called."""
+    if not isinstance(module, nn.Module) or type(module) not in classes:
+        return False
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    watched = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return not (hooks or watched or "forward" in module.__dict__)
+
+
 class Linear(nn.Linear):
     """An `nn.Linear` that uses the back end's matrix product."""
 
@@ -50,6 +59,14 @@ class RMSNorm(nn.Module):
         self.norm_before_gate = norm_before_gate
         self.backend = checked_name(backend)
         self.weight = nn.Parameter(torch.ones(size, device=device, dtype=dtype))
+
+    @property
+    def eps(self) -> float:
+        return self._eps[0]
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        self._eps = (value,)  # torch.compile takes a bare float for a variable, and then compiles everything twice
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)

@@ -8,9 +8,14 @@ from torch import Tensor, nn
 
 from . import ops
 from .backends.precision import state_dtype
+from .layers import Linear, RMSNorm, runs_only_forward
 from .ops.checks import INTEGERS, check_tensor
 from .padding import RealTokensFirst
 from .state import Mamba2State
+
+# The convolution's input in one piece; the rows that a matrix product needs to run at full speed; and the tokens that
+# repay passing a state on.
+_PIECE_ELEMENTS, _PIECE_ELEMENTS_WITH_GRADIENTS, _FEWEST_PIECE_ROWS, _SHORTEST_PIECE = 1 << 20, 1 << 22, 512, 256
 
 
 class MixerParts(NamedTuple):
@@ -83,33 +88,20 @@ def _output(parts: MixerParts, mlp: Tensor | None, y: Tensor, z: Tensor) -> Tens
     return parts.out_proj(y if mlp is None else torch.cat([mlp, y], dim=-1))
 
 
-def mix(
-    parts: MixerParts,
-    x: Tensor,
-    attention_mask: Tensor | None = None,
-    seq_idx: Tensor | None = None,
-    state: Mamba2State | None = None,
+def _mix_piece(
+    parts: MixerParts, x: Tensor, real: Tensor | None, seq_idx: Tensor | None, state: Mamba2State | None
 ) -> tuple[Tensor, Mamba2State]:
-    """x [B, T, d] -> y [B, T, d] and the state after it. The arguments are those of `Mamba2Block.forward`."""
-    conv_weight = _conv_weight(parts)
-    if state is not None:
-        _check_state(parts, state, x.shape[0], x)
+    """real: bool [B, T], with any padding on the right."""
     conv_state, ssm_state = (None, None) if state is None else state
-    if seq_idx is not None:
-        check_tensor("seq_idx", seq_idx, x.shape[:2], INTEGERS, x.device)
-    order = None if attention_mask is None else RealTokensFirst(attention_mask, x)
-    if order is not None:
-        x = order.move(x)
-        seq_idx = None if seq_idx is None else order.move_ids(seq_idx)
-
+    lengths = None if real is None else real.sum(1, dtype=torch.int32)
     mlp, z, xBC, dt = _project(parts, x)
     xBC, conv_state = ops.causal_conv(
         xBC,
-        conv_weight,
+        _conv_weight(parts),
         parts.conv1d.bias,
         state=conv_state,
         seq_idx=seq_idx,
-        lengths=None if order is None else order.lengths,
+        lengths=lengths,
         backend=parts.backend,
     )
     group_width = parts.ngroups * parts.d_state
@@ -122,15 +114,75 @@ def mix(
         C.unflatten(-1, (parts.ngroups, parts.d_state)),
         _skip(parts),
         dt_bias=parts.dt_bias,
-        dt_mask=None if order is None else order.moved_real,
+        dt_mask=real,
         dt_limit=parts.dt_limit,
         state=ssm_state,
         seq_idx=seq_idx,
         chunk_size=parts.chunk_size,
         backend=parts.backend,
     )
-    y = _output(parts, mlp, y.flatten(-2), z)
-    return y if order is None else order.move_back(y), Mamba2State(conv_state, ssm_state)
+    return _output(parts, mlp, y.flatten(-2), z), Mamba2State(conv_state, ssm_state)
+
+
+def _piece_length(parts: MixerParts, x: Tensor) -> int | None:
+    """How many tokens of each row to take at a time, if not all of them.
+
+    On a CPU, pieces keep the intermediates in the cache and their memory bounded. A backward needs them kept anyway.
+    """
+    if x.device.type != "cpu" or torch.compiler.is_compiling():
+        return None
+    elements = _PIECE_ELEMENTS_WITH_GRADIENTS if torch.is_grad_enabled() else _PIECE_ELEMENTS
+    rows = max(_FEWEST_PIECE_ROWS, elements // parts.conv1d.in_channels)
+    length = max(_SHORTEST_PIECE, rows // max(1, x.shape[0]) // _SHORTEST_PIECE * _SHORTEST_PIECE)
+    modules = [part for part in (parts.in_proj, parts.norm, parts.out_proj) if isinstance(part, nn.Module)]
+    if x.shape[1] < length * 3 // 2 or not all(
+        runs_only_forward(module, Linear, nn.Linear, RMSNorm) for module in modules
+    ):
+        return None
+    return length
+
+
+def _mix_in_pieces(
+    parts: MixerParts, x: Tensor, real: Tensor | None, seq_idx: Tensor | None, state: Mamba2State | None, length: int
+) -> tuple[Tensor, Mamba2State]:
+    outputs = []
+    for start, piece in zip(range(0, x.shape[1], length), x.split(length, dim=1), strict=True):
+        if seq_idx is not None and state is not None and start > 0:
+            restarts = seq_idx[:, start] != seq_idx[:, start - 1]
+            state = Mamba2State(*(part.masked_fill(restarts.view(-1, *[1] * (part.dim() - 1)), 0) for part in state))
+        piece_real, piece_ids = (
+            None if values is None else values[:, start : start + length] for values in (real, seq_idx)
+        )
+        y, state = _mix_piece(parts, piece, piece_real, piece_ids, state)
+        outputs.append(y)
+    assert state is not None
+    return torch.cat(outputs, dim=1), state
+
+
+def mix(
+    parts: MixerParts,
+    x: Tensor,
+    attention_mask: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    state: Mamba2State | None = None,
+) -> tuple[Tensor, Mamba2State]:
+    """x [B, T, d] -> y [B, T, d] and the state after it. The arguments are those of `Mamba2Block.forward`."""
+    _conv_weight(parts)
+    if state is not None:
+        _check_state(parts, state, x.shape[0], x)
+    if seq_idx is not None:
+        check_tensor("seq_idx", seq_idx, x.shape[:2], INTEGERS, x.device)
+    order = real = None
+    if attention_mask is not None:
+        order = RealTokensFirst(attention_mask, x)
+        x, real = order.move(x), order.moved_real
+        seq_idx = None if seq_idx is None else order.move_ids(seq_idx)
+    length = _piece_length(parts, x)
+    if length is None:
+        y, state = _mix_piece(parts, x, real, seq_idx, state)
+    else:
+        y, state = _mix_in_pieces(parts, x, real, seq_idx, state, length)
+    return y if order is None else order.move_back(y), state
 
 
 @torch.no_grad()

@@ -91,6 +91,13 @@ PyObject* run(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* prefer_huge_pages(PyObject*, PyObject* args) {
+  unsigned long long address, bytes;
+  if (!PyArg_ParseTuple(args, "KK", &address, &bytes)) return nullptr;
+  mamba2::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+  Py_RETURN_NONE;
+}
+
 void add_constants(PyObject* module) {
   const Owned names = checked(PyList_New(0));
   for (const mamba2::InstructionSet& set : mamba2::instruction_sets()) {
@@ -110,6 +117,7 @@ void add_constants(PyObject* module) {
 PyMethodDef methods[] = {
     {"run", run, METH_VARARGS,
      "run(instruction_set, kernel, threads, inputs, outputs), with CPU tensors that fit the kernel."},
+    {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, "prefer_huge_pages(address, bytes)"},
     {nullptr, nullptr, 0, nullptr},
 };
 

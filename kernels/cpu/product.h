@@ -39,28 +39,32 @@ inline Addend plus(Rows values) {
 enum class Shape { kFull, kLower, kUpper };
 
 template <int kRows, int kVectors>
-MAMBA2_INLINE void product_tile(Index row, Index column, Index first, Index last, const Left& a, const Rows& b,
-                                const Addend& addend, const Rows& c) {
-  Vec totals[kRows][kVectors] = {};
-  const float *left = a.data + row * a.row_stride + first * a.depth_stride, *right = b[first] + column;
-  const Index row_stride = a.row_stride, depth_stride = a.depth_stride, pitch = b.pitch;
-  _Pragma("GCC unroll 4") for (Index k = 0; k < last - first; ++k) {
-    Vec across[kVectors];
+using Totals = Vec[kRows][kVectors];
+
+// One step along the depth: the outer product of a column of the left factor and a row of the right one.
+template <int kRows, int kVectors>
+MAMBA2_INLINE void accumulate(Totals<kRows, kVectors>& totals, const float* left, Index row_stride,
+                              const float* right) {
+  Vec across[kVectors];
+  MAMBA2_UNROLL
+  for (int v = 0; v < kVectors; ++v) across[v] = load(right + v * kLanes);
+  MAMBA2_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const float factor = left[r * row_stride];
     MAMBA2_UNROLL
-    for (int v = 0; v < kVectors; ++v) across[v] = load(right + k * pitch + v * kLanes);
-    MAMBA2_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const float factor = left[r * row_stride + k * depth_stride];
-      MAMBA2_UNROLL
-      for (int v = 0; v < kVectors; ++v) totals[r][v] += factor * across[v];
-    }
+    for (int v = 0; v < kVectors; ++v) totals[r][v] += factor * across[v];
   }
+}
+
+template <int kRows, int kVectors>
+MAMBA2_INLINE void finish(Totals<kRows, kVectors>& totals, Index row, Index column, const Addend& addend,
+                          const Rows& c) {
   if (addend.scale) {
+    const float *scale = addend.scale + row * addend.scale_stride, *values = addend.values[row] + column;
     MAMBA2_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const float scale = addend.scale[(row + r) * addend.scale_stride];
+    for (int r = 0; r < kRows; ++r, scale += addend.scale_stride, values += addend.values.pitch) {
       MAMBA2_UNROLL
-      for (int v = 0; v < kVectors; ++v) totals[r][v] += scale * load(addend.values[row + r] + column + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) totals[r][v] += *scale * load(values + v * kLanes);
     }
   }
   const Rows result = {c[row] + column, c.pitch};
@@ -69,6 +73,18 @@ MAMBA2_INLINE void product_tile(Index row, Index column, Index first, Index last
     MAMBA2_UNROLL
     for (int v = 0; v < kVectors; ++v) store(result[r] + v * kLanes, totals[r][v]);
   }
+}
+
+template <int kRows, int kVectors>
+MAMBA2_INLINE void product_tile(Index row, Index column, Index first, Index last, const Left& a, const Rows& b,
+                                const Addend& addend, const Rows& c) {
+  Vec totals[kRows][kVectors] = {};
+  const float *left = a.data + row * a.row_stride + first * a.depth_stride, *right = b[first] + column;
+  const Index row_stride = a.row_stride, depth_stride = a.depth_stride, pitch = b.pitch;
+  _Pragma("GCC unroll 4") for (Index k = 0; k < last - first; ++k) {
+    accumulate(totals, left + k * depth_stride, row_stride, right + k * pitch);
+  }
+  finish(totals, row, column, addend, c);
 }
 
 template <int kVectors>

@@ -8,7 +8,6 @@ from torch._subclasses.fake_tensor import is_fake
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
-MAX_STEP_SIZE = 1e7
 
 
 def check_tensor(
@@ -51,7 +50,8 @@ def step_size_range(dt_limit: Sequence[float]) -> tuple[float, float]:
     """The (min, max) that the kernels clamp a step size to."""
     if len(dt_limit) != 2 or not 0 <= dt_limit[0] <= dt_limit[1]:
         raise ValueError(f"dt_limit is {dt_limit}; expected (min, max) with 0 <= min <= max")
-    return min(float(dt_limit[0]), MAX_STEP_SIZE), min(float(dt_limit[1]), MAX_STEP_SIZE)
+    low, high = (min(float(limit), 1e7) for limit in dt_limit)
+    return low, high
 
 
 def check_values(name: str, values: Tensor, valid: Tensor, expected: str) -> None:

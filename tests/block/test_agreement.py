@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mamba2_npu import reference
+from mamba2_npu import mixer, reference
 from tests.block.blocks import check_against_recurrence, make_block, make_input, make_state
 from tests.closeness import assert_close, assert_identical, with_gradients
 from tests.conftest import Target
@@ -184,3 +184,11 @@ def test_empty_input(target, batch, length):
     assert_identical(after, state)
     y.sum().backward()
     assert not block.in_proj.weight.grad.any()
+
+
+def test_long_input_taken_in_pieces(target, monkeypatch):
+    monkeypatch.setattr(mixer, "_piece_length", lambda parts, x: 4)
+    block = make_block(target, bias=True)
+    mask, seq_idx = torch.rand(3, 22) < 0.8, torch.arange(22) // torch.tensor([[4], [5], [30]])
+    check_against_recurrence(block, make_input(block, 3, 22), None, seq_idx)
+    check_against_recurrence(block, make_input(block, 3, 22), mask, seq_idx, make_state(block, 3))

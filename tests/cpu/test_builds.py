@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from mamba2_npu import ops
-from mamba2_npu.backends.cpu import extension
+from mamba2_npu.backends.cpu import extension, linear
 from tests.closeness import DTYPES
 from tests.conftest import Target
 from tests.cpu.driver import Driver, build
@@ -45,6 +45,7 @@ def variant(request, program):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(extension, "instruction_set", instruction_set)
         patch.setattr(torch, "get_num_threads", lambda: 3)  # uneven shares
+        patch.setattr(linear, "torch_is_tuned", lambda *args, **kwargs: False)
         if kind == "extension":
             yield
             return

@@ -43,3 +43,9 @@ def kernel(name: str) -> Callable[..., Any]:
         return results
 
     return call
+
+
+def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """Spares most page faults on a tensor that torch is about to fill; `run` does this for its own results."""
+    native.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
+    return fresh

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The release that the tests and benchmarks are run on. The package itself takes any from 2.7.1.
+TORCH ?= torch==2.13.0
+DEMO ?= runs/demo
+CPP_SOURCES = $(shell find kernels tests -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test test-ascend lint format bench
+
+demo: $(VENV)/.installed
+	$(BIN)/mamba2-npu finetune demo --output-dir $(DEMO)
+	$(BIN)/mamba2-npu generate $(DEMO) --prompt "The for statement" --max-new-tokens 400 --temperature 0.7
+
+# Two workers of one thread each; the tests of threading set their own counts.
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/ascend -n 2 --dist loadfile $(ARGS)
+
+test-ascend:
+	tests/ascend/run $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
+	$(CXX) -std=c++17 -fopenmp -fsyntax-only -Wall -Wextra -Werror kernels/cpu/*.cpp \
+		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_SOURCES)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml setup.py $(wildcard kernels/cpu/*) | $(BIN)/python
+	$(BIN)/pip install --quiet "$(TORCH)"
+	MAMBA2_NPU_REQUIRE_NATIVE=1 $(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt $(VENV)/.installed
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
