@@ -38,15 +38,13 @@ __aicore__ inline void silu(const Tile& x, const Tile& scratch) {
   divide(x, x, scratch);
 }
 
-// y = silu(x), and x becomes its slope, s + y (1 - s) with s = sigmoid(x).
-__aicore__ inline void silu_with_slope(const Tile& y, const Tile& x, const Tile& s) {
-  inverse_sigmoid(s, x);
-  divide(y, x, s);
-  fill(x, 1.0f);
-  divide(s, x, s);
-  sub(x, x, s);
-  mul(x, x, y);
-  add(x, x, s);
+// y = silu(x), and x becomes its slope, (1 + x - y) * sigmoid(x).
+__aicore__ inline void silu_with_slope(const Tile& y, const Tile& x, const Tile& scratch) {
+  inverse_sigmoid(scratch, x);
+  divide(y, x, scratch);
+  sub(x, x, y);
+  add(x, x, 1.0f);
+  divide(x, x, scratch);
 }
 
 }  // namespace mamba2

@@ -54,7 +54,7 @@ class Instructions {
  public:
   __aicore__ inline Instructions(const Tile& dst, int64_t longest_pitch) : rows_(dst.rows), cols_(dst.cols) {
     const bool whole_blocks = dst.layout == Layout::kDense || cols_ % kBlock == 0;
-    if (whole_blocks && cols_ <= kLanes / 2 && cols_ <= rows_ && longest_pitch <= kMaxRepeats) {
+    if (whole_blocks && cols_ <= 2 * kBlock && cols_ <= rows_ && longest_pitch <= kMaxRepeats) {
       repeat_ = kBlockOfEightRows;
     } else if (cols_ <= rows_ * kLanes && longest_pitch <= kMaxRepeats * kBlock) {
       repeat_ = kDownTheRows;

@@ -39,8 +39,9 @@ class Filter {
 
   // y[t] = bias + sum over k of weight[k] * window[t + k]
   __aicore__ inline void convolve(const Tile& y, const Tile& window) const {
-    copy(y, every_row(bias_));
-    for (int32_t k = 0; k < taps(); ++k) mul_add(y, window.slice(k, y.rows), every_row(by_tap_.row(k)));
+    mul(y, window.slice(0, y.rows), every_row(by_tap_.row(0)));
+    add(y, y, every_row(bias_));
+    for (int32_t k = 1; k < taps(); ++k) mul_add(y, window.slice(k, y.rows), every_row(by_tap_.row(k)));
   }
 
   // The transpose of that: dx[t] = sum over k of weight[k] * dy[t + K - 1 - k]

@@ -15,17 +15,26 @@ __aicore__ inline Tile sum_rows(const Tile& x) {
 }
 
 // Element i of the row `sums` becomes the sum of row i of `x`, which is spoilt.
+// Summing a repeat takes 7 cycles, and an Add or the sums of 8 blocks take 1. So rows are folded first: to one repeat,
+// or to one block if there are enough of them to pay for the further instructions.
 __aicore__ inline void sum_columns(const Tile& sums, const Tile& x) {
+  const bool by_block = x.rows >= 32 && x.cols >= kBlock;
   int64_t cols = x.cols;
-  while (cols > kLanes) {  // an Add is seven times as fast as a reduction
-    const int64_t kept = round_up(ceil_div(cols, 2), kLanes);
+  while (cols > (by_block ? kBlock : kLanes)) {
+    const int64_t kept = round_up(ceil_div(cols, 2), cols > kLanes ? kLanes : kBlock);
     const Tile first = x.columns(0, cols - kept);
     add(first, first, x.columns(kept, cols - kept));
     cols = kept;
   }
-  for (Steps rows({0, x.rows}, kMaxRepeats / kBlock * kBlock); rows.next();) {
+
+  const int32_t stride = x.pitch / kBlock, block_rows = by_block ? x.rows / kBlock * kBlock : 0;
+  for (Steps rows({0, block_rows}, kMaxRepeats * kBlock); rows.next();) {
+    AscendC::BlockReduceSum(sums.at(0, rows.begin), x.at(rows.begin, 0), static_cast<int32_t>(rows.size() / kBlock),
+                            kLanes, 1, stride, stride * kBlock);
+  }
+  for (Steps rows({block_rows, x.rows}, kMaxRepeats / kBlock * kBlock); rows.next();) {
     AscendC::WholeReduceSum(sums.at(0, rows.begin), x.at(rows.begin, 0), static_cast<int32_t>(cols),
-                            static_cast<int32_t>(rows.size()), 1, 1, x.pitch / kBlock);
+                            static_cast<int32_t>(rows.size()), 1, 1, stride);
   }
   AscendC::PipeBarrier<PIPE_V>();
 }

@@ -63,9 +63,13 @@ class Norm {
     mul_add(means, row_sums_.like(means), t.inverse_group_size);
   }
 
-  __aicore__ inline void to_rms(const Tile& mean_square) const {
-    add(mean_square, mean_square, t.eps);
-    square_root(mean_square, mean_square);
+  // Turns mean squares into 1 / sqrt(mean square + eps). The chip's Rsqrt is too coarse for fp32.
+  __aicore__ inline void to_scale(const Tile& values) const {
+    const Tile ones = row_sums_.like(values);
+    fill(ones, 1.0f);
+    add(values, values, t.eps);
+    square_root(values, values);
+    divide(values, ones, values);
   }
 
   const NormTiling& t;
@@ -110,24 +114,24 @@ extern "C" __global__ __aicore__ void gated_norm_fwd(GM_ADDR x, GM_ADDR z, GM_AD
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   AscendC::TPipe pipe;
   Norm n(x, z, weight, t, 2);
-  const Tile rms_room = allocate(1, t.tile_rows), spread_room = allocate_spread(t.tile_rows);
+  const Tile scale_room = allocate(1, t.tile_rows), spread_room = allocate_spread(t.tile_rows);
 
   for (Cells cell(t.grid); cell.next();) {
     for (Steps rows(cell.rows, t.tile_rows); rows.next();) {
-      const Tile rms = rms_room.shaped(1, rows.size());
-      fill(rms, 0.0f);
+      const Tile scale = scale_room.shaped(1, rows.size());
+      fill(scale, 0.0f);
       for (Steps cols(cell.columns, t.tile_cols); cols.next();) {
         load_forward(n, rows, cols);
         mul(n.scratch, n.u, n.u);
-        n.add_scratch_to(rms);
+        n.add_scratch_to(scale);
       }
-      n.to_rms(rms);
-      const Tile row_rms = spread(spread_room, rms);
+      n.to_scale(scale);
+      const Tile row_scale = spread(spread_room, scale);
 
       for (Steps cols(cell.columns, t.tile_cols); cols.next();) {
         if (!n.one_piece) load_forward(n, rows, cols);
         n.load_weight(cols);
-        divide(n.u, n.u, row_rms);
+        mul(n.u, n.u, row_scale);
         mul(n.u, n.u, every_row(n.weight));
         if (n.gates_last) mul(n.u, n.u, n.gate);
         n.store(n.u, {y, t.x_dtype}, rows, cols);
@@ -136,7 +140,7 @@ extern "C" __global__ __aicore__ void gated_norm_fwd(GM_ADDR x, GM_ADDR z, GM_AD
   }
 }
 
-// With v = norm(u) and dv = d * weight:  du = (dv - v * mean(dv * v)) / rms.  d_weight is [parts, W].
+// With v = u * scale and dv = d * weight:  du = (dv - v * mean(dv * v)) * scale.  d_weight is [parts, W].
 extern "C" __global__ __aicore__ void gated_norm_bwd(GM_ADDR x, GM_ADDR z, GM_ADDR weight, GM_ADDR dy, GM_ADDR dx,
                                                      GM_ADDR dz_data, GM_ADDR d_weight, NormTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
@@ -144,29 +148,29 @@ extern "C" __global__ __aicore__ void gated_norm_bwd(GM_ADDR x, GM_ADDR z, GM_AD
   Norm n(x, z, weight, t, 3);
   Tile d = n.allocate_tile(), dz = n.allocate_tile();
   const Tile d_weight_sum = allocate(1, t.grid.strip_width), means_room = allocate(2, t.tile_rows);
-  const Tile rms_room = allocate_spread(t.tile_rows), along_room = allocate_spread(t.tile_rows);
+  const Tile scale_room = allocate_spread(t.tile_rows), along_room = allocate_spread(t.tile_rows);
 
   for (Cells cell(t.grid); cell.next();) {
     fill(d_weight_sum, 0.0f);
     for (Steps rows(cell.rows, t.tile_rows); rows.next();) {
-      const Tile means = means_room.shaped(2, rows.size()), rms = means.row(0), along = means.row(1);
+      const Tile means = means_room.shaped(2, rows.size()), scale = means.row(0), along = means.row(1);
       fill(means, 0.0f);
       for (Steps cols(cell.columns, t.tile_cols); cols.next();) {
         load_backward(n, {dy, t.x_dtype}, rows, cols, d, dz);
         mul(n.scratch, n.u, n.u);
-        n.add_scratch_to(rms);
+        n.add_scratch_to(scale);
         mul(n.scratch, d, every_row(n.weight));
         mul(n.scratch, n.scratch, n.u);
         n.add_scratch_to(along);
       }
-      n.to_rms(rms);
-      divide(along, along, rms);
-      const Tile row_rms = spread(rms_room, rms), row_along = spread(along_room, along);
+      n.to_scale(scale);
+      mul(along, along, scale);
+      const Tile row_scale = spread(scale_room, scale), row_along = spread(along_room, along);
 
       for (Steps cols(cell.columns, t.tile_cols); cols.next();) {
         if (!n.one_piece) load_backward(n, {dy, t.x_dtype}, rows, cols, d, dz);
         const Tile& v = n.u;
-        divide(v, n.u, row_rms);
+        mul(v, n.u, row_scale);
         mul(n.scratch, d, v);
         const Tile sum = d_weight_sum.columns(cols.begin - cell.columns.begin, cols.size());
         add(sum, sum, sum_rows(n.scratch));
@@ -174,7 +178,7 @@ extern "C" __global__ __aicore__ void gated_norm_bwd(GM_ADDR x, GM_ADDR z, GM_AD
         mul(d, d, every_row(n.weight));
         mul(n.scratch, v, row_along);
         sub(d, d, n.scratch);
-        divide(d, d, row_rms);
+        mul(d, d, row_scale);
         if (n.gates_first) {
           mul(dz, dz, d);
           mul(d, d, n.gate);

@@ -23,7 +23,15 @@ def check_both(x, group_size, mode, parameter_dtype=torch.float32, z=None):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("rows", "groups", "group_size", "cores"),
-    [(1, 1, 7, 40), (300, 3, 5, 1), (37, 4, 256, 3), (50, 2, 100, 48), (3, 2, 2100, 1), (2, 2, 8203, 3)],
+    [
+        (1, 1, 7, 40),
+        (300, 3, 5, 1),
+        (75, 2, 43, 1),
+        (37, 4, 256, 3),
+        (50, 2, 100, 48),
+        (3, 2, 2100, 1),
+        (2, 2, 8203, 3),
+    ],
 )
 def test_shapes(chip, mode, rows, groups, group_size, cores):
     chip.cores = cores

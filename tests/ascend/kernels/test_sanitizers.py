@@ -10,7 +10,7 @@ import pytest
 from tests.ascend.emulator.build import ROOT, sanitizer_environment
 
 HERE = Path(__file__).parent
-KERNEL_TESTS = ["test_chunk_cumsum.py", "test_causal_conv.py", "test_gated_norm.py", "test_step.py"]
+KERNEL_TESTS = ["test_chunk_cumsum.py", "test_causal_conv.py", "test_gated_norm.py", "test_scan.py", "test_step.py"]
 
 
 def sanitized_python(*args):
