@@ -62,14 +62,15 @@ class _Timed:
         )
 
 
-def run(args: argparse.Namespace) -> int | None:
+def run(args: argparse.Namespace) -> None:
     if not args.temperature and (args.top_k or args.top_p < 1):
         raise ValueError("--top-k and --top-p shape sampling, but --temperature is 0 (greedy); give one above 0")
     if args.prompts is not None:
         from . import prompt_file
 
         args.prompts.open("rb").close()  # before the model, which can take minutes to load
-        return prompt_file.run(*load(args), args)
+        prompt_file.run(*load(args), args)
+        return
     prompt = _read_prompt(args)
     model, tokenizer = load(args)
 
@@ -104,4 +105,3 @@ def run(args: argparse.Namespace) -> int | None:
         )
     _write("\n")
     print(streamer.report(ids.shape[1]), file=sys.stderr)
-    return None

@@ -43,8 +43,10 @@ class Mamba2Config(transformers.Mamba2Config):
         return super().to_diff_dict() | {"rescale_prenorm_residual": False}
 
     @classmethod
-    def get_config_dict(cls, name_or_path: str | os.PathLike, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        values, unused = read_config(name_or_path, **kwargs)
+    def get_config_dict(
+        cls, pretrained_model_name_or_path: Any, **kwargs: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        values, unused = read_config(pretrained_model_name_or_path, **kwargs)
         return translate_config(values), unused
 
     @classmethod

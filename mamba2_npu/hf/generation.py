@@ -1,14 +1,19 @@
 """transformers' `generate`, made right for a recurrent state: any padding, reused caches, finished rows."""
 
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 
 from .cache import Mamba2Cache, Mamba2CacheLayer
 from .layouts import MISTRAL_WEIGHTS
+
+if TYPE_CHECKING:  # its methods declare a `self` that no mixin can satisfy
+    GenerationMixin: Any
+else:
+    from transformers import GenerationMixin
 
 _PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "seq_idx")
 
@@ -32,12 +37,9 @@ class _FinishedRows(StoppingCriteriaList):
 
 
 class Mamba2GenerationMixin(GenerationMixin):
-    config: Any
-    generation_config: Any
-
     def adjust_generation_fn(self, generation_config: Any, *args: Any, **kwargs: Any) -> None:
         """Only transformers' layout stores token ids, so the others keep those that their translated config gave."""
-        from_config = self.generation_config
+        from_config: Any = self.generation_config
         if generation_config is not None or getattr(self.config, "transformers_weights", None) != MISTRAL_WEIGHTS:
             super().adjust_generation_fn(generation_config, *args, **kwargs)
         if generation_config is None and self.generation_config._from_model_config:
@@ -54,18 +56,18 @@ class Mamba2GenerationMixin(GenerationMixin):
         cache = model_kwargs.get("cache")
         if cache is None and generation_config.use_cache is not False:
             cache = model_kwargs["cache"] = Mamba2Cache()
-            self.base_model.cache_layers(cache)  # type: ignore[attr-defined]
+            self.base_model.cache_layers(cache)
             if generation_config.is_assistant:
                 cache.activate_past_recording(recurrent_states_to_keep=generation_config.num_assistant_tokens)
         elif cache is not None:
             super()._prepare_cache_for_generation(generation_config, model_kwargs, generation_mode, batch_size, *args)
             generation_config.use_cache = True  # without it, every step would feed the whole text to the cache again
-            layers = self.base_model.cache_layers(cache)  # type: ignore[attr-defined]
+            layers = self.base_model.cache_layers(cache)
             copies = max(generation_config.num_beams, generation_config.num_return_sequences)
             if copies > 1 and layers[0].state is not None and len(layers[0].state.ssm) == batch_size:
                 cache.batch_repeat_interleave(copies)
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
         next_sequence_length: int | None = None,
@@ -80,7 +82,7 @@ class Mamba2GenerationMixin(GenerationMixin):
             kwargs = {key: value for key, value in kwargs.items() if key not in (*_PER_TOKEN_INPUTS, "labels")}
             if finished_rows is not None and finished_rows.idle is not None:
                 kwargs["attention_mask"] = ~finished_rows.idle[:, None]
-            return {"input_ids": input_ids[:, -1:].to(self.device), "cache": cache, **kwargs}  # type: ignore[attr-defined]
+            return {"input_ids": input_ids[:, -1:].to(self.device), "cache": cache, **kwargs}
 
         past = 0 if cache is None else cache.get_seq_length()
         if next_sequence_length is None and past and cache.is_recording_past(0):

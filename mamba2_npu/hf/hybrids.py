@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from .stock_cache import mix_on_stock_cache
 from .weight_decay import exempt_from_weight_decay
 
 Model = TypeVar("Model", bound=nn.Module)
+_classes: dict[tuple[type, type], type] = {}
 
 
 class Family(NamedTuple):
@@ -52,10 +53,10 @@ class _Converted:
         return _new_converted, type(self).__bases__, self.__getstate__()
 
 
-@cache
 def _converted_class(mixin: type, original: type) -> type:
-    # The name stays, since transformers and accelerate know modules by it.
-    return type(original.__name__, (mixin, original), {"__module__": __name__})
+    if (mixin, original) not in _classes:  # the name stays, since transformers and accelerate know modules by it
+        _classes[mixin, original] = type(original.__name__, (mixin, original), {"__module__": __name__})
+    return _classes[mixin, original]
 
 
 def _new_converted(mixin: type, original: type) -> object:
@@ -149,13 +150,15 @@ def _separate_documents(model: Any, args: tuple, kwargs: dict[str, Any]) -> tupl
     if cache is not None:
         raise ValueError("packed documents were given with a cache, whose attention layers cannot keep them apart")
     # transformers' attention finds the documents in position_ids, but only without a cache and without a mask.
-    kwargs |= {"use_cache": False, "attention_mask": None, "position_ids": _positions_in_documents(seq_idx, mask)}
-    if mask is not None and not mask.all():
-        embeds = torch.empty((*x.shape[:2], 0), dtype=model.dtype, device=x.device)
+    positions = _positions_in_documents(seq_idx, mask)
+    embeds = torch.empty((*x.shape[:2], 0), dtype=model.dtype, device=x.device)
+    if mask is None or mask.all():
+        mask, causal = None, create_causal_mask(model.config, embeds, None, None, position_ids=positions)
+    else:
         apart = packed_sequence_mask_function(seq_idx)
         causal = create_causal_mask(model.config, embeds, mask, None, and_mask_function=apart)
-        kwargs["attention_mask"] = {"full_attention": causal, "linear_attention": mask}
-    return args, kwargs
+    masks = {"full_attention": causal, "linear_attention": mask}
+    return args, kwargs | {"use_cache": False, "attention_mask": masks, "position_ids": positions}
 
 
 def _is_known(module: nn.Module) -> bool:

@@ -108,7 +108,7 @@ def model_config(spec: str | os.PathLike | Mapping[str, Any], **overrides: Any) 
     Keys that are left out take mamba_ssm's defaults, and `num_heads` follows from the sizes.
     """
     if isinstance(spec, Mapping):
-        values = _NEW_MODEL_DEFAULTS | dict(spec)
+        values: dict[str, Any] = _NEW_MODEL_DEFAULTS | dict(spec)
         if unknown := values.keys() - Mamba2Config().to_dict().keys():
             raise ValueError(f"the model config has the unknown key {min(unknown)!r}; expected those of Mamba2Config")
     else:
@@ -125,7 +125,8 @@ def model_config(spec: str | os.PathLike | Mapping[str, Any], **overrides: Any) 
         raise ValueError(f"head_dim is {head_dim}; expected a divisor of expand * hidden_size = {width}")
     if overrides.keys() & {"expand", "hidden_size", "head_dim"} and "num_heads" not in overrides:
         values.pop("num_heads", None)
-    return Mamba2Config(**({"num_heads": width // head_dim} | values))
+    values.setdefault("num_heads", width // head_dim)
+    return Mamba2Config(**values)
 
 
 def new_model(spec: str | os.PathLike | Mapping[str, Any], **overrides: Any) -> Mamba2ForCausalLM:

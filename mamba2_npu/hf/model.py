@@ -47,11 +47,12 @@ class Mamba2Model(Mamba2PreTrainedModel):
 
     def __init__(self, config: transformers.Mamba2Config, backend: str | None = None) -> None:
         super().__init__(config)
-        config = self.config
         self.backend = checked_name(backend)
         self.gradient_checkpointing = False
         self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers: Any = nn.ModuleList(Mamba2Layer(config, i, self.backend) for i in range(config.num_hidden_layers))
+        self.layers: Any = nn.ModuleList(
+            Mamba2Layer(self.config, i, self.backend) for i in range(config.num_hidden_layers)
+        )
         self.norm_f = RMSNorm(config.hidden_size, config.layer_norm_epsilon, backend=self.backend)
         exempt_from_weight_decay(self.norm_f, "weight")  # Trainer does not know this name for a norm
         self.post_init()
@@ -206,7 +207,7 @@ class Mamba2ForCausalLM(Mamba2PreTrainedModel, Mamba2GenerationMixin):
 
     def _get_resized_lm_head(self, *args: Any, **kwargs: Any) -> nn.Linear:
         head: Any = super()._get_resized_lm_head(*args, **kwargs)
-        if type(head) is nn.Linear:
+        if not isinstance(head, Linear):
             head.__class__, head.backend = Linear, self.backbone.backend
         return head
 
@@ -253,20 +254,23 @@ class Mamba2ForCausalLM(Mamba2PreTrainedModel, Mamba2GenerationMixin):
             mask = current_mask(attention_mask, hidden, cached=True)
             bounds = kwargs.get("cu_seq_lens_q") if cu_seqlens is None else cu_seqlens
             options: dict[str, Any] = {
+                "labels": labels,
                 "attention_mask": mask,
                 "seq_idx": document_ids(hidden, mask, position_ids, seq_idx, bounds),
                 "shift_labels": kwargs.get("shift_labels"),
                 "num_items_in_batch": kwargs.get("num_items_in_batch"),
             }
             if logits is not None and isinstance(logits_to_keep, int) and logits_to_keep == 0:
-                loss = _loss_of_logits(logits, labels, **options)
+                loss = _loss_of_logits(logits, **options)
             else:
-                loss = causal_lm_loss(hidden, self.lm_head, labels, backend=self.backbone.backend, **options)
+                loss = causal_lm_loss(hidden, self.lm_head, backend=self.backbone.backend, **options)
         return Mamba2CausalLMOutput(loss=loss, logits=logits, cache=outputs.cache, hidden_states=outputs.hidden_states)
 
 
 class Mamba2ForSequenceClassification(Mamba2PreTrainedModel):
     """Classification or regression from the hidden state of each row's last real token."""
+
+    accepts_loss_kwargs = False  # the loss is a batch's mean, so Trainer must scale it when it accumulates
 
     def __init__(self, config: transformers.Mamba2Config, backend: str | None = None) -> None:
         super().__init__(config)
@@ -301,6 +305,5 @@ class Mamba2ForSequenceClassification(Mamba2PreTrainedModel):
         logits = self.score(pooled)
         loss = None
         if labels is not None:
-            counted = {"num_items_in_batch": kwargs.get("num_items_in_batch")}
-            loss = self.loss_function(labels=labels, pooled_logits=logits, config=self.config, **counted)
+            loss = self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
         return SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=outputs.hidden_states)

@@ -21,6 +21,7 @@ _LM_HEAD, _EMBEDDINGS, _SCORE = "lm_head.weight", "backbone.embeddings.weight", 
 
 
 class Mamba2PreTrainedModel(transformers.PreTrainedModel):
+    config: Any
     config_class = Mamba2Config
     base_model_prefix = "backbone"
     supports_gradient_checkpointing = True
