@@ -38,6 +38,8 @@ def _npu_profiler(folder: Path) -> Any:
     profiler = import_module("torch_npu.profiler")
     return profiler.profile(
         activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+        schedule=profiler.schedule(wait=0, warmup=0, active=1, repeat=1),  # all of the block is one of its steps
+        experimental_config=profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1),
         on_trace_ready=profiler.tensorboard_trace_handler(str(folder)),
         record_shapes=True,
     )

@@ -23,6 +23,17 @@ namespace {
 
 using OptionalTensors = c10::List<std::optional<at::Tensor>>;
 
+// Makes `device` current for ACL too. A guard alone leaves a new thread, whose device reads as 0, without a context.
+class OnDevice {
+ public:
+  explicit OnDevice(c10::Device device) : guard_(device) {
+    acl::check("mamba2_npu", "aclrtSetDevice", c10_npu::SetDevice(device.index()));
+  }
+
+ private:
+  c10::DeviceGuard guard_;
+};
+
 bool capturing() { return c10_npu::currentStreamCaptureStatusMayInitCtx() != c10_npu::CaptureStatus::None; }
 
 // stream() without the argument would wait for the task queue to drain.
@@ -69,8 +80,7 @@ OpenKernels& kernels() {
 }
 
 int64_t open_kernel(std::string binary_path, std::string entry, c10::Device device) {
-  const c10::DeviceGuard guard(device);
-  current_stream();  // gives a new thread its ACL context
+  const OnDevice guard(device);
   auto kernel = std::make_shared<Kernel>(binary_path, entry, device.index());
   const std::lock_guard lock(kernels().mutex);
   kernels().by_id[kernels().next_id] = std::move(kernel);
@@ -106,7 +116,7 @@ void launch(int64_t id, int64_t blocks, const OptionalTensors& tensors, at::IntA
   }
   arguments.insert(arguments.end(), tiling.begin(), tiling.end());
 
-  const c10::DeviceGuard guard(device);
+  const OnDevice guard(device);
   const acl::Handle stream = current_stream();
   if (capturing()) {
     const std::lock_guard lock(kernels().mutex);
@@ -127,7 +137,7 @@ atb_ops::Dtype atb_dtype(const std::string& op, at::ScalarType dtype) {
 void run_atb(const atb_ops::Parameters& parameters, at::TensorList inputs, at::TensorList outputs) {
   const std::string& name = atb_ops::name_of(parameters);
   const c10::Device device = outputs[0].device();
-  const c10::DeviceGuard guard(device);
+  const OnDevice guard(device);
   atb_ops::Call call{{}, {}, current_stream()};
   std::vector<c10::Storage> memory;
   const auto operand = [&](const at::Tensor& tensor) {

@@ -28,11 +28,6 @@ class Recorder:
     compute = True
 
 
-def _drain():
-    for device in range(torch.npu.device_count()):
-        torch.npu.synchronize(device)
-
-
 @contextmanager
 def recording(compute=True):
     """Yields a list that holds, once the block ends, each launch inside it, in order.
@@ -40,12 +35,12 @@ def recording(compute=True):
     Without `compute` the vendor's ops, copies aside, leave their floating-point results unwritten.
     """
     log = []
-    _drain()
+    torch.npu.synchronize()  # drains every device's queue
     acl.standin_record(True, compute)
     Recorder.active, Recorder.compute = True, compute
     try:
         yield log
-        _drain()
+        torch.npu.synchronize()
     finally:
         Recorder.active, Recorder.compute = False, True
         for line in acl.standin_record(False, True).splitlines():

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <thread>
 #include <utility>
 
@@ -43,7 +44,11 @@ long count(const std::string& name, long change) {
 
 bool has_fault(const std::string& kind, const std::string& name) {
   const std::lock_guard lock(ledger.mutex);
-  return (" " + ledger.faults).find(" " + kind + ":" + name) != std::string::npos;
+  std::istringstream faults(ledger.faults);
+  for (std::string fault; faults >> fault;) {
+    if ((kind + ":" + name).compare(0, fault.size(), fault) == 0) return true;
+  }
+  return false;
 }
 
 void wait_while_held() {

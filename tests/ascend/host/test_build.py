@@ -1,0 +1,165 @@
+"""`build-ascend` and what `auto` makes of its verdicts. tests/ascend/run also runs it whole, without faults."""
+
+import dataclasses
+import shutil
+
+import pytest
+import torch
+
+from mamba2_npu import cli, ops
+from mamba2_npu.backends import ascend
+from mamba2_npu.backends.ascend import atb, build, checks, routing, runtime, self_check
+from mamba2_npu.backends.ascend.samples import RAGGED, Samples, Sizes
+from mamba2_npu.cli import ascend_report
+from tests.ascend import emulator
+from tests.ascend.standin import launches, ledger
+from tests.block.blocks import check_against_recurrence, make_block, make_input
+from tests.conftest import Target
+
+from .helpers import cumsum, cumsum_inputs, names
+
+AUTO = Target("npu", "auto")
+DEVICE = torch.device("npu:0")
+TINY = Sizes(batch=1, length=5, heads=2, headdim=16, groups=1, d_state=4, extras=False)
+
+
+def look_again():
+    build.current.cache_clear()
+    routing.forget()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A cache of the test's own, where all is compiled and nothing is checked."""
+    runtime.binding()
+    compiled = build.current()
+    with monkeypatch.context() as patch:
+        patch.setenv("MAMBA2_NPU_CACHE", str(tmp_path / "a cache"))
+        look_again()
+        build.current().folder.mkdir(parents=True)
+        for file in (compiled.binding, *compiled.kernels.values()):
+            shutil.copy(file, build.current().folder)
+        yield build.current()
+    look_again()
+
+
+def native_launches(dtype=torch.float32):
+    block = make_block(AUTO, dtype=dtype)
+    with launches.recording() as log:
+        check_against_recurrence(block, make_input(block, 2, 9), times=2)
+    return set(names(log, "ascendc", "atb"))
+
+
+def info(capsys):
+    capsys.readouterr()
+    assert cli.main(["info"]) == 0
+    return capsys.readouterr().out
+
+
+def test_before_any_build_auto_is_portable_and_right(cache, capsys):
+    assert native_launches() == set()
+    assert "not built and checked for Ascend910B3, CANN 8.5.0" in info(capsys)
+    with pytest.raises(RuntimeError, match="run `mamba2-npu build-ascend`"):
+        cumsum(cumsum_inputs())
+
+
+@pytest.mark.parametrize("change", [dict(chip="Ascend910B4"), dict(cann="9.0.0"), dict(torch_npu="9"), dict(atb=None)])
+def test_verdicts_hold_for_one_machine(change):
+    assert ascend.unavailable() is None
+    with pytest.raises(build.Unavailable, match="not built and checked"):
+        build.Build(dataclasses.replace(build.current().machine, **change)).verdicts()
+
+
+@pytest.mark.parametrize("file", ["step/step.cpp", "common/tile.h", "host/binding.cpp", "CMakeLists.txt"])
+def test_verdicts_hold_for_one_version_of_the_sources(file, tmp_path, monkeypatch):
+    machine = build.current().machine
+    shutil.copytree(build.current().sources, tmp_path / "ascend")
+    monkeypatch.setattr(build, "data_dir", lambda name: tmp_path)
+    assert build.Build(machine).verdicts()
+    with (tmp_path / "ascend" / file).open("a") as source:
+        source.write("\n")
+    with pytest.raises(build.Unavailable, match="not built and checked"):
+        build.Build(machine).verdicts()
+
+
+def test_auto_uses_only_what_passed(cache, monkeypatch, capsys):
+    cache.kernels["gated_norm/gated_norm"].unlink()
+    monkeypatch.setenv("STANDIN_COMPILER", "a compiler that fails")
+    faults = "skip:chunk_cumsum_bwd refuse:causal_conv_bwd skip:scan crash:step skip:RmsNorm"
+    monkeypatch.setenv("STANDIN_FAULTS", faults)
+    monkeypatch.setattr(ascend_report, "SIZES", TINY)
+    monkeypatch.setattr(ascend_report, "ROUNDS", 1)
+    assert cli.main(["build-ascend", "--device", "1", "--report"]) == 1
+
+    report = capsys.readouterr().out
+    assert "5 of 15 passed" in report and "TOO LARGE" not in report
+    assert "| chunk_cumsum_fwd | float16 |" in report and "| block decode step | bfloat16 |" in report
+    assert "| scan_fwd |" not in report
+    assert native_launches(torch.bfloat16) == {"chunk_cumsum_fwd", "causal_conv_fwd", "Linear"}
+    shown = info(capsys)
+    for line in (
+        "chunk_cumsum_fwd: passed",
+        "chunk_cumsum_bwd: not used: differs from the portable op",
+        "gated_norm_fwd: not used: gated_norm/gated_norm.cpp did not compile; see ",
+        "step: not used: crashed",
+        "atb_rms_norm_float16: not used: differs",
+    ):
+        assert line in shown
+    assert "the test asked for this failure" in routing.verdicts()["causal_conv_bwd"]
+    x = torch.ones(1, 16).npu()
+    with pytest.raises(RuntimeError, match="cannot run gated_norm_fwd: it failed its self-check"):
+        ops.gated_norm(x, None, x[0], backend="ascend")
+
+
+def test_a_kernel_that_hangs_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("STANDIN_FAULTS", "hang:chunk_cumsum")
+    [verdict] = self_check._check_in_child(["chunk_cumsum_fwd"], DEVICE, 0.5, tmp_path / "log")
+    assert "ran for more than 0.5 s" in verdict
+
+
+def test_without_atb_the_kernels_run_and_torch_does_the_projections(cache):
+    cache.save_verdicts({name: atb.NOT_INSTALLED if name.startswith("atb") else None for name in checks.CHECKS})
+    used = native_launches(torch.float16)
+    assert "Linear" not in used and {"scan_output", "gated_norm_bwd"} <= used
+
+
+def test_the_checks_launch_every_kernel_and_operation():
+    current = build.current()
+    entries = {entry for name in current.kernels for entry in emulator.kernel_names(current.sources / f"{name}.cpp")}
+    with ledger.faults("skip:"), launches.recording() as log:
+        for case in (case for cases in checks.CHECKS.values() for case in cases if case.dtype == torch.float16):
+            case.native(*case.arguments(Samples(RAGGED, case.dtype, DEVICE)))
+    assert set(names(log, "ascendc", "atb")) == entries | {"Linear", "RmsNorm"}
+
+
+@pytest.mark.parametrize("wrong", [torch.nan, torch.inf, 1.1])
+def test_one_wrong_element_is_out_of_tolerance(wrong):
+    expected = torch.ones(1000)
+    actual = expected.index_fill(0, torch.tensor(7), wrong)
+    assert checks.relative_error([expected, actual], [expected, expected]) > max(checks.TOLERANCE.values())
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "message"),
+    [
+        (dict(ASCEND_HOME_PATH=""), [], "ASCEND_HOME_PATH is not set; install the CANN toolkit"),
+        (dict(ASCEND_HOME_PATH="/"), [], "has no AscendC compiler"),
+        (dict(CXX="no-such-compiler"), [], "no-such-compiler is not on the PATH"),
+        (dict(CXX="false", ATB_HOME_PATH=""), [], "the binding did not compile; see "),
+        ({}, ["--device", "2"], "--device is 2; expected 0 to 1"),
+        ({}, ["--timeout", "nan"], "--timeout is nan"),
+    ],
+)
+def test_what_stops_a_build_is_named(variables, arguments, message, cache, monkeypatch, capsys):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    look_again()
+    assert cli.main(["build-ascend", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_another_chip_is_left_to_the_portable_back_end(cache, monkeypatch):
+    monkeypatch.setattr(torch.npu, "get_device_name", lambda device: "Ascend310P3")
+    look_again()
+    assert ascend.unavailable() == "the kernels are for Atlas A2 and A3 chips, and this one is Ascend310P3"
+    assert native_launches() == set()
