@@ -73,7 +73,9 @@ def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, d
         ("block forward and backward", training),
     ):
         figures.append(Figure(f"MB moved, {what}", *(traffic(costs) / 1e6 for costs in pair)))
-    figures.append(Figure("the last as a share of portable's", traffic(training[0]) / traffic(training[1]), 1, 1 / 3))
+    figures.append(
+        Figure("that traffic as a share of portable's", traffic(training[0]) / traffic(training[1]), 1, 1 / 3)
+    )
 
     by_kernel: dict[str, dict[str, float]] = {}
     for batch, (trained, decoded) in runs.items():
@@ -97,18 +99,21 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
     Shape.add_arguments(parser)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     shape = Shape.from_arguments(args)
     for name in args.dtype:
         figures, by_kernel = measure(shape, DTYPES[name])
         print(f"Counted on the simulated device: {name}, {shape}, {vector_cores()} vector cores\n")
         print_table(
-            ["", "ascend", "portable", "at most", ""],
-            [[figure.what, *map(_number, figure[1:]), "" if figure.met else "MISSED"] for figure in figures],
+            ["", "ascend", "portable", "at most", "met"],
+            [
+                [figure.what, *map(_number, figure[1:]), "" if figure.target is None else "yes" if figure.met else "NO"]
+                for figure in figures
+            ],
         )
         print_table(
             ["busiest core / mean", *next(iter(by_kernel.values()))],

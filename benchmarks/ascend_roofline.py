@@ -96,11 +96,11 @@ def print_fusion(shape: Shape, dtype: torch.dtype) -> None:
     print_table(["the scan, est. us", "portable", "ascend", "one fused cube kernel, at best"], rows)
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=["fp32", "bf16"])
     Shape.add_arguments(parser)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     shape = Shape.from_arguments(args)
     for name in args.dtype:
         dtype = DTYPES[name]

@@ -77,6 +77,9 @@ def _vendor_cost(launch: launches.Launch) -> Cost:
 
 def count(work: Work) -> list[Cost]:
     """Every launch of `work`, in order. No arithmetic is done."""
+    for device in range(torch.npu.device_count()):
+        with torch.npu.device(device):
+            torch.npu.current_stream()  # recording touches every device, and autograd then expects each to have one
     with emulator.counting(compute=False) as kernels, launches.recording(compute=False) as log:
         work()
     ours = (Cost(k.kernel, sum(map(moved, k.cores)), cores=k.cores) for k in kernels)

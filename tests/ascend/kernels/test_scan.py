@@ -11,6 +11,7 @@ from tests.closeness import assert_close, assert_identical
 from tests.ops import samples
 
 from .compare import DTYPES, column_slice, in_fp64
+from .test_scale import far_apart
 
 pytestmark = pytest.mark.usefixtures("chip")
 
@@ -164,6 +165,11 @@ def test_views(view, dtype):
     views = [view(value) if value is not None and value.dim() == 4 else value for value in args.values()]
     copies = [None if value is None else value.contiguous() for value in views]
     assert_identical(run(scan, views), run(scan, copies))
+
+
+def test_strides_past_32_bits():
+    far = {name: far_apart(2, 3, 2, 4) for name in ("dy", "x", "B", "C")}
+    check(arguments(2, 3, 2, 1, 4, 4, chunk=2, **far))
 
 
 @pytest.mark.parametrize("step", [50.0, 1e7])

@@ -38,22 +38,25 @@ class Geometry(NamedTuple):
 
 def geometry(x: Tensor, dt: Tensor, B: Tensor, operand: Tensor) -> Geometry:
     """`operand` is any tensor of the dtype that the products use."""
-    _, length, heads, headdim = x.shape
+    batch, length, heads, headdim = x.shape
     groups, d_state = B.shape[2:]
     chunk = min(dt.shape[2], length)
     return Geometry(
-        *x.shape,
-        groups,
-        d_state,
-        chunk,
-        ceil_div(length, chunk),
-        dt.shape[1] * dt.shape[2],
-        dtype_code(x),
-        dtype_code(operand),
-        heads // groups,
-        heads // groups * headdim,
-        TILE_ELEMENTS // pitch(headdim) // 8 * 8,
-        min(16, TILE_ELEMENTS // 2 // pitch(chunk)),
+        batch=batch,
+        length=length,
+        heads=heads,
+        headdim=headdim,
+        groups=groups,
+        d_state=d_state,
+        chunk=chunk,
+        chunks=ceil_div(length, chunk),
+        steps=dt.shape[1] * dt.shape[2],
+        dtype=dtype_code(x),
+        operand_dtype=dtype_code(operand),
+        group_heads=heads // groups,
+        group_width=heads // groups * headdim,
+        head_rows=TILE_ELEMENTS // pitch(headdim) // 8 * 8,
+        run_heads=min(16, TILE_ELEMENTS // 2 // pitch(chunk)),
     )
 
 
