@@ -51,6 +51,28 @@ __aicore__ inline AscendC::DataCopyExtParams copy_of(int64_t rows, int64_t cols,
 // A tile and its staged copy line up as a whole, or else row by row.
 __aicore__ inline int64_t rows_per_cast(const Tile& tile) { return tile.layout == Layout::kDense ? tile.rows : 1; }
 
+// Visits a tile in pieces that fit a queue's buffer: whole rows, or parts of a row that is longer than the buffer.
+struct Pieces {
+  Tile tile;       // the current piece
+  int64_t offset;  // of its first element in global memory
+
+  __aicore__ inline Pieces(const Tile& whole, int64_t first, int64_t row_stride, int64_t capacity)
+      : tile(whole), offset(first), whole_(whole), first_(first), row_stride_(row_stride), capacity_(capacity) {}
+  __aicore__ inline bool next() {
+    if (row_ == whole_.rows) row_ = 0, col_ += capacity_;
+    if (row_ == whole_.rows || col_ >= whole_.cols) return false;
+    const Tile strip = whole_.cols <= capacity_ ? whole_ : whole_.columns(col_, least(capacity_, whole_.cols - col_));
+    tile = strip.slice(row_, least(capacity_ / pitch_for(strip.cols), whole_.rows - row_));
+    offset = first_ + row_ * row_stride_ + col_;
+    row_ += tile.rows;
+    return true;
+  }
+
+ private:
+  Tile whole_;
+  int64_t first_, row_stride_, capacity_, row_ = 0, col_ = 0;
+};
+
 }  // namespace detail
 
 class Reader {
@@ -62,15 +84,10 @@ class Reader {
 
   // tile[r, c] = from[offset + r * row_stride + c]
   __aicore__ inline void load(const Tile& tile, const Global& from, int64_t offset, int64_t row_stride = 0) {
-    for (Steps cols({0, tile.cols}, capacity_); cols.next();) {
-      const Tile strip = cols.size() == tile.cols ? tile : tile.columns(cols.begin, cols.size());
-      for (Steps rows({0, tile.rows}, capacity_ / pitch_for(strip.cols)); rows.next();) {
-        const Tile piece = strip.slice(rows.begin, rows.size());
-        const int64_t first = offset + rows.begin * row_stride + cols.begin;
-        if (from.dtype == kFloat32) load_as<float>(piece, from.address, first, row_stride);
-        if (from.dtype == kFloat16) load_as<half>(piece, from.address, first, row_stride);
-        if (from.dtype == kBFloat16) load_as<bfloat16_t>(piece, from.address, first, row_stride);
-      }
+    for (detail::Pieces piece(tile, offset, row_stride, capacity_); piece.next();) {
+      if (from.dtype == kFloat32) load_as<float>(piece.tile, from.address, piece.offset, row_stride);
+      if (from.dtype == kFloat16) load_as<half>(piece.tile, from.address, piece.offset, row_stride);
+      if (from.dtype == kBFloat16) load_as<bfloat16_t>(piece.tile, from.address, piece.offset, row_stride);
     }
   }
 
@@ -119,15 +136,10 @@ class Writer {
 
   // to[offset + r * row_stride + c] = tile[r, c], rounded to nearest even
   __aicore__ inline void store(const Tile& tile, const Global& to, int64_t offset, int64_t row_stride = 0) {
-    for (Steps cols({0, tile.cols}, capacity_); cols.next();) {
-      const Tile strip = cols.size() == tile.cols ? tile : tile.columns(cols.begin, cols.size());
-      for (Steps rows({0, tile.rows}, capacity_ / pitch_for(strip.cols)); rows.next();) {
-        const Tile piece = strip.slice(rows.begin, rows.size());
-        const int64_t first = offset + rows.begin * row_stride + cols.begin;
-        if (to.dtype == kFloat32) store_as<float>(piece, to.address, first, row_stride);
-        if (to.dtype == kFloat16) store_as<half>(piece, to.address, first, row_stride);
-        if (to.dtype == kBFloat16) store_as<bfloat16_t>(piece, to.address, first, row_stride);
-      }
+    for (detail::Pieces piece(tile, offset, row_stride, capacity_); piece.next();) {
+      if (to.dtype == kFloat32) store_as<float>(piece.tile, to.address, piece.offset, row_stride);
+      if (to.dtype == kFloat16) store_as<half>(piece.tile, to.address, piece.offset, row_stride);
+      if (to.dtype == kBFloat16) store_as<bfloat16_t>(piece.tile, to.address, piece.offset, row_stride);
     }
   }
 

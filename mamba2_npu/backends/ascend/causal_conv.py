@@ -4,6 +4,7 @@ from torch import Tensor
 
 from . import runtime
 from .tiling import (
+    TILE_ELEMENTS,
     Grid,
     contiguous,
     dtype_code,
@@ -17,7 +18,6 @@ from .tiling import (
 
 MAX_TAPS = 64
 _FILTER_ELEMENTS = 1024  # taps * channels of a strip
-_TILE_ELEMENTS = 4096  # the backward holds 5 tiles, and 4 more in its queues
 
 
 def taps_refusal(weight: Tensor) -> str | None:
@@ -54,7 +54,7 @@ def _launch(
     length, taps = x.shape[1], weight.shape[1]
     tiling = [
         *cells,
-        *(length, taps, min(length + taps - 1, _TILE_ELEMENTS // pitch(cells.strip_width))),
+        *(length, taps, min(length + taps - 1, TILE_ELEMENTS // pitch(cells.strip_width))),
         *map(dtype_code, (x, weight, bias)),
         *x.stride()[:2],
         *dy_strides,

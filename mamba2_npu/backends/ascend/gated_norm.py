@@ -6,11 +6,21 @@ A group is read once if it has up to 8192 elements in the forward and 5120 in th
 from torch import Tensor
 
 from . import runtime
-from .tiling import Grid, ceil_div, dtype_code, dtype_refusal, empty_fp32, even_strips, grid, pitch, with_dense_rows
+from .tiling import (
+    TILE_ELEMENTS,
+    Grid,
+    ceil_div,
+    dtype_code,
+    dtype_refusal,
+    empty_fp32,
+    even_strips,
+    grid,
+    pitch,
+    with_dense_rows,
+)
 
 MAX_GROUP_SIZE = 16384  # the backward keeps a group's weight gradient in the unified buffer
 
-_TILE_ELEMENTS = 4096
 _WIDEST_FORWARD = 8192  # 4 tiles
 _WIDEST_BACKWARD = 5120  # 7 tiles
 _PIECE = 2048  # of a group that is wider
@@ -40,10 +50,10 @@ def _launch(
     x, z, dy = with_dense_rows(x), *(None if t is None else with_dense_rows(t) for t in (z, dy))
     widest = _WIDEST_FORWARD if dy is None else _WIDEST_BACKWARD
     tile_cols = cells.strip_width if cells.strip_width <= widest else _PIECE
-    tile_rows = max(1, min(ceil_div(cells.rows, cells.parts), _TILE_ELEMENTS // pitch(cells.strip_width), 128))
+    tile_rows = max(1, min(ceil_div(cells.rows, cells.parts), TILE_ELEMENTS // pitch(cells.strip_width), 128))
     # The queues take whole tiles if they can, and else what room the tiles leave.
     elements = tile_rows * pitch(tile_cols)
-    copy_elements = elements if dy is None and elements <= _TILE_ELEMENTS else min(elements, 2048)
+    copy_elements = elements if dy is None and elements <= TILE_ELEMENTS else min(elements, 2048)
     tiling = [
         *cells,
         *(tile_rows, tile_cols, copy_elements),

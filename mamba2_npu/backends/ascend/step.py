@@ -4,12 +4,21 @@ from torch import Tensor
 
 from . import runtime
 from .causal_conv import strip_width, taps_refusal
-from .tiling import ceil_div, contiguous, dtype_code, dtype_refusal, empty_fp32, grid, pitch, with_dense_rows
+from .tiling import (
+    TILE_ELEMENTS,
+    ceil_div,
+    contiguous,
+    dtype_code,
+    dtype_refusal,
+    empty_fp32,
+    grid,
+    pitch,
+    with_dense_rows,
+)
 
-MAX_D_STATE = 4096  # one channel's state fills a tile
+MAX_D_STATE = TILE_ELEMENTS  # one channel's state fills a tile
 
 _SOURCE = "step/step"
-_TILE_ELEMENTS = 4096  # one tile, B and C, and 6 buffers in the queues
 _LEAST_ELEMENTS_PER_CORE = 1024  # below that, starting a core costs more than it saves
 
 
@@ -55,7 +64,7 @@ def step(
     y = xBC.new_empty(batch, heads * headdim)
     groups = (width - heads * headdim) // (2 * d_state)
     tiling = [
-        *(batch, slot_count, heads, headdim, groups, d_state, min(headdim, _TILE_ELEMENTS // pitch(d_state))),
+        *(batch, slot_count, heads, headdim, groups, d_state, min(headdim, TILE_ELEMENTS // pitch(d_state))),
         *map(dtype_code, (dt, A_log, dt_bias, D, y)),
         dt.stride(0),
         D is not None and D.dim() == 2,

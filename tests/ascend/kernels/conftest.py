@@ -26,6 +26,6 @@ def chip(monkeypatch):
     emulated = Chip()
     monkeypatch.setattr(runtime, "launch", launch)
     monkeypatch.setattr(runtime, "vector_cores", lambda device: emulated.cores)
-    torch.use_deterministic_algorithms(True)
+    torch.set_deterministic_debug_mode("error")
     yield emulated
-    torch.use_deterministic_algorithms(False)
+    torch.set_deterministic_debug_mode("default")

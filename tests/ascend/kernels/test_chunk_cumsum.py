@@ -3,6 +3,8 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from mamba2_npu.backends.ascend.chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
 
@@ -11,13 +13,13 @@ from .compare import DTYPES, check, column_slice
 pytestmark = pytest.mark.usefixtures("chip")
 
 
-def check_both(dt, mask=None, limits=(0.0, 1e7), parameter_dtype=torch.float32, given=(True, True, True)):
+def check_both(dt, mask=None, limits=(0.0, 1e7), parameter_dtype=torch.float32, present=(True, True, True)):
     heads = dt.shape[-1]
     A, bias = (-torch.rand(heads) - 0.1).to(parameter_dtype), torch.randn(heads).to(parameter_dtype)
     args = (A, dt, bias, None if mask is None else mask.expand(dt.shape), *limits)
     outputs = check(chunk_cumsum_fwd, *args)
     assert torch.equal(outputs[2].nan_to_num(), outputs[1][:, :, -1:].nan_to_num())
-    gradients = [torch.rand_like(output) if keep else None for output, keep in zip(outputs, given, strict=True)]
+    gradients = [torch.rand_like(output) if keep else None for output, keep in zip(outputs, present, strict=True)]
     return outputs, check(chunk_cumsum_bwd, *gradients, *args)
 
 
@@ -54,9 +56,9 @@ def test_limits_clamp_and_stop_the_gradient():
     assert torch.equal(d_dt == 0, (dt_out == 0.25) | (dt_out == 1.0))
 
 
-@pytest.mark.parametrize("given", list(itertools.product([False, True], repeat=3)))
-def test_absent_gradients(given):
-    check_both(torch.randn(1, 2, 5, 3), given=given)
+@pytest.mark.parametrize("present", list(itertools.product([False, True], repeat=3)))
+def test_absent_gradients(present):
+    check_both(torch.randn(1, 2, 5, 3), present=present)
 
 
 @pytest.mark.parametrize(
@@ -70,3 +72,10 @@ def test_softplus_keeps_its_relative_precision():
     dt = torch.cat([torch.linspace(-80, 80, 3997), torch.tensor([-torch.inf, 2e7, torch.inf])]).view(1, 10, 25, 16)
     dt_out, _, _ = chunk_cumsum_fwd(-torch.ones(16), dt, torch.zeros(16), None, 0.0, 1e7)
     torch.testing.assert_close(dt_out.double(), F.softplus(dt.double()).clamp(max=1e7), rtol=4e-7, atol=0)
+
+
+@given(st.integers(1, 3), st.integers(1, 260), st.integers(1, 60), st.sampled_from([1, 5, 48]), st.sampled_from(DTYPES))
+def test_any_shape(chip, chunks, chunk_length, heads, cores, dtype):
+    torch.manual_seed(0)
+    chip.cores = cores
+    check_both(column_slice(1, chunks, chunk_length, heads, dtype=dtype), torch.rand(chunk_length, 1))

@@ -58,3 +58,7 @@ def test_fp64_does_not_compile(tmp_path):
     source.write_text('#include "kernel_operator.h"\ndouble scale;\nfloat halved(float x) { return x * 0.5; }\n')
     with pytest.raises(RuntimeError, match='poisoned "double"'):
         build_kernel(source)
+
+
+def test_new_tensors_hold_nan_so_that_unwritten_outputs_show(chip):
+    assert torch.ones(1).new_empty(5).isnan().all()

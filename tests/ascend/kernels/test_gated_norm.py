@@ -2,6 +2,8 @@ import itertools
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from mamba2_npu.backends.ascend.gated_norm import MAX_GROUP_SIZE, gated_norm_bwd, gated_norm_fwd, refusal
 
@@ -76,3 +78,11 @@ def test_a_wider_group_is_refused_but_a_wider_gate_is_not():
     x = torch.zeros(1, MAX_GROUP_SIZE + 1)
     assert "16385 elements" in refusal("gated_norm_fwd", (x, x, x[0], 1e-5, x.shape[1], False))
     assert refusal("gated_norm_fwd", (x, x, None, 1e-5, x.shape[1], False)) is None
+
+
+# In the smallest groups dx can cancel to far below its terms, which no fp32 result survives.
+@given(st.integers(1, 140), st.integers(1, 3), st.integers(7, 200), st.sampled_from(MODES), st.sampled_from(DTYPES))
+def test_any_shape(chip, rows, groups, group_size, mode, dtype):
+    torch.manual_seed(0)
+    chip.cores = 2
+    check_both(column_slice(rows, groups * group_size, dtype=dtype), group_size, mode)

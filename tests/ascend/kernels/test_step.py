@@ -2,6 +2,8 @@ import itertools
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from mamba2_npu.backends import portable
 from mamba2_npu.backends.ascend.step import MAX_D_STATE, refusal, step
@@ -88,3 +90,10 @@ def test_a_nan_stays_in_its_row(chip):
 def test_sizes_past_the_limits_are_refused():
     assert "d_state is 4097" in refusal("step", arguments(d_state=MAX_D_STATE + 1))
     assert "65 taps" in refusal("step", arguments(taps=65))
+
+
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 130), st.integers(1, 260), st.sampled_from([1, 7]))
+def test_any_shape(chip, batch, groups, headdim, d_state, cores):
+    torch.manual_seed(0)
+    chip.cores = cores
+    check_step(arguments(batch, 2 * groups, headdim, groups, d_state))
