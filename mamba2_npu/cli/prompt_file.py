@@ -1,6 +1,7 @@
 """`generate --prompts`: a file of prompts in, JSON Lines out in the same order."""
 
 import argparse
+import io
 import json
 import re
 import sys
@@ -119,6 +120,8 @@ def run(model: Any, tokenizer: Any, args: argparse.Namespace) -> None:
     first_seed = torch.seed() if args.seed is None else args.seed
     max_batch = min(args.max_batch, len(prompts))
     ahead = _ROUNDS_AHEAD * max_batch
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in any locale
 
     with Engine(model, max_batch=max_batch, max_queue=ahead) as engine, tqdm(total=len(prompts), unit="prompt") as bar:
         started = time.perf_counter()

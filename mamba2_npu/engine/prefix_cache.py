@@ -17,7 +17,7 @@ class Snapshot(NamedTuple):
     """A sequence after `length` tokens. The last hidden state [d] gives its next token without a step."""
 
     length: int
-    state: list[Tensor]
+    state: Tensor
     hidden: Tensor
     guessed: bool = False  # taken near where a later prompt may part from this one, not where one is known to
 

@@ -18,7 +18,7 @@ _SHORTEST_GUESS = 128
 _FIRST_GUESS_FROM_END = 32
 _DEFAULT_SNAPSHOTS = 32
 _DEFAULT_BYTES = range(2**20, 2**30)
-_TENSOR_OVERHEAD_BYTES = 512
+_BOOKKEEPING_BYTES = 1024
 
 
 def _guesses(start: int, end: int) -> set[int]:
@@ -34,7 +34,7 @@ class Prefixes:
     """Moves states between the slots and the prefix cache."""
 
     def __init__(self, slots: Slots, hidden_bytes: int, max_bytes: int | None) -> None:
-        snapshot_bytes = slots.bytes_per_slot + hidden_bytes + (2 * len(slots.layers) + 1) * _TENSOR_OVERHEAD_BYTES
+        snapshot_bytes = slots.bytes_per_slot + hidden_bytes + _BOOKKEEPING_BYTES
         if max_bytes is None:
             max_bytes = min(max(_DEFAULT_SNAPSHOTS * snapshot_bytes, _DEFAULT_BYTES.start), _DEFAULT_BYTES.stop)
         self.cache = PrefixCache(max_bytes, snapshot_bytes)

@@ -33,11 +33,12 @@ class Sampler:
         with np.errstate(over="ignore"):
             weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
         if 0 < self.top_k < len(weights):
-            weights[weights < np.partition(weights, -self.top_k)[-self.top_k]] = 0
+            weights *= weights >= np.partition(weights, -self.top_k)[-self.top_k]
         if self.top_p < 1:
-            descending = np.sort(weights[weights > 0])[::-1]
-            mass = descending.cumsum()
-            weights[weights < descending[mass.searchsorted(self.top_p * mass[-1])]] = 0
+            total = weights.sum()
+            # Lighter tokens, which are most of them, cannot add up to the share that is cut: no need to sort those.
+            descending = np.sort(weights[weights >= (1 - self.top_p) * total / len(weights)])[::-1]
+            weights *= weights >= descending[descending[:-1].cumsum().searchsorted(self.top_p * total)]
         # A race between the tokens. One draw against their cumulative sum would be cheaper, but then the rounding
         # of every other token's logit, which varies with the batch, could move the choice.
         return int((weights / self._random.standard_exponential(len(weights))).argmax())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,12 +48,18 @@ class Slots:
             for slot, row in zip(slots, rows, strict=True):
                 tensor[slot].copy_(row)
 
-    def save(self, slot: int) -> list[Tensor]:
-        return [tensor[slot].clone() for tensor in self._tensors]
+    def save(self, slot: int) -> Tensor:
+        """A flat copy of one slot."""
+        rows = [tensor[slot].flatten() for tensor in self._tensors]
+        if not rows[0].is_cpu:
+            return torch.cat(rows)
+        # NumPy asks for huge pages. Faulting in small ones would take several times as long as the copy.
+        return torch.from_numpy(np.concatenate([row.numpy() for row in rows]))
 
-    def restore(self, slot: int, saved: Sequence[Tensor]) -> None:
-        for tensor, row in zip(self._tensors, saved, strict=True):
-            tensor[slot].copy_(row)
+    def restore(self, slot: int, saved: Tensor) -> None:
+        rows = [tensor[slot].flatten() for tensor in self._tensors]
+        for row, values in zip(rows, saved.split([len(row) for row in rows]), strict=True):
+            row.copy_(values)
 
     def reset(self, slot: int) -> None:
         for tensor in self._tensors:

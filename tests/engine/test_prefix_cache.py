@@ -175,7 +175,7 @@ short_sequences = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6)
 def test_lookups_agree_with_a_scan_of_every_entry(stored, wanted):
     cache = PrefixCache(max_bytes=10**6, snapshot_bytes=1)
     for tokens in stored:
-        cache.put(tokens, Snapshot(len(tokens), [], None), cache.epoch)
+        cache.put(tokens, Snapshot(len(tokens), None, None), cache.epoch)
     prefixes = [len(tokens) for tokens in stored if np.array_equal(wanted[: len(tokens)], tokens)]
     found = cache.longest_prefix(wanted)
     assert (found and found.length) == max(prefixes, default=None)

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 
 import pytest
@@ -61,6 +63,12 @@ def test_a_seed_repeats_the_run_at_any_batch_size_and_equal_prompts_differ(gener
     assert runs[0] == runs[1]
     assert [row["id"] for row in runs[0]] == list(range(5))
     assert len({row["completion"] for row in runs[0]}) == 5
+
+
+def test_the_output_is_utf_8_in_any_locale(generate):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="ascii")) as out:
+        assert generate(["é中"])[0] == 0
+    assert json.loads(out.buffer.getvalue())["prompt"] == "é中"
 
 
 def test_a_prompt_that_fails_keeps_its_row_and_fails_the_command(generate, tmp_path):

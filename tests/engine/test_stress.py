@@ -6,7 +6,8 @@ import random
 import sys
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -59,46 +60,49 @@ class Service:
         old.close(cancel=cancel)
 
 
+def make_a_request(service, engine, case, choices):
+    (token_ids, expected), count, streamed = case, choices.randint(1, LONGEST_ANSWER), []
+    try:
+        request = engine.submit(
+            token_ids,
+            max_new_tokens=count,
+            on_token=inject if choices.random() < 0.08 else streamed.append,
+            on_done=service.endings.append,
+            block=choices.random() < 0.8,
+        )
+    except queue.Full:
+        return
+    except RuntimeError as error:
+        assert "the engine is closed" in str(error)
+        return
+    service.accepted.append((request, expected[:count], streamed))
+    action = choices.random()
+    if action < 0.1:
+        request.cancel()
+    elif action < 0.25:
+        with suppress(InjectedError, CancelledError):
+            next(iter(request))
+        request.cancel()
+    elif action < 0.45:
+        assert wait([request], WAIT).done
+    elif action < 0.48:
+        request.add_done_callback(inject)
+
+
 def client(service, cases, seed):
     choices = random.Random(seed)
     for _ in range(120):
-        engine, (token_ids, expected) = service.engines[-1], choices.choice(cases)
-        count, streamed = choices.randint(1, LONGEST_ANSWER), []
-        try:
-            request = engine.submit(
-                token_ids,
-                max_new_tokens=count,
-                on_token=inject if choices.random() < 0.05 else streamed.append,
-                on_done=service.endings.append,
-                block=choices.random() < 0.8,
-            )
-        except queue.Full:
-            continue
-        except RuntimeError as error:
-            assert "the engine is closed" in str(error)
-            continue
-        service.accepted.append((request, expected[:count], streamed))
+        engine = service.engines[-1]
+        make_a_request(service, engine, choices.choice(cases), random.Random(choices.random()))
         action = choices.random()
-        if action < 0.1:
-            request.cancel()
-        elif action < 0.25:
-            try:
-                next(iter(request))
-            except Exception:
-                assert request.done()
-            request.cancel()
-        elif action < 0.45:
-            assert wait([request], WAIT).done
-        elif action < 0.48:
-            request.add_done_callback(inject)
-        elif action < 0.51:
+        if action < 0.03:
             engine.pause()
             engine.resume()
-        elif action < 0.52:
+        elif action < 0.04:
             engine.clear(active=choices.random() < 0.5)
-        elif action < 0.53:
+        elif action < 0.05:
             engine.clear_cache()
-        elif action < 0.55:
+        elif action < 0.07:
             service.restart(cancel=choices.random() < 0.5)
         status = engine.status()
         assert status.submitted == status.queued + status.active + status.completed + status.failed + status.cancelled
@@ -167,4 +171,4 @@ def test_memory_is_flat_over_10_000_requests(start, model):
     assert status.completed + status.failed + status.cancelled == 10_000 and status.failed and status.cancelled
     (first_blocks, first_bytes), (last_blocks, last_bytes) = usage
     assert last_blocks - first_blocks < 2000  # one Python object kept for each request would make 8,000
-    assert last_bytes - first_bytes < 16 * 2**20  # one state kept for each would make 50 MiB
+    assert last_bytes - first_bytes < 16 * 2**20  # one state kept for each would make over 50 MiB
