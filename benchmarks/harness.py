@@ -1,11 +1,17 @@
 """Timing and memory measurement. A machine's speed drifts, so contenders take turns and only ratios count."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+Result = TypeVar("Result")
 
 
 def seconds(work: Callable[[], object], device: torch.device | str = "cpu") -> float:
@@ -24,12 +30,22 @@ def seconds(work: Callable[[], object], device: torch.device | str = "cpu") -> f
     return start.elapsed_time(end) / 1000
 
 
+def take_turns(measurements: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of what each function returns over `rounds` turns, after one turn to warm up."""
+    turns = [{name: measure() for name, measure in measurements.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in measurements}
+
+
 def alternate(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 7, device: torch.device | str = "cpu"
 ) -> dict[str, float]:
-    """Each contender's median seconds over `rounds` turns, after one turn to warm up."""
-    turns = [{name: seconds(work, device) for name, work in contenders.items()} for _ in range(rounds + 1)]
-    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in contenders}
+    """Each contender's median seconds."""
+    return take_turns({name: partial(seconds, work, device) for name, work in contenders.items()}, rounds)
+
+
+def in_fresh_process(function: Callable[..., Result], *args: object) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
 
 
 def _resident_mib(field: str) -> float:

@@ -4,6 +4,7 @@
 
 #include "causal_conv.h"
 #include "chunk_cumsum.h"
+#include "decode.h"
 #include "gated_norm.h"
 #include "linear.h"
 #include "scan_backward.h"
@@ -49,6 +50,7 @@ extern const Kernel kKernels[] = {
     {"linear_fwd", entry<linear_fwd>},
     {"linear_bwd", entry<linear_bwd>},
     {"step", entry<step>},
+    {"decode_layers", decode_layers},
     {nullptr, nullptr},
 };
 

@@ -51,7 +51,7 @@ class LeftBlock {
   std::pair<const char*, Index> source(Index row) const {
     row = std::min(row, rows_ - 1);
     if (copied_) return {reinterpret_cast<const char*>(copy_ + row * pitch_), 4};
-    const Index bytes = a_.dtype == Dtype::kFloat32 ? 4 : 2;
+    const Index bytes = a_.element_bytes();
     return {a_.at<char>(a_.offset(top_ + row, first_) * bytes), bytes};
   }
 

@@ -21,7 +21,7 @@ Owned checked(PyObject* object) {
   return Owned(object);
 }
 
-PyObject *data_ptr_name, *dtype_name, *shape_name, *stride_name;
+PyObject *data_ptr_name, *dtype_name, *is_cpu_name, *shape_name, *stride_name;
 PyObject* torch_dtypes[4];  // in the order of Dtype, from kFloat32 on
 
 Tensor view_of(PyObject* object) {
@@ -37,8 +37,9 @@ Tensor view_of(PyObject* object) {
   const Owned strides = checked(PyObject_CallMethodObjArgs(object, stride_name, nullptr));
   const auto known = std::find(torch_dtypes, torch_dtypes + 4, dtype.get());
   view.rank = PyTuple_Size(shape.get());
-  if (known == torch_dtypes + 4 || view.rank < 1 || view.rank > 4) {
-    throw std::invalid_argument("the native kernels take fp32, bf16, fp16 and int32 tensors of one to four axes");
+  if (known == torch_dtypes + 4 || view.rank < 1 || view.rank > 4 ||
+      checked(PyObject_GetAttr(object, is_cpu_name)).get() != Py_True) {
+    throw std::invalid_argument("the native kernels take fp32, bf16, fp16 and int32 CPU tensors of one to four axes");
   }
   view.dtype = static_cast<Dtype>(known - torch_dtypes + 1);
   view.data = PyLong_AsVoidPtr(checked(PyObject_CallMethodObjArgs(object, data_ptr_name, nullptr)).get());
@@ -75,8 +76,7 @@ PyObject* run(PyObject*, PyObject* args) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(inputs); ++i) views.push_back(view_of(PyTuple_GetItem(inputs, i)));
     for (Py_ssize_t i = 0; i < PyTuple_Size(outputs); ++i) {
       const Tensor& output = views.emplace_back(view_of(PyTuple_GetItem(outputs, i)));
-      mamba2::prefer_huge_pages(output.data,
-                                output.size[0] * output.stride[0] * (output.dtype == Dtype::kFloat32 ? 4 : 2));
+      mamba2::prefer_huge_pages(output.data, output.size[0] * output.stride[0] * output.element_bytes());
     }
     const WithoutGil unlocked;
     mamba2::run_kernel(instruction_set, kernel, threads, views);
@@ -135,6 +135,7 @@ PyMODINIT_FUNC PyInit__native() {
     }
     data_ptr_name = checked(PyUnicode_InternFromString("data_ptr")).release();
     dtype_name = checked(PyUnicode_InternFromString("dtype")).release();
+    is_cpu_name = checked(PyUnicode_InternFromString("is_cpu")).release();
     shape_name = checked(PyUnicode_InternFromString("shape")).release();
     stride_name = checked(PyUnicode_InternFromString("stride")).release();
     Owned module = checked(PyModule_Create(&definition));

@@ -35,6 +35,19 @@ inline Addend plus(Rows values) {
   return {values, &kOne, 0};
 }
 
+// Rows that will be needed soon and that lie too far apart for the processor to foresee. A product fetches one with
+// each tile: asked for all at once, they would stall it as long as loading them does.
+struct Upcoming {
+  const char* row = nullptr;
+  Index stride = 0, rows = 0, bytes = 0;
+
+  MAMBA2_INLINE void fetch_one() {
+    if (rows == 0) return;
+    for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(row + i, 0, 2);
+    if (--rows) row += stride;
+  }
+};
+
 // Which part of a square left factor is not zero.
 enum class Shape { kFull, kLower, kUpper };
 
@@ -89,8 +102,9 @@ MAMBA2_INLINE void product_tile(Index row, Index column, Index first, Index last
 
 template <int kVectors>
 __attribute__((noinline)) void product_panel(Index rows, Index column, Index depth, const Left& a, const Rows& b,
-                                             const Addend& addend, const Rows& c, Shape shape) {
+                                             const Addend& addend, const Rows& c, Shape shape, Upcoming& upcoming) {
   for (Index row = 0, height; row < rows; row += height) {
+    upcoming.fetch_one();
     const Index remaining = rows - row;
     height = remaining >= kTileRows && remaining != 8 ? kTileRows : remaining >= 4 ? 4 : 1;
     const Index first = shape == Shape::kUpper ? row : 0, last = shape == Shape::kLower ? row + height : depth;
@@ -106,17 +120,17 @@ __attribute__((noinline)) void product_panel(Index rows, Index column, Index dep
 
 // c [rows, columns] = a [rows, depth] b [depth, columns] + addend, with columns rounded up to whole vectors.
 inline void product(Index rows, Index columns, Index depth, const Left& a, const Rows& b, const Rows& c,
-                    const Addend& addend = {}, Shape shape = Shape::kFull) {
+                    const Addend& addend = {}, Upcoming upcoming = {}, Shape shape = Shape::kFull) {
   for (Index column = 0; column < columns;) {
     const Index vectors = ceil_div(columns - column, kLanes);
     if (vectors >= kTileVectors) {
-      product_panel<kTileVectors>(rows, column, depth, a, b, addend, c, shape);
+      product_panel<kTileVectors>(rows, column, depth, a, b, addend, c, shape, upcoming);
       column += kTileColumns;
     } else if (vectors >= 2) {
-      product_panel<2>(rows, column, depth, a, b, addend, c, shape);
+      product_panel<2>(rows, column, depth, a, b, addend, c, shape, upcoming);
       column += 2 * kLanes;
     } else {
-      product_panel<1>(rows, column, depth, a, b, addend, c, shape);
+      product_panel<1>(rows, column, depth, a, b, addend, c, shape, upcoming);
       column += kLanes;
     }
   }

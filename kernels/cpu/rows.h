@@ -173,6 +173,7 @@ inline void prefetch_rows(const Tensor& tensor, Index offset, Index row_stride, 
   with_elements(tensor, offset, [=](const auto* first) {
     for (Index row = 0; row < rows; ++row) {
       for (Index i = 0; i < count; i += 64 / sizeof(*first)) __builtin_prefetch(first + row * row_stride + i, 0, 2);
+      asm volatile("");  // or GCC drops the loop as having no effect
     }
   });
 }

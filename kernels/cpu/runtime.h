@@ -38,6 +38,7 @@ struct Tensor {
   double number = 0;
 
   bool present() const { return dtype != Dtype::kAbsent; }
+  Index element_bytes() const { return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 ? 2 : 4; }
   Index offset(Index i, Index j = 0, Index k = 0, Index l = 0) const {
     return i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3];
   }

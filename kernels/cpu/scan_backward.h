@@ -50,20 +50,16 @@ class ScanBackward {
     in_.read_state(state, b_, h, states_[0]);
     for (Index chunk = 0; chunk + 1 < in_.chunks; ++chunk) {
       head_.read(b_, chunk, h);
-      in_.prefetch_head(in_.x, b_, chunk + 1, h);
-      head_.advance(B_[chunk], states_[chunk], states_[chunk + 1]);
+      head_.advance(B_[chunk], states_[chunk], states_[chunk + 1], in_.upcoming_head(in_.x, b_, chunk + 1, h));
     }
     in_.read_state(d_final, b_, h, dS_);
     double d_rate = 0;
     for (Index chunk = in_.chunks - 1; chunk >= 0; --chunk) {
       head_.read(b_, chunk, h);
       in_.read_head(dy, b_, chunk, h, dy_);
-      in_.prefetch_head(dy, b_, chunk - 1, h);
       head_.mix(scores_[chunk]);
-      through_leaving_state(chunk);
-      in_.prefetch_head(in_.x, b_, chunk - 1, h);
-      through_entering_state(chunk);
-      in_.prefetch_head(dx, b_, chunk, h);
+      through_leaving_state(chunk, in_.upcoming_head(dy, b_, chunk - 1, h));
+      through_entering_state(chunk, in_.upcoming_head(in_.x, b_, chunk - 1, h), in_.upcoming_head(dx, b_, chunk, h));
       d_rate += within_chunk(chunk, in_.rates[h]);
       if (in_.D.present()) through_skip(in_.skips[0][h], d_skip);
       in_.write_head(dx, b_, chunk, h, dx_);
@@ -94,11 +90,11 @@ class ScanBackward {
   }
 
   // leaving = ... + B^T written, with dS_ the leaving state's gradient.
-  void through_leaving_state(Index chunk) {
+  void through_leaving_state(Index chunk, const Upcoming& next_dy) {
     const Index tokens = head_.tokens;
     const Rows dB = dB_[first_ + chunk];
     product(tokens, P, N, B_[chunk].left_transposed(), dS_, d_written_);
-    product(N, tokens, P, dS_.left(), columns_of(head_.written), dB, plus(dB));
+    product(N, tokens, P, dS_.left(), columns_of(head_.written), dB, plus(dB), next_dy);
     for (Index s = 0; s < padded(tokens); ++s) {
       d_dt_[s] = s < tokens ? head_.to_end[s] * dot(d_written_[s], head_.x[s], padded(P)) : 0;
       d_spans_[s] = d_dt_[s] * head_.dt[s];
@@ -106,35 +102,34 @@ class ScanBackward {
   }
 
   // y = from_start * (C S) + ... and leaving = from_start[last] * S + ...; turns dS_ into the gradient of S.
-  void through_entering_state(Index chunk) {
+  void through_entering_state(Index chunk, const Upcoming& next_x, const Upcoming& dx) {
     const Index tokens = head_.tokens;
     const Rows S = states_[chunk], C = C_[chunk], dC = dC_[first_ + chunk], dC_head = dC_head_, dS = dS_;
     scale_rows(dy_, head_.from_start, tokens, P, d_read_);
-    product(N, tokens, P, S.left(), columns_of(d_read_), dC_head);
-    for (Index t = 0; t < tokens; t += kLanes) {
-      Vec total = {};
-      for (Index n = 0, rows = N; n < rows; ++n) {
+    product(N, tokens, P, S.left(), columns_of(d_read_), dC_head, {}, next_x);
+    float* const d_sums = d_sums_;
+    std::fill_n(d_sums, padded(tokens), 0.0f);
+    Vec overlap = {};
+    for (Index n = 0, rows = N, columns = P; n < rows; ++n) {
+      for (Index t = 0; t < tokens; t += kLanes) {
         const Vec part = load(dC_head[n] + t);
-        total += part * load(C[n] + t);
+        add_to(d_sums + t, part * load(C[n] + t));
         add_to(dC[n] + t, part);
       }
-      store(d_sums_ + t, total);
-    }
-    Vec overlap = {};
-    for (Index n = 0; n < N; ++n) {
       Vec row = {};
-      for (Index p = 0; p < P; p += kLanes) row += load(dS[n] + p) * load(S[n] + p);
+      for (Index p = 0; p < columns; p += kLanes) row += load(dS[n] + p) * load(S[n] + p);
       overlap += row;
     }
     const float* chunk_decay = head_.from_start + tokens - 1;
     d_sums_[tokens - 1] += *chunk_decay * sum(overlap);
-    product(N, P, tokens, C.left(), d_read_, dS, {dS, chunk_decay, 0});
+    product(N, P, tokens, C.left(), d_read_, dS, {dS, chunk_decay, 0}, dx);
   }
 
   // y = ... + mixing x. Returns the chunk's gradient of A.
   float within_chunk(Index chunk, float rate) {
     const Index tokens = head_.tokens;
-    product(tokens, P, tokens, head_.mixing.left_transposed(), dy_, dx_, {d_written_, head_.weights, 1}, Shape::kUpper);
+    product(tokens, P, tokens, head_.mixing.left_transposed(), dy_, dx_, {d_written_, head_.weights, 1}, {},
+            Shape::kUpper);
     const Rows x_columns = columns_of(head_.x), d_mixing = d_mixing_;
     for (Index s = 0; s < tokens; s += kTileColumns) {  // only what is on or below the diagonal
       product(tokens - s, std::min(kTileColumns, tokens - s), P, {dy_[s], dy_.pitch, 1},

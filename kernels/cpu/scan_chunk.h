@@ -82,9 +82,11 @@ struct ScanInputs {
     write_rows(to, to.offset(b, chunk * chunk_length, h), to.stride[1], tokens_in(chunk), headdim, from.data,
                from.pitch);
   }
-  void prefetch_head(const Tensor& of, Index b, Index chunk, Index h) const {
-    if (chunk >= 0 && chunk < chunks)
-      prefetch_rows(of, of.offset(b, chunk * chunk_length, h), of.stride[1], tokens_in(chunk), headdim);
+  Upcoming upcoming_head(const Tensor& of, Index b, Index chunk, Index h) const {
+    if (chunk < 0 || chunk >= chunks || of.stride[3] != 1) return {};
+    const Index bytes = of.element_bytes();
+    return {of.at<char>(of.offset(b, chunk * chunk_length, h) * bytes), of.stride[1] * bytes, tokens_in(chunk),
+            headdim * bytes};
   }
 
   // A chunk's B and C as [N, tokens], and scores[t, s] = C[t] . B[s]. All heads of the group use these.
@@ -187,8 +189,9 @@ class HeadChunk {
   }
 
   // The state after the chunk, from the one before it. They may be the same memory.
-  void advance(Rows B_columns, Rows before, Rows after) const {
-    product(in_.d_state, in_.headdim, tokens, B_columns.left(), written, after, {before, from_start + tokens - 1, 0});
+  void advance(Rows B_columns, Rows before, Rows after, const Upcoming& upcoming) const {
+    product(in_.d_state, in_.headdim, tokens, B_columns.left(), written, after, {before, from_start + tokens - 1, 0},
+            upcoming);
   }
 
   Index tokens = 0;

@@ -22,13 +22,11 @@ inline void scan_fwd(int threads, const Tensor& x, const Tensor& dt, const Tenso
       for (Index h = task.first_head; h < task.last_head; ++h) {
         const Rows S = states[h - task.first_head];
         head.read(b, chunk, h);
-        in.prefetch_head(x, b, h + 1 < task.last_head ? chunk : chunk + 1,
-                         h + 1 < task.last_head ? h + 1 : task.first_head);
-        in.prefetch_head(y, b, chunk, h);
         head.mix(scores);
         const Index tokens = head.tokens;
-        product(tokens, P, N, C_columns.left_transposed(), S, outputs);
-        product(tokens, P, tokens, head.mixing.left(), head.x, outputs, {outputs, head.from_start, 1}, Shape::kLower);
+        product(tokens, P, N, C_columns.left_transposed(), S, outputs, {}, in.upcoming_head(y, b, chunk, h));
+        product(tokens, P, tokens, head.mixing.left(), head.x, outputs, {outputs, head.from_start, 1}, {},
+                Shape::kLower);
         if (D.present()) {
           const Rows sums = outputs, inputs = head.x;
           for (Index p = 0; p < P; p += kLanes) {
@@ -37,7 +35,8 @@ inline void scan_fwd(int threads, const Tensor& x, const Tensor& dt, const Tenso
           }
         }
         in.write_head(y, b, chunk, h, outputs);
-        head.advance(B_columns, S, S);
+        const bool is_last = h + 1 == task.last_head;
+        head.advance(B_columns, S, S, in.upcoming_head(x, b, chunk + is_last, is_last ? task.first_head : h + 1));
       }
     }
     for (Index h = task.first_head; h < task.last_head; ++h)

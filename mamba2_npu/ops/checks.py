@@ -50,8 +50,7 @@ def step_size_range(dt_limit: Sequence[float]) -> tuple[float, float]:
     """The (min, max) that the kernels clamp a step size to."""
     if len(dt_limit) != 2 or not 0 <= dt_limit[0] <= dt_limit[1]:
         raise ValueError(f"dt_limit is {dt_limit}; expected (min, max) with 0 <= min <= max")
-    low, high = (min(float(limit), 1e7) for limit in dt_limit)
-    return low, high
+    return min(float(dt_limit[0]), 1e7), min(float(dt_limit[1]), 1e7)
 
 
 def check_values(name: str, values: Tensor, valid: Tensor, expected: str) -> None:

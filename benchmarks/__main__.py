@@ -1,0 +1,45 @@
+"""Rerun the table of docs/performance.md and draw it. All of it takes about 20 minutes on two cores."""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+
+from . import layer, llama_cpp, model, plot, scaling
+from .table import markdown
+
+PARTS = ("layer", "model", "scaling")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5, help="turns of the slowest work; quicker work takes more")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--plot", type=Path, default=Path("runs/benchmarks.png"))
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    torch.set_num_threads(args.threads)
+    title = f"mamba2-130m shape on {args.device}, {args.threads} threads"
+    print(f"{title}; torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
+    if not llama_cpp.is_installed():
+        print("llama-bench is not on PATH, so llama.cpp's rows are left out.")
+
+    points = list(scaling.measure(args.device)) if "scaling" in args.only else []
+    rows = [
+        *(layer.rows(args.device, args.rounds) if "layer" in args.only else ()),
+        *(model.rows(args.device, args.rounds) if "model" in args.only else ()),
+        *(scaling.rows(points) if points else ()),
+    ]
+    print(markdown(rows))
+    if points:
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
+        plot.draw(rows, points, title, args.plot)
+        print(f"Drawn in {args.plot}")
+
+
+if __name__ == "__main__":
+    main()

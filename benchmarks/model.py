@@ -1,0 +1,126 @@
+"""mamba2-130m's prefill and decoding against llama.cpp, transformers and the floors."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+from mamba2_npu import Engine, ops
+from mamba2_npu.hf.loading import model_config, new_model
+
+from . import llama_cpp
+from .engine import decode_rate
+from .harness import seconds, take_turns
+from .layer import DEFAULT_CHUNK, STOCK, STOCK_BEST
+from .table import Row, Timings
+
+MODEL, NEW_TOKENS, SEQUENCES, BEST_CHUNK = "mamba2-130m", 64, 8, 64
+LLAMA, LLAMA_Q8 = "llama.cpp F32", "llama.cpp Q8_0"
+
+
+def stock_model(model: nn.Module) -> nn.Module:
+    config = transformers.Mamba2Config(**model_config(MODEL).to_dict() | {"model_type": "mamba2"})
+    stock = transformers.Mamba2ForCausalLM(config)
+    stock.load_state_dict(model.state_dict())
+    return stock.to(model.device).eval()
+
+
+class Contest:
+    def __init__(self, device: str, rounds: int, folder: Path) -> None:
+        self.device, self.rounds = device, rounds
+        self.model = new_model(MODEL).to(device).eval()
+        self.half, self.stock = copy.deepcopy(self.model).bfloat16(), stock_model(self.model)
+        self.gguf = None
+        if device == "cpu" and llama_cpp.is_installed():
+            self.gguf = llama_cpp.write_gguf(self.model, folder / "model.gguf")
+        mixers = [layer.mixer for layer in self.model.backbone.layers]
+        self.weights = [projection.weight for mixer in mixers for projection in (mixer.in_proj, mixer.out_proj)]
+
+    def ids(self, length: int) -> torch.Tensor:
+        return torch.randint(1, 50000, (1, length), device=self.device)
+
+    def timed(self, **contenders: Callable[[], object]) -> dict[str, Callable[[], float]]:
+        return {name: partial(seconds, torch.no_grad()(work), self.device) for name, work in contenders.items()}
+
+    def prefill(self, length: int) -> Iterator[Row]:
+        ids = self.ids(length)
+        inputs = {
+            weight.shape[1]: torch.randn(length, weight.shape[1], device=self.device) for weight in self.weights[:2]
+        }
+        head = self.model.lm_head.weight
+
+        def floor() -> None:
+            for weight in self.weights:
+                F.linear(inputs[weight.shape[1]], weight)
+            F.linear(inputs[head.shape[1]][-1:], head)
+
+        def stock(chunk: int) -> None:
+            for layer in self.stock.backbone.layers:
+                layer.mixer.chunk_size = chunk
+            self.stock(ids, logits_to_keep=1)
+
+        contenders = self.timed(
+            floor=floor,
+            fp32=lambda: self.model(ids, logits_to_keep=1),
+            bf16=lambda: self.half(ids, logits_to_keep=1),
+            **{STOCK: partial(stock, DEFAULT_CHUNK), STOCK_BEST: partial(stock, BEST_CHUNK)},
+        )
+        if self.gguf:
+            contenders[LLAMA] = partial(llama_cpp.seconds, self.gguf, prompt=length)
+        timings = Timings(f"prefill of {length} tokens", take_turns(contenders, self.rounds), length)
+        yield from timings.time("fp32", "floor", 1.2) + timings.time("bf16", "fp32", 1.2)
+        yield from timings.speed("fp32", LLAMA, 1.4) + timings.speed("fp32", STOCK) + timings.speed("fp32", STOCK_BEST)
+
+    def decode(self) -> Iterator[Row]:
+        weights = [*self.weights, self.model.lm_head.weight]
+        inputs = [torch.randn(1, weight.shape[1], device=self.device) for weight in weights]
+        flat = torch.cat([weight.detach().flatten() for weight in weights])
+
+        def generate(model: nn.Module) -> None:
+            model.generate(self.ids(1), max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
+
+        contenders = self.timed(
+            sums=lambda: [flat.sum() for _ in range(NEW_TOKENS)],
+            products=lambda: [list(map(ops.linear, inputs, weights)) for _ in range(NEW_TOKENS)],
+            fp32=partial(generate, self.model),
+            bf16=partial(generate, self.half),
+            **{STOCK: partial(generate, self.stock)},
+        )
+        if self.gguf:
+            contenders[LLAMA] = partial(llama_cpp.seconds, self.gguf, generated=NEW_TOKENS)
+            contenders[LLAMA_Q8] = partial(llama_cpp.seconds, llama_cpp.quantized(self.gguf), generated=NEW_TOKENS)
+        measured = take_turns(contenders, 2 * self.rounds)
+        measured["streaming the weights"] = min(measured["sums"], measured["products"])
+        timings = Timings("decode through `generate`", measured, NEW_TOKENS)
+        yield from timings.time("fp32", "streaming the weights", 1.15)
+        yield from (
+            timings.speed("fp32", LLAMA, 1.3) + timings.speed("fp32", STOCK, 4) + timings.speed("bf16", LLAMA_Q8, 1)
+        )
+
+    def decode_many(self) -> Iterator[Row]:
+        tokens = SEQUENCES * NEW_TOKENS
+        with Engine(self.model, max_batch=SEQUENCES) as engine:
+
+            def ours(count: int) -> float:
+                return tokens / decode_rate(engine, [self.ids(8)[0].tolist() for _ in range(count)], NEW_TOKENS)
+
+            contenders = {"fp32": partial(ours, SEQUENCES), "one sequence": partial(ours, 1)}
+            if self.gguf:
+                contenders[LLAMA] = partial(llama_cpp.batched_decode_seconds, self.gguf, SEQUENCES, NEW_TOKENS)
+            timings = Timings(f"decode in `Engine`, {SEQUENCES} sequences", take_turns(contenders, self.rounds), tokens)
+        yield from timings.speed("fp32", LLAMA, 2.5) + timings.speed("fp32", "one sequence", 4)
+
+
+def rows(device: str, rounds: int) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        contest = Contest(device, rounds, Path(folder))
+        yield from contest.prefill(512)
+        yield from contest.prefill(2048)
+        yield from contest.decode()
+        yield from contest.decode_many()

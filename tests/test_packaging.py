@@ -1,0 +1,58 @@
+"""Installed outside the checkout, the package has its kernels and recipes and runs the demo."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd, **variables):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MAMBA2_NPU")}
+    done = subprocess.run([*map(str, command)], cwd=cwd, env=environment | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A new repository of the files that git does not ignore."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        run("git", *identity, *command, cwd=folder)
+    return folder
+
+
+def install(requirement, folder, **variables):
+    """Returns a function that runs the installed command."""
+    site = folder / "site"
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *options, requirement, cwd=folder, **variables)
+    # Without the site module, so that an editable install of the checkout cannot fill in a missing file.
+    path = os.pathsep.join([str(site), *(entry for entry in sys.path if entry.endswith("site-packages"))])
+    return lambda *args: run(sys.executable, "-S", site / "bin" / "mamba2-npu", *args, cwd=folder, PYTHONPATH=path)
+
+
+def test_a_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=source)
+    (wheel,) = tmp_path.glob("*-cp310-abi3-*.whl")
+    command = install(wheel, tmp_path)
+    for shipped in (path for folder in ("kernels", "configs") for path in (source / folder).rglob("*.*")):
+        assert (tmp_path / "site" / "mamba2_npu" / shipped.relative_to(source)).exists()
+    assert "cpu back end: available" in command("info")
+    assert "bigram baseline" in command("finetune", "demo", "--max-steps", "20")
+    assert command("generate", "runs/demo", "--prompt", "The", "--max-new-tokens", "20").strip()
+
+
+def test_from_a_git_url_without_a_compiler_it_installs_on_the_portable_back_end(source, tmp_path):
+    command = install(f"git+{source.as_uri()}", tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
+    assert "cpu back end: unavailable, so auto uses portable" in command("info")
