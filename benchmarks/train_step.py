@@ -75,9 +75,7 @@ def main() -> None:
     steps = {OURS: build(args, stock=False)} | {name: partial(stock_step, size) for name, size in STOCK_CHUNKS.items()}
     seconds = alternate(steps, args.rounds, args.device)
 
-    print(
-        f"{args.model}, fp32, batch {args.batch_size}, T = {args.length}, {args.device}, {torch.get_num_threads()} threads"
-    )
+    print(f"{args.model}, batch {args.batch_size}, T = {args.length}, {args.device}, {torch.get_num_threads()} threads")
     print(f"{'':24}{'first loss':>12}{'seconds':>10}{'peak MiB':>10}{'our speed':>11}{'our memory':>12}")
     for name, (loss, peak) in fresh.items():
         speed, memory = seconds[name] / seconds[OURS], fresh[OURS][1] / peak

@@ -33,11 +33,9 @@ def run(args: argparse.Namespace) -> int:
     recipe = load_recipe(args.recipe, overrides)
 
     import torch.distributed
-    import transformers
 
     from ..finetune.job import Interrupted, finetune
 
-    transformers.logging.disable_progress_bar()  # those of loading and saving would cut through ours
     try:
         finetune(recipe)
     except Interrupted as interruption:

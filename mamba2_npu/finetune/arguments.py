@@ -12,9 +12,12 @@ from .recipe import Recipe, refuse_unknown_keys
 # What the recipe leaves open is passed on, but for these, which would break the loss, saving or resuming.
 _UNSUPPORTED = (
     "auto_find_batch_size",
+    "data_seed",
     "dataloader_persistent_workers",
     "deepspeed",
     "enable_jit_checkpoint",
+    "eval_delay",
+    "gradient_checkpointing",
     "hub_token",
     "ignore_data_skip",
     "label_smoothing_factor",
@@ -84,7 +87,7 @@ def training_arguments(recipe: Recipe) -> TrainingArguments:
         "dataloader_pin_memory": not on_cpu,
         "disable_tqdm": False,
     }
-    options = defaults | recipe.trainer | fixed
+    options: dict[str, Any] = defaults | recipe.trainer | fixed
     sharding = {"version": 2, "cpu_ram_efficient_loading": True, "state_dict_type": "FULL_STATE_DICT"}
     options["fsdp_config"] = recipe.trainer.get("fsdp_config", {}) | sharding if sharded else None
     return OneDevicePerProcess(**options)

@@ -65,7 +65,7 @@ class Sources:
         for part in self.parts:
             encoder = Encoder(tokenizer, self.recipe.max_length)
             with tqdm(self._rows(part), f"Reading {part} data", unit=" rows", delay=2, leave=False) as progress:
-                write_sequences(progress, encoder, folder / f"{part}.arrow")
+                write_sequences(encoder(progress), folder / f"{part}.arrow")
             if encoder.counts.tokens == encoder.counts.dropped_tokens:
                 raise ValueError(f"nothing to learn in the {part} data: {encoder.counts.describe()}")
             (folder / f"{part}.json").write_text(json.dumps(dataclasses.asdict(encoder.counts)))

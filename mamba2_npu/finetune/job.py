@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import IntervalStrategy, PreTrainedTokenizerBase, TrainingArguments
+from transformers.utils import logging
 
 from ..hf.loading import byte_tokenizer, load_model, load_tokenizer
 from .arguments import training_arguments
@@ -16,7 +17,7 @@ from .model import build_model, lora_config
 from .processes import on_main, say
 from .recipe import Recipe
 from .report import bigram_loss, plot_losses, print_results
-from .sequences import DEFAULT_CHAT_TEMPLATE
+from .sequences import DEFAULT_CHAT_TEMPLATE, counted
 from .sharding import ShardedTrainer
 from .trainer import RecipeTrainer
 
@@ -74,6 +75,7 @@ def _prepare(recipe: Recipe, folder: RunFolder, tokenizer: PreTrainedTokenizerBa
 def _schedule_reports(args: TrainingArguments, recipe: Recipe, data: Data, resuming: bool) -> int:
     """Set what depends on the data, and return the number of steps."""
     steps = recipe.max_steps or math.ceil(recipe.epochs * data.train.steps)
+    args.eval_steps = math.ceil(recipe.eval_steps * (steps if recipe.eval_steps < 1 else 1))
     if "logging_steps" not in recipe.trainer:
         args.logging_steps = min(max(steps // 100, 1), 50)
     if data.held_out is not None:
@@ -90,8 +92,8 @@ def _describe(model: Any, args: TrainingArguments, data: Data, steps: int) -> No
     say(f"Model: {total:,} parameters, {trained:,} trained, in {precision} on {args.device.type}{processes}")
     held_out = data.held_out.targets if data.held_out else 0
     say(
-        f"Plan: {steps:,} steps of {data.train.rows_per_step} rows, {steps / data.train.steps:.3g} epochs"
-        f" of {data.train.targets:,} tokens to predict; {held_out:,} more are held out"
+        f"Plan: {counted(steps, 'step')} of {counted(data.train.rows_per_step, 'row')}, which is"
+        f" {steps / data.train.steps:.3g} x {data.train.targets:,} tokens to predict; {held_out:,} more are held out"
     )
 
 
@@ -135,7 +137,7 @@ def _train(
         say(f"Resuming from {checkpoint}")
 
     with trainer.saving_on_signals():
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         trainer.bar.close()
         if trainer.stopped_by:
             say(f"Saved at step {trainer.state.global_step}. Run the same command again to go on")
@@ -172,6 +174,9 @@ def finetune(recipe: Recipe) -> dict[str, Any]:
     tokenizer = load_tokenizer(recipe.tokenizer or recipe.model or "")
     folder = RunFolder(recipe.output_dir)
     with ExitStack() as held:
+        if logging.is_progress_bar_enabled():  # those of loading and saving would cut through ours
+            logging.disable_progress_bar()
+            held.callback(logging.enable_progress_bar)
         on_main(lambda: held.enter_context(folder.locked()))
         manifest = on_main(lambda: _prepare(recipe, folder, tokenizer, args.world_size))
         if manifest["status"] == "finished":

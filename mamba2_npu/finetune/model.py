@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase, set_seed
 
 from ..hf import Mamba2ForCausalLM, convert
-from ..hf.loading import load_model, new_model
+from ..hf.loading import load_model, model_config, new_model
 from .processes import on_main, say
 from .recipe import Recipe, refuse_unknown_keys
 
@@ -27,7 +27,7 @@ def lora_config(recipe: Recipe) -> peft.LoraConfig:
     given = recipe.lora or {}
     refuse_unknown_keys(given, (field.name for field in dataclasses.fields(peft.LoraConfig)), "lora")
     # PEFT's own default targets are a hybrid's attention layers only.
-    options = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | given
+    options: dict[str, Any] = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | given
     if isinstance(targets := options["target_modules"], str) and targets.isidentifier():
         options["target_modules"] = [targets]  # PEFT would take it for a pattern of the whole path
     config = peft.LoraConfig(**options)
@@ -43,10 +43,16 @@ def _base_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, checkpoint: 
     if checkpoint is not None and recipe.lora is None:
         return load_model(str(checkpoint), dtype=dtype, device="cpu")
     if recipe.model is not None:
-        return load_model(recipe.model, dtype=dtype, device="cpu")
+        model = load_model(recipe.model, dtype=dtype, device="cpu")
+        if isinstance(model, peft.PeftModel):
+            raise ValueError(f"{recipe.model} is an adapter that cannot be merged, so it cannot be trained further")
+        return model.requires_grad_()  # merging an adapter leaves the weights frozen
     assert recipe.architecture is not None
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return new_model(recipe.architecture, vocab_size=len(tokenizer), **ids)
+    spec = recipe.architecture
+    rows = spec.get("vocab_size", 0) if isinstance(spec, dict) else model_config(spec).vocab_size
+    padded = 0 <= rows - len(tokenizer) < 128  # the same vocabulary, rounded up to suit matrix units
+    return new_model(spec, vocab_size=rows if padded else len(tokenizer), **ids)
 
 
 def _empty_twin(kind: type, config: Any, dtypes: dict[str, torch.dtype]) -> Any:
@@ -86,7 +92,7 @@ def _add_adapters(model: Any, recipe: Recipe) -> peft.PeftModel:
             name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head
         ]
         if left_out := [name for name in linear if name in obstacles]:
-            config.target_modules = set(linear) - set(left_out)
+            config.target_modules = [name for name in linear if name not in obstacles]
             for reason in dict.fromkeys(map(obstacles.get, left_out)):
                 say(f"LoRA leaves out {_tally(name for name in left_out if obstacles[name] == reason)}: {reason}")
     else:

@@ -1,6 +1,7 @@
 """What the processes of a launched run do together. A single process is the simplest case of each."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from accelerate import PartialState
@@ -30,7 +31,7 @@ def on_main(work: Callable[[], T]) -> T:
 
 
 def say(text: str) -> None:
-    """Print once, above the progress bar."""
+    """Print once, above the progress bar. A reader that has gone does not end the run."""
     if PartialState().is_main_process:
-        with tqdm.external_write_mode():
+        with suppress(BrokenPipeError), tqdm.external_write_mode():
             print(text, flush=True)

@@ -1,8 +1,10 @@
 """What the user sees: the progress bar, the loss plot and the held-out scores."""
 
 import math
+import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ def perplexity(loss: float) -> float:
 class ProgressBar(TrainerCallback):
     def __init__(self) -> None:
         self._bar: tqdm | None = None
+        self._silenced = False
         self._loss: float | None = None
         self._tokens = 0.0
         self._seconds = 0.0
@@ -34,7 +37,9 @@ class ProgressBar(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._step_began = time.monotonic()
-        self._bar = self._bar or tqdm(
+        if self._bar is not None:
+            return
+        self._bar = tqdm(
             desc="Training",
             total=state.max_steps,
             initial=state.global_step,
@@ -42,7 +47,7 @@ class ProgressBar(TrainerCallback):
             smoothing=0.05,
             dynamic_ncols=True,
             mininterval=0.2 if sys.stderr.isatty() else 5,
-            disable=args.disable_tqdm or not state.is_world_process_zero,
+            disable=self._silenced or args.disable_tqdm or not state.is_world_process_zero,
         )
 
     def record(self, loss: float, tokens: float) -> None:
@@ -59,9 +64,13 @@ class ProgressBar(TrainerCallback):
         loss = kwargs["metrics"]["eval_loss"]
         say(f"Step {state.global_step}: held-out loss {loss:.4f}, perplexity {perplexity(loss):,.2f}")
 
-    def note(self, text: str) -> None:
-        if self._bar is not None:
-            self._bar.set_description(f"Training ({text})")
+    def give_way(self, message: bytes) -> None:
+        """Draw no more. For a signal handler: Ctrl-C also ends a `tee`, and its broken pipe must not stop the save."""
+        self._silenced = True
+        if self._bar is not None and not self._bar.disable:
+            self._bar.disable = True
+            with suppress(OSError):
+                os.write(2, message)
 
     def close(self) -> None:
         if self._bar is not None:

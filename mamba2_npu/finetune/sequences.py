@@ -22,6 +22,8 @@ DEFAULT_CHAT_TEMPLATE = (
     "{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
+CHARACTERS_PER_BATCH = 2**20
+ROWS_PER_BATCH = 1024
 TOKENS_PER_WRITE = 2**18
 SCHEMA = pa.schema(
     {
@@ -49,13 +51,36 @@ class Counts:
     dropped_tokens: int = 0
 
     def describe(self) -> str:
-        text = f"{self.documents:,} documents, {self.tokens:,} tokens, {self.dropped_tokens:,} dropped"
+        text = (
+            f"{counted(self.documents, 'document')}, {counted(self.tokens, 'token')}, {self.dropped_tokens:,} dropped"
+        )
         if self.dropped_tokens:
             text += (
-                f" (past max_length: {self.truncated_documents:,} documents lost their end,"
-                f" {self.dropped_documents:,} their whole answer)"
+                f" (past max_length: {counted(self.truncated_documents, 'document')} cut short,"
+                f" {self.dropped_documents:,} left with no answer)"
             )
-        return text + (f"; {self.empty_documents:,} empty documents skipped" if self.empty_documents else "")
+        return text + (f"; {counted(self.empty_documents, 'empty document')} skipped" if self.empty_documents else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _texts(row: Row) -> tuple[str, ...]:
+    """What is tokenized as it stands. A prompt goes apart from its completion, as it will in generation."""
+    return () if isinstance(row, Chat) else (row.text,) if isinstance(row, Text) else tuple(row)
+
+
+def _in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """A tokenizer spreads a batch over the cores."""
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(map(len, _texts(row)))
+        if size >= CHARACTERS_PER_BATCH or len(batch) >= ROWS_PER_BATCH:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 class Encoder:
@@ -71,25 +96,29 @@ class Encoder:
         self._start = [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
         self._unfinished: list[int] | None = None  # the tail of a text whose next block is to come
 
-    def __call__(self, row: Row) -> Iterator[Tokens]:
-        if isinstance(row, Text):
-            yield from self._split(row)
-        else:
-            yield from self._truncate(*(self._chat(row) if isinstance(row, Chat) else self._completion(row)))
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def __call__(self, rows: Iterable[Row]) -> Iterator[Tokens]:
+        for batch in _in_batches(rows):
+            texts = [text for row in batch for text in _texts(row)]
+            ids = iter(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else ())
+            for row in batch:
+                if isinstance(row, Text):
+                    yield from self._split(row, next(ids))
+                elif isinstance(row, Completion):
+                    prompt, answer = self._start + next(ids), self._ended(next(ids))
+                    yield from self._truncate(prompt + answer, [False] * len(prompt) + [True] * len(answer))
+                else:
+                    yield from self._truncate(*self._chat(row))
 
     def _ended(self, ids: list[int]) -> list[int]:
         eos: Any = self.tokenizer.eos_token_id
         return ids if ids[-1:] == [eos] and len(ids) > 1 else [*ids, eos]
 
-    def _split(self, row: Text) -> Iterator[Tokens]:
+    def _split(self, row: Text, ids: list[int]) -> Iterator[Tokens]:
         carried = self._unfinished
         if carried is None and not row.text.strip():
             self.counts.empty_documents += row.ends
             return
-        ids = (self._start if carried is None else carried) + self._encode(row.text)
+        ids = (self._start if carried is None else carried) + ids
         if row.ends:
             ids = self._ended(ids)
         self.counts.documents += row.ends
@@ -101,12 +130,6 @@ class Encoder:
             yield piece, [True] * len(piece)
             start += len(piece) - 1
         self._unfinished = None if row.ends else ids[start:]
-
-    def _completion(self, row: Completion) -> Tokens:
-        # Apart, because generation will see the prompt's own tokens.
-        prompt = self._start + self._encode(row.prompt)
-        completion = self._ended(self._encode(row.completion))
-        return prompt + completion, [False] * len(prompt) + [True] * len(completion)
 
     def _chat(self, row: Chat) -> Tokens:
         self.counts.chats += 1
@@ -151,24 +174,24 @@ class Encoder:
             counts.dropped_tokens += len(ids)
 
 
-def write_sequences(rows: Iterable[Row], encoder: Encoder, path: Path) -> None:
-    pending: list[dict[str, Any]] = []
-    pending_tokens = 0
+def _record(ids: list[int], learned: list[bool]) -> dict[str, Any]:
+    tokens = np.array(ids, dtype="<i4")
+    return {
+        "input_ids": tokens,
+        "learned": [False, *learned[1:]],
+        "length": len(ids),
+        "targets": sum(learned[1:]),
+        "digest": int.from_bytes(hashlib.blake2b(tokens.tobytes(), digest_size=8).digest(), "little"),
+    }
+
+
+def write_sequences(sequences: Iterable[Tokens], path: Path) -> None:
+    pending, size = [], 0
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
-        for row in rows:
-            for ids, learned in encoder(row):
-                tokens = np.array(ids, dtype="<i4")
-                pending.append(
-                    {
-                        "input_ids": tokens,
-                        "learned": [False, *learned[1:]],
-                        "length": len(ids),
-                        "targets": sum(learned[1:]),
-                        "digest": int.from_bytes(hashlib.blake2b(tokens.tobytes(), digest_size=8).digest(), "little"),
-                    }
-                )
-                pending_tokens += len(ids)
-                if pending_tokens >= TOKENS_PER_WRITE:
-                    writer.write_table(pa.Table.from_pylist(pending, SCHEMA))
-                    pending, pending_tokens = [], 0
+        for ids, learned in sequences:
+            pending.append(_record(ids, learned))
+            size += len(ids)
+            if size >= TOKENS_PER_WRITE:
+                writer.write_table(pa.Table.from_pylist(pending, SCHEMA))
+                pending, size = [], 0
         writer.write_table(pa.Table.from_pylist(pending, SCHEMA))

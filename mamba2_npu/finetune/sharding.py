@@ -48,7 +48,7 @@ class ShardedTrainer(RecipeTrainer):
         super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer: Any = self.optimizer
+        optimizer = self.optimizer
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         whole = get_optimizer_state_dict(self.model, optimizer.optimizer, options=options)
         if self.args.should_save:

@@ -29,6 +29,9 @@ class _StepHooks(TrainerCallback):
     def __init__(self, trainer: "RecipeTrainer") -> None:
         self.trainer = trainer
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)  # a resumed run would keep its checkpoint's intervals
+
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         rows: Any = self.trainer.train_dataset
         rows.shuffle(epoch=state.global_step // rows.steps)
@@ -40,8 +43,15 @@ class _StepHooks(TrainerCallback):
 class RecipeTrainer(Trainer):
     """The model given must already hold the weights of any checkpoint that `train` resumes."""
 
-    def __init__(self, model: Any, *, recipe: Recipe, folder: RunFolder, **kwargs: Any) -> None:
-        super().__init__(model, data_collator=collate, callbacks=[_StepHooks(self)], **kwargs)
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+
+    def __init__(self, model: Any, *, args: Any, recipe: Recipe, folder: RunFolder, **kwargs: Any) -> None:
+        self._is_ours = any(isinstance(module, Mamba2ForCausalLM) for module in model.modules())
+        if self._is_ours:  # a hybrid's experts can go unused
+            args.ddp_find_unused_parameters = False
+        super().__init__(model, args, data_collator=collate, callbacks=[_StepHooks(self)], **kwargs)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.bar = ProgressBar()
@@ -50,7 +60,6 @@ class RecipeTrainer(Trainer):
         self.folder = folder
         self.stopped_by: int | None = None
         self._signal = 0
-        self._skips_logits = any(isinstance(module, Mamba2ForCausalLM) for module in model.modules())
         self._step_totals = torch.zeros(2, device=self.args.device)  # this process's loss and tokens
         self._saved_at = time.monotonic()
         self._save_due = False
@@ -61,7 +70,7 @@ class RecipeTrainer(Trainer):
         return [name for name, p in model.named_parameters() if p.ndim > 1 and not name.endswith((".D", ".A_log"))]
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        options = {"use_cache": False} | ({"skip_logits": True} if self._skips_logits else {})
+        options = {"use_cache": False} | ({"skip_logits": True} if self._is_ours else {})
         return super().compute_loss(model, inputs | options, *args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
@@ -160,7 +169,7 @@ class RecipeTrainer(Trainer):
             if time.monotonic() - first_at > 1:  # not a launcher passing on the same key press
                 raise KeyboardInterrupt
             self._signal, first_at = number, time.monotonic()
-            self.bar.note("saving after this step")
+            self.bar.give_way(b"\nSaving after this step. Press Ctrl-C again to stop without saving\n")
 
         handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, note) for number in handled}

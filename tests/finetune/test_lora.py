@@ -94,4 +94,6 @@ def test_an_adapter_can_be_tuned_further(corpus, trained, tmp_path):
     second = train(corpus, tmp_path / "second", model=tmp_path / "first", lora={"r": 2}, merge=True)
     third = train(corpus, tmp_path / "third", model=tmp_path / "second/merged", max_steps=1)
     assert second["loss_before"] == pytest.approx(first["loss_after"], rel=1e-5)
+    full = train(corpus, tmp_path / "full", model=tmp_path / "first")
+    assert full["loss_after"] < full["loss_before"] == second["loss_before"]
     assert third["loss_before"] == pytest.approx(second["loss_after"], rel=1e-5)

@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import sys
+import time
 
 import pytest
 import yaml
@@ -11,8 +12,18 @@ import yaml
 from mamba2_npu.cli import main
 from mamba2_npu.finetune.folder import RunFolder
 from mamba2_npu.finetune.job import Interrupted
+from mamba2_npu.finetune.trainer import RecipeTrainer
 
 from .runs import assert_same_weights, contents, losses, settings, signal_during_step, train, write_jsonl
+
+
+def in_child(function, *arguments):
+    context = multiprocessing.get_context("forkserver")  # imports once, and forks before any thread starts
+    context.set_forkserver_preload([__name__])
+    child = context.Process(target=function, args=arguments)
+    child.start()
+    child.join()
+    return child.exitcode
 
 
 def train_until_killed(corpus, folder, event, pattern, occurrence):
@@ -44,12 +55,7 @@ KILLED_WHILE = {
 
 @pytest.mark.parametrize("moment", KILLED_WHILE)
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(corpus, trained, tmp_path, moment):
-    context = multiprocessing.get_context("forkserver")  # imports once, and forks before any thread starts
-    context.set_forkserver_preload([__name__])
-    child = context.Process(target=train_until_killed, args=(corpus, tmp_path, *KILLED_WHILE[moment]))
-    child.start()
-    child.join()
-    assert child.exitcode == -signal.SIGKILL
+    assert in_child(train_until_killed, corpus, tmp_path, *KILLED_WHILE[moment]) == -signal.SIGKILL
     for checkpoint in tmp_path.glob("checkpoint-*"):
         assert sorted(os.listdir(checkpoint)) == sorted(os.listdir(trained / checkpoint.name))
     train(corpus, tmp_path, save_steps=1, keep_checkpoints=1)
@@ -71,6 +77,28 @@ def test_ctrl_c_saves_and_the_same_command_goes_on(corpus, trained, tmp_path, mo
     assert main(command) == 0
     assert "checkpoint-2" in capsys.readouterr().out
     assert_same_weights(tmp_path / "run", trained)
+
+
+def train_into_a_pipe_that_ctrl_c_closes(corpus, folder):
+    reader, writer = os.pipe()
+    for stream in (1, 2):
+        os.dup2(writer, stream)
+    training_step = RecipeTrainer.training_step
+
+    def interrupted(self, *args, **kwargs):
+        os.close(reader)
+        time.sleep(0.01)
+        self.bar._bar.mininterval = 0
+        signal.raise_signal(signal.SIGINT)
+        return training_step(self, *args, **kwargs)
+
+    RecipeTrainer.training_step = interrupted
+    train(corpus, folder)
+
+
+def test_ctrl_c_saves_though_it_also_ends_the_reader_of_the_output(corpus, trained, tmp_path):
+    in_child(train_into_a_pipe_that_ctrl_c_closes, corpus, tmp_path)
+    assert_same_weights(tmp_path / "checkpoint-1", trained / "checkpoint-1")
 
 
 def test_adapters_with_dropout_resume_exactly_from_every_step(corpus, trained, tmp_path, monkeypatch):

@@ -42,12 +42,12 @@ def subwords():
 
 
 def whole_and_learned(tokenizer, row):
-    ((ids, learned),) = Encoder(tokenizer, 1000)(row)
+    ((ids, learned),) = Encoder(tokenizer, 1000)([row])
     return tokenizer.decode(ids), tokenizer.decode(np.array(ids)[learned])
 
 
 def stored(folder, rows, max_length=32):
-    write_sequences(rows, Encoder(BYTES, max_length), folder / "data.arrow")
+    write_sequences(Encoder(BYTES, max_length)(rows), folder / "data.arrow")
     return datasets.Dataset.from_file(str(folder / "data.arrow"))
 
 
@@ -55,7 +55,7 @@ def stored(folder, rows, max_length=32):
 def test_every_token_of_a_long_text_is_predicted_once(blocks, max_length):
     encoder = Encoder(BYTES, max_length)
     rows = [*(Text(block, ends=False) for block in blocks), Text("")]
-    pieces = [ids for row in rows for ids, _ in encoder(row)]
+    pieces = [ids for ids, _ in encoder(rows)]
     expected = [*"".join(blocks).encode(), EOS]
     assert [pieces[0][0], *(token for piece in pieces for token in piece[1:])] == expected
     assert all(len(piece) == max_length for piece in pieces[:-1])
@@ -99,16 +99,17 @@ def test_a_template_that_cannot_be_used_names_the_row(subwords, template, messag
 def test_whatever_is_dropped_is_counted():
     encoder = Encoder(BYTES, 8)
     rows = [Completion("ab", "cd"), Completion("abcd", "efghij"), Completion("abcdefgh", "i"), Text(" ")]
-    kept = [len(ids) for row in rows for ids, _ in encoder(row)]
+    kept = [len(ids) for ids, _ in encoder(rows)]
     assert kept == [5, 8]
     assert encoder.counts.describe() == (
-        "3 documents, 26 tokens, 13 dropped (past max_length: 1 documents lost their end, 1 their whole answer);"
-        " 1 empty documents skipped"
+        "3 documents, 26 tokens, 13 dropped (past max_length: 1 document cut short, 1 left with no answer);"
+        " 1 empty document skipped"
     )
 
 
 def test_tokens_stay_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(sequences_module, "TOKENS_PER_WRITE", 2000)
+    monkeypatch.setattr(sequences_module, "CHARACTERS_PER_BATCH", 1000)
     path, written = tmp_path / "data.arrow", []
 
     def rows():

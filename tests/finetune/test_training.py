@@ -145,7 +145,7 @@ def test_a_bad_row_stops_the_run_before_training_and_the_mended_file_runs(tmp_pa
 
 
 def test_data_with_nothing_to_learn_or_to_hold_out(tmp_path, capsys):
-    with pytest.raises(ValueError, match="nothing to learn in the train data: 1 documents, 102 tokens, 102 dropped"):
+    with pytest.raises(ValueError, match="nothing to learn in the train data: 1 document, 102 tokens, 102 dropped"):
         train(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a" * 100, "completion": "b"}]), tmp_path / "run")
     assert train(write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}] * 3), tmp_path / "run")["steps"] == 6
     assert "Nothing was held out" in capsys.readouterr().out
@@ -169,6 +169,12 @@ def test_a_held_out_file_in_the_training_folder_is_not_trained_on(tmp_path):
         (tmp_path / "data" / name).write_text(text)
     counts = train(tmp_path / "data", tmp_path / "run", eval_data=tmp_path / "data/b.txt", max_steps=1)["counts"]
     assert (counts["train"]["tokens"], counts["eval"]["tokens"]) == (11, 5)
+
+
+@pytest.mark.parametrize(("given", "rows"), [(272, 272), (100, 257), (50288, 257)])
+def test_a_new_model_takes_the_tokenizers_vocabulary_or_a_padded_one(corpus, tmp_path, given, rows):
+    train(corpus, tmp_path, max_steps=1, **{"architecture.vocab_size": given})
+    assert len(weights(tmp_path)["backbone.embeddings.weight"]) == rows
 
 
 def test_a_tokenizer_too_large_for_the_model_is_refused(corpus, tmp_path):
