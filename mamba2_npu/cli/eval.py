@@ -4,11 +4,9 @@ import argparse
 import json
 import math
 from collections.abc import Iterator
-from typing import TextIO
 
 from .model_options import add_model_arguments, load, number, open_text
 
-_CHARACTERS_PER_READ = 2**16
 _HYBRID_CONTEXT = 4096
 
 
@@ -24,16 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
 
 
-class _Pieces:
-    """A file's text, counting its bytes."""
+class _Counted:
+    """Pieces of text, and the bytes of those that have passed."""
 
-    def __init__(self, file: TextIO) -> None:
-        self.file, self.size = file, 0
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self.pieces, self.size = pieces, 0
 
     def __iter__(self) -> Iterator[str]:
-        while piece := self.file.read(_CHARACTERS_PER_READ):
-            if "\0" in piece:
-                raise ValueError(f"{self.file.name} has NUL bytes; expected UTF-8 text")
+        for piece in self.pieces:
             self.size += len(piece.encode())
             yield piece
 
@@ -46,12 +42,12 @@ def run(args: argparse.Namespace) -> None:
     from ..hf.text import token_stream
     from ..hf.tokenizer import start_token_id
 
-    with open_text(args.file) as file:
+    with open_text(args.file) as text:
         model, tokenizer = load(args)
         context = args.context
         if context is None and not isinstance(model, Mamba2ForCausalLM):
             context = min(_HYBRID_CONTEXT, model.config.max_position_embeddings)
-        pieces, tokens, nats = _Pieces(file), 0, 0.0
+        pieces, tokens, nats = _Counted(text), 0, 0.0
         with tqdm(unit=" tokens", disable=None, leave=False) as progress:
             for count, loss in piece_losses(model, token_stream(tokenizer, pieces), start_token_id(tokenizer), context):
                 tokens, nats = tokens + count, nats + loss

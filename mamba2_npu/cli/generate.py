@@ -32,8 +32,8 @@ def _read_prompt(args: argparse.Namespace) -> str:
         return args.prompt
     if args.file is None and sys.stdin.isatty():
         print("Type the prompt, then Ctrl-D.", file=sys.stderr)
-    with open_text(args.file or "-") as file:
-        return file.read().removesuffix("\n")
+    with open_text(args.file or "-") as pieces:
+        return "".join(pieces).removesuffix("\n")
 
 
 def _write(text: str) -> None:

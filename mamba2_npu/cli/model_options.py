@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+_CHARACTERS_PER_READ = 2**16
+
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     """An argument type for a finite number from `low` to `high`."""
@@ -56,17 +58,24 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
             logging.enable_progress_bar()
 
 
-@contextmanager
-def open_text(path: str) -> Iterator[TextIO]:
-    """A UTF-8 file, or standard input for "-", with any byte order mark dropped and any line ends read as \\n."""
+def _pieces(file: TextIO, name: str) -> Iterator[str]:
     try:
-        if path != "-":
-            with open(path, encoding="utf-8-sig") as file:
-                yield file
-        else:
-            if isinstance(sys.stdin, io.TextIOWrapper):
-                sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
-            yield sys.stdin
+        while piece := file.read(_CHARACTERS_PER_READ):
+            if "\0" in piece:
+                raise ValueError(f"{name} has NUL bytes; expected UTF-8 text")
+            yield piece
     except UnicodeDecodeError as error:
-        name, byte = "standard input" if path == "-" else path, error.object[error.start]
+        byte = error.object[error.start]
         raise ValueError(f"{name} is not UTF-8 text (it has the byte {byte:#04x}); save it as UTF-8") from error
+
+
+@contextmanager
+def open_text(path: str) -> Iterator[Iterator[str]]:
+    """The pieces of a UTF-8 file, or of standard input for "-", without a byte order mark and with \\n line ends."""
+    if path != "-":
+        with open(path, encoding="utf-8-sig") as file:
+            yield _pieces(file, path)
+    else:
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+        yield _pieces(sys.stdin, "standard input")

@@ -37,7 +37,7 @@ def mix_carrying(
     if carry is None:
         return mix(parts, x, attention_mask, seq_idx)[0]
     if carry.in_place:
-        return mix_step(parts, x[:, 0], carry.before, carry.slots)[:, None]  # type: ignore[arg-type]
+        return mix_step(parts, x.squeeze(1), carry.before, carry.slots).unsqueeze(1)  # type: ignore[arg-type]
     length = x.shape[1]
     first_end = max(length - carry.recorded, 1)
     if first_end >= length:
@@ -67,7 +67,16 @@ def restarted(state: Mamba2State, rows: Tensor) -> Mamba2State:
     )
 
 
+def is_shared(value: Tensor) -> bool:
+    """Whether autograd or inference mode forbids updating `value` in place."""
+    return value.requires_grad or (value.is_inference() and not torch.is_inference_mode_enabled())
+
+
 def steppable(value: Tensor) -> Tensor:
-    """`value`, or a copy if it may not be updated in place."""
-    shared = value.requires_grad or (value.is_inference() and not torch.is_inference_mode_enabled())
-    return value.detach().clone(memory_format=torch.contiguous_format) if shared else value.contiguous()
+    """`value`, or a copy if a step may not advance it."""
+    return value.detach().clone(memory_format=torch.contiguous_format) if is_shared(value) else value.contiguous()
+
+
+def cast(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value.to(dtype)`, without its cost per decoded token when there is nothing to do."""
+    return value if value.dtype == dtype else value.to(dtype)

@@ -17,6 +17,7 @@ from ..backends import checked_name
 from ..layers import Linear
 from ..mixer import MixerParts, mix
 from ..ops.checks import step_size_range
+from .carry import cast
 from .documents import current_mask, document_ids
 from .layer import Mamba2Mixer
 from .stock_cache import mix_on_stock_cache
@@ -78,11 +79,11 @@ class _ConvertedNorm(_Converted):
 
 class _ConvertedMixer(_Converted):
     def _scaled_projection(self: Any, x: Tensor) -> Tensor:
-        projected = self.in_proj(x * getattr(self, self.family.input_scale))
-        scale = getattr(self, self.family.output_scale).view(-1)
-        # A second tensor of this size would cost a tenth of the layer's time.
-        own = type(self.in_proj) is Linear and not self.in_proj._forward_hooks and not projected.requires_grad
-        return projected.mul_(scale) if own else projected * scale.to(projected.dtype)
+        in_proj = self.in_proj
+        projected = in_proj(x * getattr(self, self.family.input_scale))
+        scale = cast(getattr(self, self.family.output_scale).view(-1), projected.dtype)
+        untouched = type(in_proj) is Linear and not in_proj._forward_hooks and not projected.requires_grad
+        return projected.mul_(scale) if untouched else projected * scale  # this is the layer's largest tensor
 
     def parts(self: Any) -> MixerParts:
         return MixerParts(
@@ -91,7 +92,7 @@ class _ConvertedMixer(_Converted):
             self.dt_bias,
             self.A_log,
             self.D,
-            partial(ops.gated_norm, backend=self.backend) if isinstance(self.norm, nn.Identity) else self.norm,
+            partial(ops.gated_norm, backend=self.backend) if type(norm := self.norm) is nn.Identity else norm,
             self.out_proj,
             self.head_dim,
             self.ssm_state_size,
@@ -113,7 +114,8 @@ class _ConvertedMixer(_Converted):
         layer = cache.layers[self.layer_idx]
         if not isinstance(layer, LinearAttentionCacheLayerMixin):
             raise TypeError(f"cache has a {type(layer).__name__} for a Mamba2 layer; expected this model's own cache")
-        seq_idx = document_ids(hidden_states, mask, seq_idx=seq_idx)
+        if seq_idx is not None:
+            seq_idx = document_ids(hidden_states, mask, seq_idx=seq_idx)
         return mix_on_stock_cache(self.parts(), hidden_states, mask, seq_idx, layer)
 
 

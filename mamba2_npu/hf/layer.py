@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..backends.precision import state_dtype
 from ..block import Mamba2Block
 from ..layers import RMSNorm
-from .carry import Carry, mix_carrying
+from .carry import Carry, cast, mix_carrying
 from .config import Mamba2Config
 from .weight_decay import exempt_from_weight_decay
 
@@ -89,8 +89,3 @@ class Mamba2Layer(GradientCheckpointingLayer):
         norm = self.norm
         mixed = self.mixer(norm(cast(hidden, norm.weight.dtype)), attention_mask, seq_idx, carry=carry)
         return (cast(hidden, state_dtype(hidden)) if self.residual_in_fp32 else hidden) + mixed
-
-
-def cast(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """`value.to(dtype)`, without its cost per decoded token when there is nothing to do."""
-    return value if value.dtype == dtype else value.to(dtype)

@@ -20,10 +20,10 @@ from ..layers import Linear, RMSNorm
 from ..ops.checks import FLOATS, check_tensor, check_values
 from ..state import Mamba2State
 from .cache import Mamba2Cache, Mamba2CacheLayer
-from .carry import Carry, restarted
+from .carry import Carry, cast, restarted
 from .documents import current_mask, document_ids, is_readable, restarting_rows
 from .generation import Mamba2GenerationMixin
-from .layer import Mamba2Layer, cast
+from .layer import Mamba2Layer
 from .loss import IGNORED, causal_lm_loss, next_token_targets
 from .pretrained import Mamba2PreTrainedModel
 from .stock_cache import read_state

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backends.precision import state_dtype
 from ..mixer import MixerParts, mix_step
 from ..state import Mamba2State
-from .carry import Carry, mix_carrying, steppable
+from .carry import Carry, cast, is_shared, mix_carrying, steppable
 
 
 def read_state(layer: Any) -> Mamba2State | None:
@@ -23,14 +23,19 @@ def read_state(layer: Any) -> Mamba2State | None:
 
 def _step(parts: MixerParts, x: Tensor, layer: Any) -> Tensor:
     window, ssm = layer.conv_states[0], layer.recurrent_states[0]
-    inputs, dtype = steppable(window.mT), state_dtype(ssm)  # [B, K, W]
-    inputs[:, 0] = inputs[:, min(1, inputs.shape[1] - 1)]
-    state = Mamba2State(inputs[:, 1:].to(dtype).contiguous(), steppable(ssm.to(dtype)))
-    y = mix_step(parts, x[:, 0], state)
-    inputs[:, 1:] = state.conv
-    layer.conv_states[0], layer.recurrent_states[0] = inputs.mT, state.ssm
+    dtype = state_dtype(ssm)
+    if is_shared(window):
+        window = layer.conv_states[0] = window.detach().clone()
+    ssm = layer.recurrent_states[0] = steppable(cast(ssm, dtype))
+    latest = window.mT[:, 1:]  # for one fp32 row this is the state as it is, since we store the window transposed
+    conv = cast(latest, dtype).contiguous()
+    if latest.shape[1]:
+        window.select(-1, 0).copy_(window.select(-1, 1))
+    y = mix_step(parts, x.squeeze(1), Mamba2State(conv, ssm))
+    if conv is not latest:
+        latest.copy_(conv)
     layer.cumulative_length_linear = layer.cumulative_length_linear + 1
-    return y[:, None]
+    return y.unsqueeze(1)
 
 
 def _conv_window(earlier: Tensor, inputs: Tensor, mask: Tensor | None, seq_idx: Tensor | None, size: int) -> Tensor:

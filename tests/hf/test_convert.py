@@ -25,7 +25,8 @@ def pair(family, backend=None, **changes):
 
 @every_family
 def test_logits_and_gradients(family, target, monkeypatch):
-    stock, converted = (model.to(target.device).train() for model in pair(family, target.backend))
+    plain = {"attn_implementation": "eager", "num_local_experts": 0}  # only ops that every device has
+    stock, converted = (model.to(target.device).train() for model in pair(family, target.backend, **plain))
     ids, mask = padded([tokens(n, device=target.device) for n in (37, 20)], "left")
     labels = ids.masked_fill(mask.cumsum(1) < 2, -100)
     scans, ssd = [], ops.ssd
