@@ -2,6 +2,9 @@
 //
 // Both go through a queue with two or more buffers. A load holds its buffer only until the cast, so the copies for
 // the next tile run while this one is computed on, and a store's copy runs during the next.
+//
+// Copies move every dtype as 16-bit words, and only the casts differ. The device compiler inlines each call, so a
+// copy per dtype would fill the core's 32 KiB instruction cache.
 #pragma once
 
 #include "common/arithmetic.h"
@@ -32,20 +35,47 @@ __aicore__ inline int32_t read_int(GM_ADDR address, int64_t index) {
 
 namespace detail {
 
-// One copy takes all rows if the gap between them is an unsigned 32-bit number of bytes. Else each takes its own.
-template <class T>
-__aicore__ inline int64_t rows_per_copy(const Tile& tile, int64_t row_stride) {
-  const int64_t gap = (row_stride - tile.cols) * static_cast<int64_t>(sizeof(T));
-  return gap >= 0 && gap <= 0xffffffffLL ? 4095 : 1;
-}
+using Words = AscendC::LocalTensor<half>;
 
-template <class T>
-__aicore__ inline AscendC::DataCopyExtParams copy_of(int64_t rows, int64_t cols, int64_t row_stride, bool to_global) {
-  constexpr int64_t size = sizeof(T);
-  const uint32_t global_gap = rows == 1 ? 0 : static_cast<uint32_t>((row_stride - cols) * size);
-  const uint32_t local_gap = static_cast<uint32_t>((pitch_for(cols) - cols) * size / 32);
-  return {static_cast<uint16_t>(rows), static_cast<uint32_t>(cols * size), to_global ? local_gap : global_gap,
-          to_global ? global_gap : local_gap, 0};
+// The copies between a tile's rows in global memory and a queue's buffer, in which they have the pitch of a dense tile.
+// One copy takes all rows if the gap between them is an unsigned 32-bit number of bytes. Else each takes its own.
+class Copies {
+ public:
+  __aicore__ inline Copies(const Tile& tile, const Global& tensor, int64_t offset, int64_t row_stride)
+      : address_(tensor.address),
+        words_(tensor.dtype == kFloat32 ? 2 : 1),
+        offset_(offset),
+        row_stride_(row_stride),
+        cols_(tile.cols),
+        rows_({0, tile.rows}, gap() >= 0 && gap() <= 0xffffffffLL ? 4095 : 1) {}
+
+  __aicore__ inline bool next() { return rows_.next(); }
+
+  __aicore__ inline AscendC::GlobalTensor<half> global() const {
+    return tensor_at<half>(address_, (offset_ + rows_.begin * row_stride_) * words_);
+  }
+  __aicore__ inline Words local(const Words& staged) const {
+    return staged[static_cast<uint32_t>(rows_.begin * pitch_for(cols_) * words_)];
+  }
+  __aicore__ inline AscendC::DataCopyExtParams shape(bool to_global) const {
+    const uint32_t global_gap = rows_.size() == 1 ? 0 : static_cast<uint32_t>(gap());
+    const uint32_t local_gap = static_cast<uint32_t>(bytes(pitch_for(cols_) - cols_) / 32);
+    return {static_cast<uint16_t>(rows_.size()), static_cast<uint32_t>(bytes(cols_)),
+            to_global ? local_gap : global_gap, to_global ? global_gap : local_gap, 0};
+  }
+
+ private:
+  __aicore__ inline int64_t bytes(int64_t elements) const { return elements * words_ * 2; }
+  __aicore__ inline int64_t gap() const { return bytes(row_stride_ - cols_); }
+
+  GM_ADDR address_;
+  int64_t words_, offset_, row_stride_, cols_;  // `words_` in an element
+  Steps rows_;
+};
+
+// A queue's buffer that holds fp32 values, as a tile like `tile`.
+__aicore__ inline Tile as_floats(const Words& staged, const Tile& tile) {
+  return {staged.ReinterpretCast<float>(), tile.rows, tile.cols, pitch_for(tile.cols), Layout::kDense};
 }
 
 // A tile and its staged copy line up as a whole, or else row by row.
@@ -85,9 +115,7 @@ class Reader {
   // tile[r, c] = from[offset + r * row_stride + c]
   __aicore__ inline void load(const Tile& tile, const Global& from, int64_t offset, int64_t row_stride = 0) {
     for (detail::Pieces piece(tile, offset, row_stride, capacity_); piece.next();) {
-      if (from.dtype == kFloat32) load_as<float>(piece.tile, from.address, piece.offset, row_stride);
-      if (from.dtype == kFloat16) load_as<half>(piece.tile, from.address, piece.offset, row_stride);
-      if (from.dtype == kBFloat16) load_as<bfloat16_t>(piece.tile, from.address, piece.offset, row_stride);
+      load_piece(piece.tile, from, piece.offset, row_stride);
     }
   }
 
@@ -101,23 +129,24 @@ class Reader {
   }
 
  private:
-  template <class T>
-  __aicore__ inline void load_as(const Tile& tile, GM_ADDR address, int64_t offset, int64_t row_stride) {
-    const int32_t pitch = pitch_for(tile.cols);
-    AscendC::LocalTensor<T> staged = queue_.template AllocTensor<T>();
-    for (Steps rows({0, tile.rows}, detail::rows_per_copy<T>(tile, row_stride)); rows.next();) {
-      AscendC::DataCopyPad(staged[rows.begin * pitch], tensor_at<T>(address, offset + rows.begin * row_stride),
-                           detail::copy_of<T>(rows.size(), tile.cols, row_stride, false),
-                           AscendC::DataCopyPadExtParams<T>{});
+  __aicore__ inline void load_piece(const Tile& tile, const Global& from, int64_t offset, int64_t row_stride) {
+    detail::Words staged = queue_.AllocTensor<half>();
+    for (detail::Copies rows(tile, from, offset, row_stride); rows.next();) {
+      AscendC::DataCopyPad(rows.local(staged), rows.global(), rows.shape(false), AscendC::DataCopyPadExtParams<half>{});
     }
     queue_.EnQue(staged);
-    staged = queue_.template DeQue<T>();
-    if constexpr (sizeof(T) == sizeof(float)) {
-      copy(tile, Tile{staged, tile.rows, tile.cols, pitch, Layout::kDense});
+    staged = queue_.DeQue<half>();
+    if (from.dtype == kFloat32) {
+      copy(tile, detail::as_floats(staged, tile));
     } else {
       for (Steps rows({0, tile.rows}, detail::rows_per_cast(tile)); rows.next();) {
         const Tile part = tile.slice(rows.begin, rows.size());
-        AscendC::Cast(part.data, staged[rows.begin * pitch], AscendC::RoundMode::CAST_NONE, part.extent());
+        const detail::Words narrow = staged[rows.begin * pitch_for(tile.cols)];
+        if (from.dtype == kFloat16) {
+          AscendC::Cast(part.data, narrow, AscendC::RoundMode::CAST_NONE, part.extent());
+        } else {
+          AscendC::Cast(part.data, narrow.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, part.extent());
+        }
       }
       AscendC::PipeBarrier<PIPE_V>();
     }
@@ -137,31 +166,31 @@ class Writer {
   // to[offset + r * row_stride + c] = tile[r, c], rounded to nearest even
   __aicore__ inline void store(const Tile& tile, const Global& to, int64_t offset, int64_t row_stride = 0) {
     for (detail::Pieces piece(tile, offset, row_stride, capacity_); piece.next();) {
-      if (to.dtype == kFloat32) store_as<float>(piece.tile, to.address, piece.offset, row_stride);
-      if (to.dtype == kFloat16) store_as<half>(piece.tile, to.address, piece.offset, row_stride);
-      if (to.dtype == kBFloat16) store_as<bfloat16_t>(piece.tile, to.address, piece.offset, row_stride);
+      store_piece(piece.tile, to, piece.offset, row_stride);
     }
   }
 
  private:
-  template <class T>
-  __aicore__ inline void store_as(const Tile& tile, GM_ADDR address, int64_t offset, int64_t row_stride) {
-    const int32_t pitch = pitch_for(tile.cols);
-    AscendC::LocalTensor<T> staged = queue_.template AllocTensor<T>();
-    if constexpr (sizeof(T) == sizeof(float)) {
-      copy(Tile{staged, tile.rows, tile.cols, pitch, Layout::kDense}, tile);
+  __aicore__ inline void store_piece(const Tile& tile, const Global& to, int64_t offset, int64_t row_stride) {
+    detail::Words staged = queue_.AllocTensor<half>();
+    if (to.dtype == kFloat32) {
+      copy(detail::as_floats(staged, tile), tile);
     } else {
       for (Steps rows({0, tile.rows}, detail::rows_per_cast(tile)); rows.next();) {
         const Tile part = tile.slice(rows.begin, rows.size());
-        AscendC::Cast(staged[rows.begin * pitch], part.data, AscendC::RoundMode::CAST_RINT, part.extent());
+        const detail::Words narrow = staged[rows.begin * pitch_for(tile.cols)];
+        if (to.dtype == kFloat16) {
+          AscendC::Cast(narrow, part.data, AscendC::RoundMode::CAST_RINT, part.extent());
+        } else {
+          AscendC::Cast(narrow.ReinterpretCast<bfloat16_t>(), part.data, AscendC::RoundMode::CAST_RINT, part.extent());
+        }
       }
       AscendC::PipeBarrier<PIPE_V>();
     }
     queue_.EnQue(staged);
-    staged = queue_.template DeQue<T>();
-    for (Steps rows({0, tile.rows}, detail::rows_per_copy<T>(tile, row_stride)); rows.next();) {
-      AscendC::DataCopyPad(tensor_at<T>(address, offset + rows.begin * row_stride), staged[rows.begin * pitch],
-                           detail::copy_of<T>(rows.size(), tile.cols, row_stride, true));
+    staged = queue_.DeQue<half>();
+    for (detail::Copies rows(tile, to, offset, row_stride); rows.next();) {
+      AscendC::DataCopyPad(rows.global(), rows.local(staged), rows.shape(true));
     }
     queue_.FreeTensor(staged);
   }
