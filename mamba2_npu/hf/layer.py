@@ -1,6 +1,6 @@
 """One layer of the language model: norm, mixer, residual."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..backends.precision import state_dtype
 from ..block import Mamba2Block
-from ..layers import RMSNorm
+from ..fused_decode import decode_layers
+from ..layers import RMSNorm, runs_only_forward
 from .carry import Carry, cast, mix_carrying
 from .config import Mamba2Config
 from .weight_decay import exempt_from_weight_decay
@@ -89,3 +90,20 @@ class Mamba2Layer(GradientCheckpointingLayer):
         norm = self.norm
         mixed = self.mixer(norm(cast(hidden, norm.weight.dtype)), attention_mask, seq_idx, carry=carry)
         return (cast(hidden, state_dtype(hidden)) if self.residual_in_fp32 else hidden) + mixed
+
+
+def fused_step(layers: Iterable[Any], hidden: Tensor, carries: Sequence[Any]) -> Tensor | None:
+    """What the layers make of hidden [B, 1, d], if this is a step in place that `decode_layers` can take."""
+    if torch.compiler.is_compiling() or not hidden.is_cpu or not all(carry and carry.in_place for carry in carries):
+        return None
+    parts, in_fp32 = [], set()
+    for layer in layers:
+        if not (runs_only_forward(layer, Mamba2Layer) and runs_only_forward(layer._modules["mixer"], Mamba2Mixer)):
+            return None
+        parts.append((layer._modules["norm"], layer._modules["mixer"]))
+        in_fp32.add(layer.residual_in_fp32)
+    if len(in_fp32) != 1 or hidden.dtype != parts[0][0].weight.dtype:
+        return None
+    states, dtype = [carry.before for carry in carries], state_dtype(hidden) if any(in_fp32) else hidden.dtype
+    stepped = decode_layers(hidden[:, 0], parts, states, carries[0].slots, dtype)
+    return None if stepped is None else stepped[:, None]

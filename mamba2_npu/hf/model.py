@@ -23,7 +23,7 @@ from .cache import Mamba2Cache, Mamba2CacheLayer
 from .carry import Carry, cast, restarted
 from .documents import current_mask, document_ids, is_readable, restarting_rows
 from .generation import Mamba2GenerationMixin
-from .layer import Mamba2Layer
+from .layer import Mamba2Layer, fused_step
 from .loss import IGNORED, causal_lm_loss, next_token_targets
 from .pretrained import Mamba2PreTrainedModel
 from .stock_cache import read_state
@@ -64,8 +64,11 @@ class Mamba2Model(Mamba2PreTrainedModel):
         self.embeddings = value
 
     def _run(self, hidden: Tensor, mask: Tensor | None, seq_idx: Tensor | None, carries: Sequence[Any]) -> Tensor:
-        for layer, carry in zip(self.layers, carries, strict=True):
-            hidden = layer(hidden, mask, seq_idx, carry=carry)
+        if (stepped := fused_step(self.layers, hidden, carries)) is not None:
+            hidden = stepped
+        else:
+            for layer, carry in zip(self.layers, carries, strict=True):
+                hidden = layer(hidden, mask, seq_idx, carry=carry)
         return cast(self.norm_f(hidden), self.norm_f.weight.dtype)
 
     def _check_states(self, states: Sequence[Any]) -> None:

@@ -22,6 +22,7 @@ def test_greedy_decodes_in_place_and_computes_one_logit_per_token(model, monkeyp
     expected = uncached_greedy(model, row, 12)
     step = ops.step
     monkeypatch.setattr(ops, "step", lambda *args, **kwargs: steps.append(args[3].data_ptr()) or step(*args, **kwargs))
+    model.backbone.layers[0].register_forward_hook(lambda *_: None)  # so that the modules run, not the fused step
     model.lm_head.register_forward_pre_hook(lambda _, args: rows_seen.append(args[0].shape[1]))
     assert torch.equal(model.generate(row[None], max_new_tokens=12)[0, 9:], expected)
     assert len(steps) == 11 * 2 and len(set(steps)) == 2
