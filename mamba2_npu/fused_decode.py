@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backends.cpu import extension
-from .backends.cpu.linear import torch_is_tuned
+from .backends.cpu import extension, linear
 from .layers import Linear, RMSNorm, runs_only_forward
 from .ops.checks import step_size_range
 from .state import Mamba2State
@@ -67,7 +66,7 @@ def decode_layers(
     Returns None, having changed nothing, unless all is plain and well-formed. The caller then runs the modules, which
     also explain any fault.
     """
-    if not x.is_cpu or _is_observed() or extension.unavailable() or not len(x) or torch_is_tuned(x):
+    if not x.is_cpu or _is_observed() or extension.unavailable() or not x.numel() or linear.torch_is_tuned(x):
         return None
     if isinstance(slots, Tensor) and slots.dtype == torch.int64:
         slots = slots.clamp(-2, 2**31 - 1).int()
@@ -81,7 +80,7 @@ def decode_layers(
             return None
         result = x.new_empty(x.shape, dtype=residual_dtype)
         extension.run("decode_layers", tuple(arguments), (result,))
-    except (ValueError, KeyError):  # something does not fit, or is no parameter
+    except (ValueError, TypeError, KeyError, AttributeError):  # something does not fit, or is no parameter
         return None
     torch.autograd.graph.increment_version([part for state in states for part in state])
     return result

@@ -43,7 +43,7 @@ def define_kernel(
 
     op = _define(name, arguments, returns)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, lambda *args: getattr(outputs, name)(*args[:-1]), lib=_LIBRARY)
+    torch.library.register_fake(f"mamba2_npu::{name}", lambda *args: getattr(outputs, name)(*args[:-1]), lib=_LIBRARY)
     return op
 
 

@@ -11,7 +11,10 @@ import torch.nn.functional as F
 
 from mamba2_npu import ops
 from mamba2_npu.backends.cpu import extension, linear
-from tests.closeness import DTYPES
+from mamba2_npu.fused_decode import decode_layers
+from mamba2_npu.layers import RMSNorm
+from tests.block.blocks import make_block, make_state
+from tests.closeness import DTYPES, assert_identical
 from tests.conftest import Target
 from tests.cpu.driver import Driver, build
 from tests.ops import samples
@@ -66,6 +69,19 @@ def test_samples(name):
 def test_step(dtype):
     samples.check_step(NATIVE, dtype, slots=[3, -1, 1], skip="channel")
     samples.check_step(NATIVE, dtype, headdim=33, d_state=128, taps=5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_fused_decode_is_the_modules_bit_for_bit(dtype):
+    options = dict(dtype=dtype, d_state=19, ngroups=2, bias=True, dt_limit=(0.05, 0.2))
+    blocks = [make_block(NATIVE, 24, norm_before_gate=gate_last, **options) for gate_last in (False, True)]
+    layers = [(RMSNorm(24, 0.1, dtype=dtype), block) for block in blocks]
+    states = [make_state(block, 4).detach() for block in blocks]
+    twins, x, slots = [state.clone() for state in states], torch.randn(3, 24).to(dtype), torch.tensor([3, -1, 0])
+    fused = decode_layers(x, layers, twins, slots, torch.float32)
+    for (norm, block), state in zip(layers, states, strict=True):
+        x = x.float() + block.step(norm(x.to(dtype)), state, slots)
+    assert_identical([fused, twins], [x, states])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
