@@ -119,7 +119,9 @@ def _table_records(path: Path, names: Mapping[str, str]) -> Iterator[Record]:
     delimiter = max("\t,;" if _format(path) == ".tsv" else ",;\t", key=known_columns)
     if not known_columns(delimiter):
         raise DataError(f"{path}, line {start}", f"the header is {first.strip()[:80]!r}; {EXPECTED_COLUMNS}")
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    # A cell's leading space is text, as in the completion " yes", unless the header too is typed with such spaces.
+    spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
+    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     where = f"{path}, line {start}"
     try:
         header = next(reader)

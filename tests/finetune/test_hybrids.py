@@ -11,16 +11,23 @@ from .runs import PLAIN_DESCENT, assert_same_weights, signal_during_step, train,
 pytestmark = pytest.mark.parametrize("family", HYBRIDS)
 
 
-def test_packed_and_resumed_it_learns_what_it_would_unpacked_and_unbroken(corpus, tmp_path, monkeypatch, family):
-    options = PLAIN_DESCENT | {"model": save_hybrid(family, tmp_path / "base"), "batch_size": 64, "max_steps": 2}
-    train(corpus, tmp_path / "unpacked", packing=False, **options)
-    with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        signal_during_step(patch, 1)
-        train(corpus, tmp_path / "packed", **options)
-    train(corpus, tmp_path / "packed", **options)
+def test_a_step_is_the_same_packed_or_not(corpus, tmp_path, family):
+    options = PLAIN_DESCENT | {"model": save_hybrid(family, tmp_path / "base"), "batch_size": 64, "max_steps": 1}
+    for name in ("packed", "unpacked"):
+        train(corpus, tmp_path / name, packing=name == "packed", held_out=0, **options)
     assert_same_weights(tmp_path / "packed", tmp_path / "unpacked", 1e-5)
     base, tuned = weights(tmp_path / "base"), weights(tmp_path / "packed")
-    assert not any(torch.equal(base[name], tuned[name]) for name in base if "in_proj" in name)
+    assert all((base[name] - tuned[name]).abs().max() > 1e-3 for name in base if "in_proj" in name)
+
+
+def test_it_resumes_exactly(corpus, tmp_path, monkeypatch, family):
+    options = {"model": save_hybrid(family, tmp_path / "base"), "max_steps": 2, "warmup_steps": 0, "held_out": 0}
+    train(corpus, tmp_path / "unbroken", **options)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        signal_during_step(patch, 1)
+        train(corpus, tmp_path / "broken", **options)
+    train(corpus, tmp_path / "broken", **options)
+    assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
 
 
 def test_lora_reaches_the_mixers_and_merges(corpus, tmp_path, capsys, family):

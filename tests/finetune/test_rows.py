@@ -50,12 +50,17 @@ def test_files_as_people_save_them(read, saved_as):
         ("a.tsv", 'prompt\tcompletion\n2 + 2?\t4\n"Say ""né"",\ntwice"\tNA\n'),
         ("a.csv", ',completion,id,prompt,\n0,4,a,2 + 2?,\n1,NA,b,"Say ""né"",\ntwice",\n'),
         ("a.csv", CSV.replace("4\n", "4\n\nprompt,completion\n")),
+        ("a.csv", 'id, prompt, completion\n1, 2 + 2?, 4\n2, "Say ""né"",\ntwice", NA\n'),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
     ],
-    ids=["semicolons", "tabs", "other columns", "repeated header", "gzip"],
+    ids=["semicolons", "tabs", "other columns", "repeated header", "spaces", "gzip"],
 )
 def test_other_spellings_of_a_table(read, name, content):
     assert read(name, content) == PAIRS
+
+
+def test_a_space_before_a_completion_is_kept(read):
+    assert read("a.csv", "prompt,completion\nAnswer:, yes") == [Completion("Answer:", " yes")]
 
 
 def test_parquet_with_all_three_kinds_of_row(tmp_path):
