@@ -1,13 +1,12 @@
 """A recipe as Trainer's arguments."""
 
-import dataclasses
 import os
 from typing import Any
 
 from transformers import TrainingArguments
 
 from ..hf.loading import pick_device
-from .recipe import Recipe, refuse_unknown_keys
+from .recipe import Recipe, check_arguments
 
 # What the recipe leaves open is passed on, but for these, which would break the loss, saving or resuming.
 _UNSUPPORTED = (
@@ -77,7 +76,7 @@ def training_arguments(recipe: Recipe) -> TrainingArguments:
         "remove_unused_columns": False,
         "label_names": ["labels"],
     }
-    refuse_unknown_keys(recipe.trainer, (field.name for field in dataclasses.fields(TrainingArguments)), "trainer")
+    check_arguments(recipe.trainer, TrainingArguments, "trainer")
     for key in recipe.trainer:
         if key in fixed or key in _UNSUPPORTED:
             raise ValueError(f"trainer.{key} cannot be set: it follows from the recipe's own keys, or is unsupported")

@@ -93,7 +93,7 @@ def _describe(model: Any, args: TrainingArguments, data: Data, steps: int) -> No
     held_out = data.held_out.targets if data.held_out else 0
     say(
         f"Plan: {counted(steps, 'step')} of {counted(data.train.rows_per_step, 'row')}, which is"
-        f" {steps / data.train.steps:.3g} x {data.train.targets:,} tokens to predict; {held_out:,} more are held out"
+        f" {steps / data.train.steps:,.2f} x {data.train.targets:,} tokens to predict; {held_out:,} more are held out"
     )
 
 

@@ -1,6 +1,5 @@
 """The model that a recipe trains: new, pretrained or from a checkpoint, with or without adapters."""
 
-import dataclasses
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -17,7 +16,7 @@ from transformers import PreTrainedTokenizerBase, set_seed
 from ..hf import Mamba2ForCausalLM, convert
 from ..hf.loading import load_model, model_config, new_model
 from .processes import on_main, say
-from .recipe import Recipe, refuse_unknown_keys
+from .recipe import Recipe, check_arguments
 
 # PEFT refuses LoRA on out_proj in these families, whatever their mixers do, and would refuse to load such an adapter.
 _NO_LORA_ON_OUT_PROJ = ("falcon_h1", "nemotron_h")
@@ -25,7 +24,7 @@ _NO_LORA_ON_OUT_PROJ = ("falcon_h1", "nemotron_h")
 
 def lora_config(recipe: Recipe) -> peft.LoraConfig:
     given = recipe.lora or {}
-    refuse_unknown_keys(given, (field.name for field in dataclasses.fields(peft.LoraConfig)), "lora")
+    check_arguments(given, peft.LoraConfig, "lora")
     # PEFT's own default targets are a hybrid's attention layers only.
     options: dict[str, Any] = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | given
     if isinstance(targets := options["target_modules"], str) and targets.isidentifier():

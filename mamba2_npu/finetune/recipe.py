@@ -1,5 +1,6 @@
 """A recipe: everything that a run needs to be told, read from YAML."""
 
+import dataclasses
 import difflib
 import re
 from collections.abc import Iterable, Mapping
@@ -107,12 +108,24 @@ def parse_yaml(source: str | BinaryIO) -> Any:
     return yaml.load(source, _Loader)
 
 
-def refuse_unknown_keys(given: Iterable[Any], known: Iterable[str], where: str) -> None:
+def _refuse_unknown_keys(given: Iterable[Any], known: Iterable[str], where: str) -> None:
     names = list(known)
     for key in given:
         if key not in names:
             close = difflib.get_close_matches(str(key), names, n=1)
             raise ValueError(f"unknown key {key!r} in {where}" + (f"; did you mean {close[0]!r}?" if close else ""))
+
+
+def check_arguments(given: Mapping[str, Any], target: Any, where: str) -> None:
+    """Check a mapping that is passed on to the dataclass `target`, which would take the text "false" for true."""
+    types = {field.name: field.type for field in dataclasses.fields(target)}
+    _refuse_unknown_keys(given, types, where)
+    for key, value in given.items():
+        expected = getattr(types[key], "__name__", types[key])
+        if isinstance(value, str) and expected in ("bool", "int", "float"):
+            raise ValueError(
+                f"{where}.{key} is the text {value!r}; expected a value of type {expected}, with no quotes"
+            )
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -134,7 +147,7 @@ def _read(name: str) -> dict[str, Any]:
 def load_recipe(name: str | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Read a YAML file, or a shipped recipe by name. An override's key may reach into a mapping, as "lora.r"."""
     values = {} if name is None else _read(name)
-    refuse_unknown_keys(values, Recipe.model_fields, f"recipe {name}")
+    _refuse_unknown_keys(values, Recipe.model_fields, f"recipe {name}")
     overrides = overrides or {}
     for pair in _ALTERNATIVES:
         if pair & overrides.keys():
@@ -149,7 +162,7 @@ def load_recipe(name: str | None = None, overrides: Mapping[str, Any] | None = N
             if not isinstance(mapping, dict):
                 raise ValueError(f"cannot set {path}: {parent} is {mapping!r}, not a mapping")
         mapping[key] = value
-    refuse_unknown_keys(values, Recipe.model_fields, "the overrides")
+    _refuse_unknown_keys(values, Recipe.model_fields, "the overrides")
     try:
         return Recipe(**values)
     except ValidationError as error:

@@ -41,6 +41,8 @@ def test_a_recipe_as_windows_saves_it(tmp_path, encoding):
     [
         ("learning_rat: 1", [], "unknown key 'learning_rat' in recipe mine.yaml; did you mean 'learning_rate'?"),
         ("lora: {rank: 8}", [], "unknown key 'rank' in lora"),
+        ("lora: {use_dora: 'false'}", [], "lora.use_dora is the text 'false'; expected a value of type bool"),
+        ("trainer: {max_grad_norm: '1'}", [], "trainer.max_grad_norm is the text '1'"),
         ("trainer: {adam_beta: 0.9}", [], "unknown key 'adam_beta' in trainer"),
         ("trainer: {save_only_model: true}", [], "trainer.save_only_model cannot be set"),
         ("trainer: {learning_rate: 1}", [], "trainer.learning_rate cannot be set"),
