@@ -34,15 +34,20 @@ def _has_npu() -> bool:
     return "torch_npu" in sys.modules and torch.get_device_module("npu").is_available()
 
 
-def _npu_profiler(folder: Path) -> Any:
+@contextmanager
+def _npu_profiler(folder: Path) -> Iterator[None]:
     profiler = import_module("torch_npu.profiler")
-    return profiler.profile(
+    with profiler.profile(
         activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
-        schedule=profiler.schedule(wait=0, warmup=0, active=1, repeat=1),  # all of the block is one of its steps
+        schedule=profiler.schedule(wait=0, warmup=1, active=1, repeat=1),  # an empty warm-up, then the whole block
         experimental_config=profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1),
         on_trace_ready=profiler.tensorboard_trace_handler(str(folder)),
         record_shapes=True,
-    )
+    ) as session:
+        session.step()
+        yield
+        torch.get_device_module("npu").synchronize()
+        session.step()
 
 
 def _torch_profiler(folder: Path) -> Any:

@@ -157,7 +157,10 @@ class Build:
         options = [f"-D{key}={value}" for key, value in settings.items()]
         _run(["cmake", "-S", self.sources, "-B", scratch / "cmake", *options], log, f"{name}.cpp")
         _run(["cmake", "--build", scratch / "cmake"], log, f"{name}.cpp")
-        return scratch / "fatbin" / "kernel" / "kernel.o"
+        binary = scratch / "fatbin" / "kernel" / "kernel.o"
+        if not binary.exists():
+            raise CompileError(f"the toolkit made no binary of {name}.cpp; see {log}")
+        return binary
 
 
 @cache

@@ -52,7 +52,10 @@ def _folder_in(variable: str) -> Path | None:
 def detect() -> Machine:
     if find_spec("torch_npu") is None:
         raise Unavailable("torch_npu is not installed")
-    torch_npu = import_module("torch_npu")
+    try:
+        torch_npu = import_module("torch_npu")
+    except ImportError as error:
+        raise Unavailable(f"torch_npu does not load ({error}); install CANN and source its set_env.sh") from error
     if not torch_npu.npu.is_available():
         raise Unavailable("torch_npu sees no NPU")
     chip = torch_npu.npu.get_device_name(torch_npu.npu.current_device())

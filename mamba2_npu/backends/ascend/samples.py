@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import portable
+from .. import CHUNK_LENGTH, portable
 
-CHUNK = 64
+CHUNK = CHUNK_LENGTH["npu"]
 TAPS = 4
 
 
@@ -22,9 +22,9 @@ class Sizes(NamedTuple):
 
 
 # Nothing is a multiple of a tile, and every option is on.
-RAGGED = Sizes(batch=2, length=75, heads=6, headdim=24, groups=2, d_state=20, extras=True)
+RAGGED = Sizes(batch=2, length=CHUNK + 11, heads=6, headdim=24, groups=2, d_state=20, extras=True)
 # The head and state of the published models, over several chunks.
-TYPICAL = Sizes(batch=1, length=160, heads=4, headdim=64, groups=1, d_state=128, extras=False)
+TYPICAL = Sizes(batch=1, length=3 * CHUNK, heads=4, headdim=64, groups=1, d_state=128, extras=False)
 
 
 class Samples:

@@ -5,6 +5,7 @@ python -m mamba2_npu.backends.ascend.self_check RESULTS DEVICE SECONDS CHECK...
 
 import faulthandler
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 
 from . import atb, checks
-from .build import Build, CompileError
+from .build import Build, CompileError, cache_folder
 
 START_SECONDS = 300  # for a child to import torch_npu and open the device
 
@@ -42,7 +43,9 @@ def _check_in_child(names: list[str], device: torch.device, seconds: float, log:
     """The verdicts of one or more of the first `names`."""
     with tempfile.NamedTemporaryFile("r") as results, log.open("a") as output:
         command = [sys.executable, "-m", __name__, results.name, str(device), str(seconds), *names]
-        status = subprocess.run(command, stdout=output, stderr=subprocess.STDOUT).returncode
+        # From beside this package, so that the child imports this very copy, whatever the user's folder holds.
+        folder, variables = Path(__file__).parents[3], os.environ | {"MAMBA2_NPU_CACHE": str(cache_folder())}
+        status = subprocess.run(command, stdout=output, stderr=output, cwd=folder, env=variables).returncode
         lines = results.read().splitlines()
     if not lines:
         raise RuntimeError(f"the self-check could not open {device}; see {log}")

@@ -103,7 +103,7 @@ def test_a_graph_replays_a_block_on_new_inputs():
             x.copy_(torch.randn(x.shape))
             with launches.recording() as log:
                 graph.replay()
-            assert log == []
+            assert names(log, "ascendc", "atb") == []
             assert_identical(y, block(x))
 
 

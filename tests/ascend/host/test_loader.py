@@ -17,7 +17,7 @@ ANNOUNCE = '#include <stdio.h>\n__attribute__((constructor)) static void announc
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
     program, kernels = tmp_path_factory.mktemp("probe") / "probe", ROOT / "kernels/ascend"
-    sources = [kernels / "host" / f"{name}.cpp" for name in ("library", "acl", "kernel_store")]
+    sources = [kernels / f"{name}.cpp" for name in ("host/library", "host/acl", "host/kernel_store", "atb/absent")]
     flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{kernels}", f"-isystem{ACL_HEADERS}"]
     probe_source = Path(__file__).with_name("loader_probe.cpp")
     subprocess.run(["g++", *flags, probe_source, *sources, "-ldl", "-o", program], check=True)

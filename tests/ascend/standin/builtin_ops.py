@@ -34,6 +34,7 @@ MIXING_DEVICES = {"copy_", "index", "index_put", "index_put_", "_index_put_impl_
 READING_BACK = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 _library = torch.library.Library("aten", "IMPL")
+_vendor_library = torch.library.Library("npu", "IMPL")
 _recorded_work = []  # the stand-in's graphs point to these callbacks
 
 
@@ -242,6 +243,11 @@ def _matmul_backward(gradient, a, b, mask):
     )
 
 
+def _cast(tensor, dtype):
+    """Older releases of torch_npu send `to` through an op of their own."""
+    return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
+
+
 def _run(builtins, op, *args, **kwargs):
     if op not in builtins:
         builtins[op] = Builtin(op)
@@ -255,6 +261,8 @@ def install():
     builtins = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # each replacement warns
+        for cast in ("npu_dtype_cast", "_npu_dtype_cast", "npu_dtype_cast_backward"):
+            _vendor_library.impl(cast, _cast, "PrivateUse1")
         for name in torch._C._dispatch_get_all_op_names():
             if name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "PrivateUse1"):
                 base, _, overload = name.removeprefix("aten::").partition(".")

@@ -17,7 +17,16 @@ ROOT = HERE.parents[2]
 WHEEL = Path(find_spec("torch_npu").submodule_search_locations[0])
 ACL_HEADERS = WHEEL / "include/third_party/acl/inc"
 COMPILE = ["g++", "-std=c++17", "-fPIC", "-shared", "-Wall", "-Wextra", "-Werror", "-Wno-deprecated-declarations"]
-FORWARDING_LIBRARIES = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "msprofiler")
+FORWARDING_LIBRARIES = (
+    "hccl",
+    "acl_op_compiler",
+    "ge_runner",
+    "graph",
+    "acl_tdt_channel",
+    "msprofiler",
+    "ascend_hal",
+    "opapi",
+)
 
 
 def _loud_stubs():

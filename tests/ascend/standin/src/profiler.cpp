@@ -14,7 +14,6 @@ aclError aclprofFinalize() { return ACL_SUCCESS; }
 aclError aclprofStart(const aclprofConfig*) { return ACL_SUCCESS; }
 aclError aclprofStop(const aclprofConfig*) { return ACL_SUCCESS; }
 aclError aclprofDestroyConfig(const aclprofConfig*) { return ACL_SUCCESS; }
-aclError aclprofSetConfig(aclprofConfigType, const char*, size_t) { return ACL_SUCCESS; }
 
 aclprofConfig* aclprofCreateConfig(uint32_t*, uint32_t, aclprofAicoreMetrics, Events*, uint64_t) {
   static int config;
