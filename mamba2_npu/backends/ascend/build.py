@@ -42,10 +42,11 @@ def _digest(*parts: object, files: Iterable[Path] = ()) -> str:
     return digest.hexdigest()[:12]
 
 
-def _run(command: Sequence[str | Path], log: Path, subject: str) -> None:
+def _run(command: Sequence[object], log: Path, subject: str) -> None:
     with log.open("a") as output:
-        print(shlex.join(map(str, command)), file=output, flush=True)
-        if subprocess.run(command, stdout=output, stderr=subprocess.STDOUT).returncode:
+        words = [str(word) for word in command]
+        print(shlex.join(words), file=output, flush=True)
+        if subprocess.run(words, stdout=output, stderr=subprocess.STDOUT).returncode:
             raise CompileError(f"{subject} did not compile; see {log}")
 
 

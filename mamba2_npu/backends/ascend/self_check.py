@@ -60,14 +60,14 @@ def run(build: Build, device: torch.device, seconds: float, progress: Callable[[
     log = build.folder / "self-check.log"
     log.unlink(missing_ok=True)
     verdicts: dict[str, str | None] = {}
-    while remaining := [name for name in checks.CHECKS if name not in verdicts]:
-        if remaining[0].startswith("atb_") and build.machine.atb is None:
-            found: list[str | None] = [atb.NOT_INSTALLED]
-        else:
-            found = _check_in_child(remaining, device, seconds, log)
-        for name, verdict in zip(remaining, found, strict=False):
+    absent = [name for name in checks.CHECKS if name.startswith("atb_") and build.machine.atb is None]
+    while remaining := [name for name in checks.CHECKS if name not in verdicts and name not in absent]:
+        for name, verdict in zip(remaining, _check_in_child(remaining, device, seconds, log), strict=False):
             verdicts[name] = verdict
             progress(name, verdict)
+    for name in absent:
+        verdicts[name] = atb.NOT_INSTALLED
+        progress(name, atb.NOT_INSTALLED)
     build.save_verdicts(verdicts)
 
 

@@ -117,8 +117,13 @@ def test_a_kernel_that_hangs_is_given_up(tmp_path, monkeypatch):
     assert "ran for more than 0.5 s" in verdict
 
 
-def test_without_atb_the_kernels_run_and_torch_does_the_projections(cache):
-    cache.save_verdicts({name: atb.NOT_INSTALLED if name.startswith("atb") else None for name in checks.CHECKS})
+def test_without_atb_the_kernels_run_and_torch_does_the_projections(cache, monkeypatch):
+    checked = []
+    monkeypatch.setattr(self_check, "_check_in_child", lambda names, *_: checked.extend(names) or [None] * len(names))
+    monkeypatch.setattr(cache, "machine", dataclasses.replace(cache.machine, atb=None))
+    assert cli.main(["build-ascend"]) == 0
+    assert checked == list(routing.LAUNCHERS)
+    assert routing.verdicts()["atb_linear_float32"] == atb.NOT_INSTALLED
     used = native_launches(torch.float16)
     assert "Linear" not in used and {"scan_output", "gated_norm_bwd"} <= used
 
