@@ -5,6 +5,7 @@ python -m benchmarks.converted --device cpu
 
 import argparse
 import copy
+import statistics
 from collections.abc import Callable
 
 import torch
@@ -14,10 +15,10 @@ from torch import Tensor, nn
 from mamba2_npu import Mamba2Block, convert
 from mamba2_npu.hf.hybrids import mamba2_mixers
 
-from .harness import alternate
+from .harness import seconds
 
 WIDTH = 768
-DECODING_LAYERS, DECODED_TOKENS = 8, 8  # more weights than a CPU's cache holds, as in a real model
+DECODING_LAYERS, DECODED_TOKENS = 8, 2  # more weights than a CPU's cache holds, as in a real model
 _SHARED = {
     "hidden_size": WIDTH,
     "vocab_size": 8,
@@ -37,10 +38,12 @@ CONFIGS = {
 Work = Callable[[], object]
 
 
-def converted_mixer(family: str) -> tuple[nn.Module, transformers.PreTrainedConfig]:
+def converted_mixer(family: str, block: Mamba2Block) -> tuple[nn.Module, transformers.PreTrainedConfig]:
+    """The family's mixer, with the block's weights."""
     config = transformers.AutoConfig.for_model(family, **_SHARED | CONFIGS[family])
     (mixer,) = mamba2_mixers(convert(transformers.AutoModel.from_config(config))).values()
-    return mixer, config
+    mixer.load_state_dict(block.state_dict())
+    return mixer.to(block.D.device), config
 
 
 def forward(layer: nn.Module, config: transformers.PreTrainedConfig | None, x: Tensor) -> Work:
@@ -68,23 +71,33 @@ def decode(layer: nn.Module, config: transformers.PreTrainedConfig | None, x: Te
     return work
 
 
+def paired_ratio(work: Work, baseline: Work, rounds: int, device: str) -> float:
+    """The median ratio of neighbouring turns, which a drifting machine disturbs less than the ratio of two medians."""
+    ratios = [seconds(work, device) / seconds(baseline, device) for _ in range(rounds + 1)]
+    return statistics.median(ratios[1:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--length", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     jobs = {job.__name__: job for job in (forward, forward_and_backward, decode)}
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(jobs))
     args = parser.parse_args()
 
-    layers = {"Mamba2Block": (Mamba2Block(WIDTH), None)} | {family: converted_mixer(family) for family in CONFIGS}
-    x = torch.randn(1, args.length, WIDTH, device=args.device)
+    block, x = Mamba2Block(WIDTH, device=args.device), torch.randn(1, args.length, WIDTH, device=args.device)
+    mixers = {family: converted_mixer(family, block) for family in CONFIGS}
     for job in args.jobs:
-        contenders = {name: jobs[job](layer.to(args.device), config, x) for name, (layer, config) in layers.items()}
-        seconds = alternate(contenders, args.rounds, args.device)
-        block = seconds.pop("Mamba2Block")
-        ratios = ", ".join(f"{name} {value / block:.2f}" for name, value in seconds.items())
-        print(f"{job}: Mamba2Block {block * 1e3:.0f} ms; times that: {ratios}", flush=True)
+        baseline, rounds = jobs[job](block, None, x), args.rounds * (5 if job == "decode" else 1)
+        ratios = {
+            name: paired_ratio(jobs[job](*mixer, x), baseline, rounds, args.device) for name, mixer in mixers.items()
+        }
+        print(
+            f"{job}, times Mamba2Block's:",
+            ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items()),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from transformers.masking_utils import create_causal_mask, packed_sequence_mask_
 
 from .. import ops
 from ..backends import checked_name
-from ..layers import Linear
+from ..layers import Linear, runs_only_forward
 from ..mixer import MixerParts, mix
 from ..ops.checks import step_size_range
 from .carry import cast
@@ -77,23 +77,33 @@ class _ConvertedNorm(_Converted):
         )
 
 
+def _project(linear: Any, x: Tensor) -> Tensor:
+    """`linear(x)`. A decoded token x [B, I] goes straight to the kernel, to win back what the cache costs."""
+    if x.dim() == 2 and not torch.is_grad_enabled() and x.is_cpu and runs_only_forward(linear, Linear):
+        weight, bias = linear._parameters.get("weight"), linear._parameters.get("bias", x)
+        plain = type(weight) is nn.Parameter and weight.is_cpu and bias is None and not torch.is_autocast_enabled("cpu")
+        if plain and x.dtype == weight.dtype and x.shape[1] == weight.shape[1]:
+            return torch.ops.mamba2_npu.linear_fwd.default(x, weight, None, linear.backend)
+    return linear(x)
+
+
 class _ConvertedMixer(_Converted):
     def _scaled_projection(self: Any, x: Tensor) -> Tensor:
         in_proj = self.in_proj
-        projected = in_proj(x * getattr(self, self.family.input_scale))
+        projected = _project(in_proj, x * getattr(self, self.family.input_scale))
         scale = cast(getattr(self, self.family.output_scale).view(-1), projected.dtype)
-        untouched = type(in_proj) is Linear and not in_proj._forward_hooks and not projected.requires_grad
+        untouched = runs_only_forward(in_proj, Linear) and not projected.requires_grad
         return projected.mul_(scale) if untouched else projected * scale  # this is the layer's largest tensor
 
     def parts(self: Any) -> MixerParts:
         return MixerParts(
-            self.in_proj if self.family.input_scale is None else self._scaled_projection,
+            partial(_project, self.in_proj) if self.family.input_scale is None else self._scaled_projection,
             self.conv1d,
             self.dt_bias,
             self.A_log,
             self.D,
             partial(ops.gated_norm, backend=self.backend) if type(norm := self.norm) is nn.Identity else norm,
-            self.out_proj,
+            partial(_project, self.out_proj),
             self.head_dim,
             self.ssm_state_size,
             self.n_groups,

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import peft
 import pytest
 import torch
 import transformers
@@ -106,6 +107,19 @@ def test_padding_and_documents_are_kept_out_of_the_cache():
     ids = torch.nn.functional.pad(second, (3, 1))[None]
     converted(ids, attention_mask=(ids != 0).long(), cache=cache)
     close(converted(last[None], cache=cache).logits[0], stock(torch.cat([first, second, last])[None]).logits[0, -1:])
+
+
+def test_decoding_calls_hooks_and_adapters_on_the_projections():
+    stock, converted = pair("falcon_h1")
+    ids = tokens(2, 5)
+    for model in (stock, converted):
+        model.model.layers[0].mamba.in_proj.register_forward_hook(lambda _, args, output: output * 2)
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=r".*1\.mamba\.in_proj", init_lora_weights=False)
+        peft.inject_adapter_in_model(config, model)
+    with torch.no_grad():
+        cache = converted(ids[:, :4], use_cache=True).cache
+        close(converted(ids[:, 4:], cache=cache).logits, stock(ids).logits[:, 4:])
 
 
 def test_packing_on_a_cache_with_attention_is_refused():
