@@ -82,9 +82,10 @@ class Build:
                 return
             log = target.with_suffix(".log")
             log.unlink(missing_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            # Not under the cache, whose path may have a space: the toolkit's scripts split their commands there.
+            with tempfile.TemporaryDirectory() as scratch:
                 try:
-                    recipe(Path(scratch), log).replace(target)
+                    Path(shutil.copy(recipe(Path(scratch), log), target.with_suffix(".part"))).replace(target)
                     progress(f"compiled {name}")
                 except CompileError as error:
                     if target == self.binding:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import portable
 from . import atb
 from .routing import LAUNCHERS
-from .samples import RAGGED, TYPICAL, Samples, Sizes
+from .samples import MANY_HEADS, MANY_ROWS, RAGGED, TYPICAL, WIDE_ROWS, Samples, Sizes
 
 # Of an output's largest magnitude: a few roundings of the dtype, or for fp32 the error of a long sum.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -82,10 +82,17 @@ def largest_error(case: Case, sizes: Sizes, device: torch.device) -> float:
     return relative_error(_outputs(case.native, case, sizes, device), _outputs(case.portable, case, sizes, device))
 
 
+def _sizes(check: str) -> list[Sizes]:
+    """Those that take a kernel through each way in which it cuts up its work."""
+    if check.startswith("atb"):
+        return [RAGGED, TYPICAL]
+    return [RAGGED, TYPICAL, *([MANY_HEADS] if check.startswith(("scan", "chunk_cumsum")) else [MANY_ROWS, WIDE_ROWS])]
+
+
 def disagreement(check: str, device: torch.device) -> str | None:
     """How the first case that is out of tolerance differs, if one does."""
     for case in CHECKS[check]:
-        for sizes in (RAGGED, TYPICAL):
+        for sizes in _sizes(check):
             if (error := largest_error(case, sizes, device)) > TOLERANCE[case.dtype]:
                 return f"differs from the portable op by {error:.1e} of its scale for {case.dtype}, {sizes}"
     return None

@@ -43,7 +43,8 @@ aclError run(const Function& function, uint32_t blocks, const std::vector<char>&
   if (has_fault("crash", function.name)) _exit(139);
   while (has_fault("hang", function.name)) sleep(1);
   if (has_fault("skip", function.name)) return ACL_SUCCESS;
-  const char* fault = function.emulate(blocks, arguments.data(), arguments.size());
+  // The real toolkit's wrapper around an entry takes one more pointer.
+  const char* fault = function.emulate(blocks, arguments.data(), arguments.size() - sizeof(void*));
   return fault == nullptr ? ACL_SUCCESS : refuse(fault, ACL_ERROR_RT_AICORE_EXCEPTION);
 }
 
