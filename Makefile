@@ -10,7 +10,7 @@ CPP_SOURCES = $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
 demo: $(VENV)/.installed
 	$(BIN)/mamba2-npu finetune demo --output-dir $(DEMO)
-	$(BIN)/mamba2-npu generate $(DEMO) --prompt "The for statement" --max-new-tokens 400 --temperature 0.7
+	$(BIN)/mamba2-npu generate $(DEMO) --prompt "The for statement" --echo --max-new-tokens 400 --temperature 0.7 --seed 0
 
 # Two workers of one thread each; the tests of threading set their own counts.
 test: $(VENV)/.dev

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,19 @@ def stock_model(model: nn.Module) -> nn.Module:
     stock = transformers.Mamba2ForCausalLM(config)
     stock.load_state_dict(model.state_dict())
     return stock.to(model.device).eval()
+
+
+class TokenClock(transformers.generation.BaseStreamer):
+    """When each token reached the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        """The last token has been put already."""
 
 
 class Contest:
@@ -82,16 +96,18 @@ class Contest:
         inputs = [torch.randn(1, weight.shape[1], device=self.device) for weight in weights]
         flat = torch.cat([weight.detach().flatten() for weight in weights])
 
-        def generate(model: nn.Module) -> None:
-            model.generate(self.ids(1), max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
+        def generate(model: nn.Module) -> float:
+            clock = TokenClock()
+            options = {"max_new_tokens": NEW_TOKENS + 1, "do_sample": False, "eos_token_id": None}
+            model.generate(self.ids(8), streamer=clock, **options)
+            return clock.times[-1] - clock.times[-1 - NEW_TOKENS]
 
         contenders = self.timed(
             sums=lambda: [flat.sum() for _ in range(NEW_TOKENS)],
             products=lambda: [list(map(ops.linear, inputs, weights)) for _ in range(NEW_TOKENS)],
-            fp32=partial(generate, self.model),
-            bf16=partial(generate, self.half),
-            **{STOCK: partial(generate, self.stock)},
         )
+        for name, model in {"fp32": self.model, "bf16": self.half, STOCK: self.stock}.items():
+            contenders[name] = partial(generate, model)
         if self.gguf:
             contenders[LLAMA] = partial(llama_cpp.seconds, self.gguf, generated=NEW_TOKENS)
             contenders[LLAMA_Q8] = partial(llama_cpp.seconds, llama_cpp.quantized(self.gguf), generated=NEW_TOKENS)

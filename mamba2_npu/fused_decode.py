@@ -57,11 +57,12 @@ def _layer_arguments(norm: Any, block: Any, state: Mamba2State) -> tuple[Any, ..
 def decode_layers(
     x: Tensor,
     layers: Iterable[tuple[nn.Module, nn.Module]],
+    final_norm: Any,
     states: Sequence[Mamba2State],
     slots: Tensor | None,
-    residual_dtype: torch.dtype,
+    residual_in_fp32: bool,
 ) -> Tensor | None:
-    """x [B, d] after `x = x + block.step(norm(x), state, slots)` for each (norm, block) of `layers`.
+    """`final_norm` of x [B, d], after `x = x + block.step(norm(x), state, slots)` for each (norm, block) of `layers`.
 
     Returns None, having changed nothing, unless all is plain and well-formed. The caller then runs the modules, which
     also explain any fault.
@@ -70,15 +71,17 @@ def decode_layers(
         return None
     if isinstance(slots, Tensor) and slots.dtype == torch.int64:
         slots = slots.clamp(-2, 2**31 - 1).int()
-    arguments = [x, slots]
+    if not runs_only_forward(final_norm, RMSNorm) or final_norm.group_size is not None:
+        return None
     try:
+        arguments = [x, slots, residual_in_fp32, final_norm._parameters["weight"], final_norm.eps]
         for (norm, block), state in zip(layers, states, strict=True):
             if (fields := _layer_arguments(norm, block, state)) is None:
                 return None
             arguments += fields
         if not _PLAIN_TENSORS.issuperset(map(type, arguments)):
             return None
-        result = x.new_empty(x.shape, dtype=residual_dtype)
+        result = x.new_empty(x.shape)
         extension.run("decode_layers", tuple(arguments), (result,))
     except (ValueError, TypeError, KeyError, AttributeError):  # something does not fit, or is no parameter
         return None

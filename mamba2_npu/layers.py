@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from . import ops
 from .backends import NATIVE_FOR_DEVICE, checked_name
@@ -12,11 +13,11 @@ from .backends import NATIVE_FOR_DEVICE, checked_name
 
 def runs_only_forward(module: object, *classes: type) -> bool:
     """Whether `module` is exactly of one of these classes, and no hook or wrapper would notice how it is called."""
-    if not isinstance(module, nn.Module) or type(module) not in classes:
+    if type(module) not in classes:
         return False
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    watched = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return not (hooks or watched or "forward" in module.__dict__)
+    own = module.__dict__
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return not (hooks or _global_forward_hooks or _global_forward_pre_hooks or "forward" in own)
 
 
 class Linear(nn.Linear):

@@ -15,7 +15,7 @@ from .state import Mamba2State
 
 # The convolution's input in one piece; the rows that a matrix product needs to run at full speed; and the tokens that
 # repay passing a state on.
-_PIECE_ELEMENTS, _PIECE_ELEMENTS_WITH_GRADIENTS, _FEWEST_PIECE_ROWS, _SHORTEST_PIECE = 1 << 20, 1 << 22, 512, 256
+_PIECE_ELEMENTS, _FEWEST_PIECE_ROWS, _SHORTEST_PIECE = 1 << 22, 1024, 256
 
 
 class MixerParts(NamedTuple):
@@ -127,12 +127,11 @@ def _mix_piece(
 def _piece_length(parts: MixerParts, x: Tensor) -> int | None:
     """How many tokens of each row to take at a time, if not all of them.
 
-    On a CPU, pieces keep the intermediates in the cache and their memory bounded. A backward needs them kept anyway.
+    On a CPU, pieces bound the intermediates, so their memory is reused. Smaller ones cost more in calls than they gain.
     """
     if x.device.type != "cpu" or torch.compiler.is_compiling():
         return None
-    elements = _PIECE_ELEMENTS_WITH_GRADIENTS if torch.is_grad_enabled() else _PIECE_ELEMENTS
-    rows = max(_FEWEST_PIECE_ROWS, elements // parts.conv1d.in_channels)
+    rows = max(_FEWEST_PIECE_ROWS, _PIECE_ELEMENTS // parts.conv1d.in_channels)
     length = max(_SHORTEST_PIECE, rows // max(1, x.shape[0]) // _SHORTEST_PIECE * _SHORTEST_PIECE)
     modules = [part for part in (parts.in_proj, parts.norm, parts.out_proj) if isinstance(part, nn.Module)]
     if x.shape[1] < length * 3 // 2 or not all(

@@ -37,7 +37,7 @@ inline bool fits(const DecodeLayer& layer, const Tensor& x, const Tensor& slots)
   const auto optional = [&](const Tensor& bias, Index size) { return !bias.present() || has_shape(bias, {size}); };
   for (const Tensor* weight :
        {&layer.norm_weight, &layer.in_weight, &layer.in_bias, &layer.out_weight, &layer.out_bias}) {
-    if (weight->present() && weight->dtype != layer.norm_weight.dtype) return false;
+    if (weight->present() && weight->dtype != x.dtype) return false;
   }
   for (Index b = 0; slots.present() && b < x.size[0]; ++b) {
     if (slots.integer(b) < -1 || slots.integer(b) >= slot_count) return false;
@@ -99,19 +99,23 @@ inline void decode_layer(int threads, const DecodeLayer& layer, const Tensor& sl
   add_rows(residual, hidden, residual);
 }
 
-// Arguments: x [B, d], slots, each layer's DecodeLayer, and the output [B, d], whose dtype is the residual's.
+// Arguments: x [B, d], slots, whether the residual is fp32, the final norm's weight and eps, each layer's DecodeLayer,
+// and the output [B, d].
 inline void decode_layers(int threads, const Tensor* args, size_t count) {
-  if (count % kDecodeLayerArguments != 3) throw std::invalid_argument("wrong number of kernel arguments");
-  const Tensor &x = args[0], &slots = args[1], &residual = args[count - 1];
+  constexpr size_t kLeading = 5;
+  if (count % kDecodeLayerArguments != kLeading + 1) throw std::invalid_argument("wrong number of kernel arguments");
+  const Tensor &x = args[0], &slots = args[1], &final_weight = args[3], &y = args[count - 1];
   std::vector<DecodeLayer> layers(count / kDecodeLayerArguments);
-  std::memcpy(static_cast<void*>(layers.data()), args + 2, layers.size() * sizeof(DecodeLayer));
-  const bool slots_fit =
-      !slots.present() || (slots.dtype == Dtype::kInt32 && slots.rank == 1 && slots.size[0] == x.size[0]);
-  for (const DecodeLayer& layer : layers) {
-    if (!slots_fit || !fits(layer, x, slots)) throw std::invalid_argument("a layer does not fit the fused decode step");
-  }
+  std::memcpy(static_cast<void*>(layers.data()), args + kLeading, layers.size() * sizeof(DecodeLayer));
+  bool all_fit = has_shape(final_weight, {x.size[1]}) && final_weight.dtype == x.dtype &&
+                 (!slots.present() || (slots.dtype == Dtype::kInt32 && slots.rank == 1 && slots.size[0] == x.size[0]));
+  for (const DecodeLayer& layer : layers) all_fit = all_fit && fits(layer, x, slots);
+  if (!all_fit) throw std::invalid_argument("the layers do not fit the fused decode step");
+
+  const Activation residual(args[2].number ? Dtype::kFloat32 : x.dtype, x.size[0], x.size[1]);
   add_rows(x, {}, residual);
   for (const DecodeLayer& layer : layers) decode_layer(threads, layer, slots, residual);
+  gated_norm_fwd(threads, residual, {}, final_weight, args[4].number, x.size[1], false, y);
 }
 
 }  // namespace mamba2::MAMBA2_ISA

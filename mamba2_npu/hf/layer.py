@@ -92,8 +92,8 @@ class Mamba2Layer(GradientCheckpointingLayer):
         return (cast(hidden, state_dtype(hidden)) if self.residual_in_fp32 else hidden) + mixed
 
 
-def fused_step(layers: Iterable[Any], hidden: Tensor, carries: Sequence[Any]) -> Tensor | None:
-    """What the layers make of hidden [B, 1, d], if this is a step in place that `decode_layers` can take."""
+def fused_step(layers: Iterable[Any], final_norm: nn.Module, hidden: Tensor, carries: Sequence[Any]) -> Tensor | None:
+    """What the layers and the final norm make of hidden [B, 1, d], if this is a step in place that `decode_layers` can take."""
     if torch.compiler.is_compiling() or not hidden.is_cpu or not all(carry and carry.in_place for carry in carries):
         return None
     parts, in_fp32 = [], set()
@@ -102,8 +102,8 @@ def fused_step(layers: Iterable[Any], hidden: Tensor, carries: Sequence[Any]) ->
             return None
         parts.append((layer._modules["norm"], layer._modules["mixer"]))
         in_fp32.add(layer.residual_in_fp32)
-    if len(in_fp32) != 1 or hidden.dtype != parts[0][0].weight.dtype:
+    if len(in_fp32) != 1:
         return None
-    states, dtype = [carry.before for carry in carries], state_dtype(hidden) if any(in_fp32) else hidden.dtype
-    stepped = decode_layers(hidden[:, 0], parts, states, carries[0].slots, dtype)
+    states = [carry.before for carry in carries]
+    stepped = decode_layers(hidden[:, 0], parts, final_norm, states, carries[0].slots, any(in_fp32))
     return None if stepped is None else stepped[:, None]

@@ -64,11 +64,10 @@ class Mamba2Model(Mamba2PreTrainedModel):
         self.embeddings = value
 
     def _run(self, hidden: Tensor, mask: Tensor | None, seq_idx: Tensor | None, carries: Sequence[Any]) -> Tensor:
-        if (stepped := fused_step(self.layers, hidden, carries)) is not None:
-            hidden = stepped
-        else:
-            for layer, carry in zip(self.layers, carries, strict=True):
-                hidden = layer(hidden, mask, seq_idx, carry=carry)
+        if (stepped := fused_step(self.layers, self.norm_f, hidden, carries)) is not None:
+            return stepped
+        for layer, carry in zip(self.layers, carries, strict=True):
+            hidden = layer(hidden, mask, seq_idx, carry=carry)
         return cast(self.norm_f(hidden), self.norm_f.weight.dtype)
 
     def _check_states(self, states: Sequence[Any]) -> None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mamba2_npu import Mamba2Block, Mamba2State, backends
+from mamba2_npu import Mamba2Block, Mamba2State, backends, mixer
 from tests.block.blocks import make_block, make_input, make_state
 from tests.closeness import assert_identical
 from tests.conftest import Target
@@ -68,8 +68,10 @@ def test_a_copy_runs_on_its_own_weights():
     assert torch.equal(block(x), before) and not torch.allclose(twin(x), before)
 
 
-def test_hooks_see_each_projection_once_and_whole():
+def test_hooks_see_each_projection_once_and_whole(monkeypatch):
+    monkeypatch.setattr(mixer, "_PIECE_ELEMENTS", 1)
     block, seen = make_block(CPU), []
+    assert mixer._piece_length(block.parts(), make_input(block, 1, 9000)) < 9000
     for module in (block.in_proj, block.out_proj):
         module.register_forward_hook(lambda module, args, output: seen.append(output.shape[:2]))
     block(make_input(block, 1, 9000))

@@ -51,7 +51,7 @@ def test_compiled_step(target):
 
 def test_export_keeps_any_length_and_the_gradients(target):
     block = make_block(target)
-    shapes = {"x": {1: torch.export.Dim("length", min=2)}, "state": type(block.init_state(1))(None, None)}
+    shapes = {"x": {1: torch.export.Dim("length", min=2, max=2**20)}, "state": type(block.init_state(1))(None, None)}
     program = torch.export.export(
         block, (make_input(block, 2, 9),), {"state": block.init_state(2)}, dynamic_shapes=shapes
     )

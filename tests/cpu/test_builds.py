@@ -78,10 +78,10 @@ def test_fused_decode_is_the_modules_bit_for_bit(dtype):
     layers = [(RMSNorm(24, 0.1, dtype=dtype), block) for block in blocks]
     states = [make_state(block, 4).detach() for block in blocks]
     twins, x, slots = [state.clone() for state in states], torch.randn(3, 24).to(dtype), torch.tensor([3, -1, 0])
-    fused = decode_layers(x, layers, twins, slots, torch.float32)
+    fused = decode_layers(x, layers, layers[0][0], twins, slots, residual_in_fp32=True)
     for (norm, block), state in zip(layers, states, strict=True):
         x = x.float() + block.step(norm(x.to(dtype)), state, slots)
-    assert_identical([fused, twins], [x, states])
+    assert_identical([fused, twins], [layers[0][0](x).to(dtype), states])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

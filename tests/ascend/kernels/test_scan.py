@@ -4,8 +4,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mamba2_npu.backends import portable
-from mamba2_npu.backends.ascend import scan
+from mamba2_npu.backends import CHUNK_LENGTH, portable
+from mamba2_npu.backends.ascend import checks, scan
+from mamba2_npu.backends.ascend.samples import Samples
+from mamba2_npu.backends.ascend.scan.stages import Stages
 from mamba2_npu.backends.ascend.scan.tiling import MAX_CHUNK_LENGTH, MAX_D_STATE, MAX_HEADDIM
 from tests.closeness import assert_close, assert_identical
 from tests.ops import samples
@@ -217,3 +219,22 @@ def test_every_product_takes_its_operands_as_they_lie(monkeypatch):
     run(scan, list(arguments().values()))
     assert len(operands) == 2 * (4 + 11)
     assert all(operand.is_contiguous() or operand.mT.is_contiguous() for operand in operands)
+
+
+@pytest.mark.parametrize("kernel", ["scan_fwd", "scan_bwd"])
+def test_the_self_check_cuts_up_the_work_as_a_real_call_does(chip, monkeypatch, kernel):
+    """Nothing else compares the kernels on a device, and small sizes give each core one piece of one head."""
+    chip.cores = 48
+    calls = []
+
+    def record(case, sizes, device):
+        *args, _, seq_idx = case.arguments(Samples(sizes, case.dtype, device))[-9:]
+        calls.append(Stages(*args, seq_idx))
+        return 0.0
+
+    monkeypatch.setattr(checks, "largest_error", record)
+    checks.disagreement(kernel, torch.device("cpu"))
+    assert any(call.shape.chunk == CHUNK_LENGTH["npu"] and call.shape.chunks > 1 for call in calls)
+    assert any(strips > 1 and parts > 1 for _, strips, parts in (call.strips for call in calls))
+    assert any(call.shape.chunk > call.shape.head_rows for call in calls)
+    assert any(min(call.head_chunks // chip.cores, call.shape.heads) > 8 for call in calls)  # past one block of heads
