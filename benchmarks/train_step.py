@@ -4,10 +4,8 @@ At full size this needs about 14 GB of memory and several minutes on two cores. 
 """
 
 import argparse
-import multiprocessing
 import resource
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
@@ -15,7 +13,7 @@ import transformers
 
 from mamba2_npu.hf.loading import model_config, new_model
 
-from .harness import alternate
+from .harness import alternate, in_fresh_process
 
 OURS = "mamba2_npu"
 STOCK_CHUNKS = {"transformers": 256, "transformers, chunk 64": 64}  # its default, and its best on a CPU
@@ -69,8 +67,7 @@ def main() -> None:
 
     fresh = {}
     for name in (OURS, *STOCK_CHUNKS):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            fresh[name] = process.submit(first_loss_and_peak_mib, args, name).result()
+        fresh[name] = in_fresh_process(first_loss_and_peak_mib, args, name)
     stock_step = build(args, stock=True)
     steps = {OURS: build(args, stock=False)} | {name: partial(stock_step, size) for name, size in STOCK_CHUNKS.items()}
     seconds = alternate(steps, args.rounds, args.device)

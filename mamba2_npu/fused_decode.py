@@ -1,7 +1,7 @@
 """A decode step through a whole stack of layers in one native call, for when nothing could tell the difference.
 
 Decoding on a CPU should take as long as streaming the weights. Those flush the caches, so Python between the layers
-adds half as much again. Nothing is kept between calls: each reads the modules and parameters as they are.
+is slow. Nothing is kept between calls: each reads the modules and parameters as they are.
 """
 
 from collections.abc import Iterable, Sequence

@@ -52,7 +52,7 @@ MAMBA2_INLINE void dot_tile(const T* weights, Index weight_pitch, Index spacing,
 template <int kStreams, class T>
 void dot_rows(const T* weights, Index pitch, Index count, const float* x, Index rows, Index depth, float* y,
               Index y_pitch) {
-  const Index spacing = count / kStreams, ahead = rows == 1 ? 512 / sizeof(T) : pitch;
+  const Index spacing = count / kStreams, ahead = rows == 1 ? 256 / sizeof(T) : pitch;
   for (Index i = 0; i < spacing; ++i) {
     for (Index r = 0, height; r < rows; r += height) {
       height = kStreams <= 3 && rows - r >= kMatvecRows ? kMatvecRows : rows - r >= 2 ? 2 : 1;

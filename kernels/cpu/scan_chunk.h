@@ -11,12 +11,10 @@ namespace mamba2::MAMBA2_ISA {
 class Matrices {
  public:
   Matrices(Index count, Index rows, Index columns, Floats::Fill fill = Floats::kZeroed)
-      : pitch_(spread(padded(columns))), size_(padded(rows) * pitch_), values_(count * size_, fill) {}
+      : pitch_(padded(columns)), size_(padded(rows) * pitch_), values_(count * size_, fill) {}
   Rows operator[](Index i) const { return {values_ + i * size_, pitch_}; }
 
  private:
-  // Rows a multiple of 256 bytes apart would crowd into a few sets of the cache.
-  static Index spread(Index pitch) { return pitch % 64 ? pitch : pitch + 16; }
   Index pitch_, size_;
   Floats values_;
 };

@@ -93,7 +93,7 @@ class Mamba2Layer(GradientCheckpointingLayer):
 
 
 def fused_step(layers: Iterable[Any], final_norm: nn.Module, hidden: Tensor, carries: Sequence[Any]) -> Tensor | None:
-    """What the layers and the final norm make of hidden [B, 1, d], if this is a step in place that `decode_layers` can take."""
+    """hidden [B, 1, d] after the layers and the final norm, if `decode_layers` can take this step."""
     if torch.compiler.is_compiling() or not hidden.is_cpu or not all(carry and carry.in_place for carry in carries):
         return None
     parts, in_fp32 = [], set()
