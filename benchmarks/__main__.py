@@ -1,13 +1,14 @@
 """Rerun the table of docs/performance.md and draw it. All of it takes about 20 minutes on two cores."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 import transformers
 
 from . import layer, llama_cpp, model, plot, scaling
-from .table import markdown
+from .table import HEADER, Row
 
 PARTS = ("layer", "model", "scaling")
 
@@ -28,14 +29,21 @@ def main() -> None:
     if not llama_cpp.is_installed():
         print("llama-bench is not on PATH, so llama.cpp's rows are left out.")
 
-    points = list(scaling.measure(args.device)) if "scaling" in args.only else []
-    rows = [
-        *(layer.rows(args.device, args.rounds) if "layer" in args.only else ()),
-        *(model.rows(args.device, args.rounds) if "model" in args.only else ()),
-        *(scaling.rows(points) if points else ()),
-    ]
-    print(markdown(rows))
-    if points:
+    print(HEADER)
+    rows: list[Row] = []
+
+    def report(measured: Iterable[Row]) -> None:
+        for row in measured:
+            rows.append(row)
+            print(row, flush=True)
+
+    if "layer" in args.only:
+        report(layer.rows(args.device, args.rounds))
+    if "model" in args.only:
+        report(model.rows(args.device, args.rounds))
+    if "scaling" in args.only:
+        points = list(scaling.measure(args.device))
+        report(scaling.rows(points))
         args.plot.parent.mkdir(parents=True, exist_ok=True)
         plot.draw(rows, points, title, args.plot)
         print(f"Drawn in {args.plot}")

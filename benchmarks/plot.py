@@ -27,6 +27,7 @@ def _draw_speeds(axes: Axes, rows: list[Row]) -> None:
     colours = ["#e67e22" if "llama" in row.against else "#7f8c8d" for row in rows]
     axes.bar_label(axes.barh(labels, [row.value for row in rows], color=colours), fmt="%.1f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.08)
     axes.invert_yaxis()
     axes.set_xlabel("times as fast")
 

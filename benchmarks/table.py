@@ -1,7 +1,8 @@
 """Measured figures beside their targets."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+
+HEADER = "| work | ours | against | result | target |\n|---|---|---|---|---|"
 
 
 @dataclass
@@ -23,6 +24,10 @@ class Row:
         if self.at_most is not None:
             return f"≤ {self.at_most:g}" + ("" if self.value <= self.at_most else " **missed**")
         return ""
+
+    def __str__(self) -> str:
+        value = f"{self.value:.2f}" if self.unit.startswith("x") else f"{self.value:.0f}"
+        return f"| {self.work} | {self.ours} | {self.against} | {value} {self.unit} | {self.target} |"
 
 
 @dataclass
@@ -47,11 +52,3 @@ class Timings:
             return []
         ratio = self.seconds[other] / self.seconds[ours]
         return [Row(self.work, self._shown(ours), self._shown(other), ratio, "x as fast", at_least)]
-
-
-def markdown(rows: Iterable[Row]) -> str:
-    lines = ["| work | ours | against | result | target |", "|---|---|---|---|---|"]
-    for row in rows:
-        value = f"{row.value:.2f}" if row.unit.startswith("x") else f"{row.value:.0f}"
-        lines.append(f"| {row.work} | {row.ours} | {row.against} | {value} {row.unit} | {row.target} |")
-    return "\n".join(lines)
