@@ -75,7 +75,7 @@ inline void chunk_cumsum_bwd(int threads, const Tensor& d_dt_out, const Tensor& 
         for (Index t = length - 1; t >= 0; --t) {
           const Vec biased = load(raw.at(t, h)) + load(bias + h), unclamped = softplus(biased),
                     keep = load(mask.at(t, h));
-          const Vec slope = (unclamped < dt_min) | (unclamped > dt_max) ? Vec{} : sigmoid(biased);
+          const Vec slope = ((unclamped < dt_min) | (unclamped > dt_max)) ? Vec{} : sigmoid(biased);
           d_log_decay += load(d_sums.at(t, h));
           const Vec gradient = masked((load(d_steps.at(t, h)) + d_log_decay * load(rates + h)) * slope, keep);
           d_rate += masked(d_log_decay * clamp(unclamped, dt_min, dt_max), keep);

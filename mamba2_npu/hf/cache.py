@@ -109,6 +109,10 @@ class Mamba2Cache(Cache):
         layers: Any = self.layers
         return [layer.state for layer in layers if layer.state is not None]
 
+    def get_seq_length(self, layer_idx: int | None = 0) -> int:
+        """The positions read, padding included."""
+        return self.layers[layer_idx or 0].get_seq_length() if self.layers else 0
+
     def copy(self) -> "Mamba2Cache":
         """An independent cache with the same content."""
         return Mamba2Cache([state.clone() for state in self.states], self.get_seq_length())

@@ -9,6 +9,7 @@ from transformers import StoppingCriteriaList
 
 from .cache import Mamba2Cache, Mamba2CacheLayer
 from .layouts import MISTRAL_WEIGHTS
+from .versions import CACHE_KEY, require_current_transformers
 
 if TYPE_CHECKING:  # its methods declare a `self` that no mixin can satisfy
     GenerationMixin: Any
@@ -53,14 +54,17 @@ class Mamba2GenerationMixin(GenerationMixin):
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], generation_mode: Any, batch_size: int, *args: Any
     ) -> Any:
-        cache = model_kwargs.get("cache")
+        if "cache" in model_kwargs:
+            model_kwargs[CACHE_KEY] = model_kwargs.pop("cache")
+        cache = model_kwargs.get(CACHE_KEY)
         if cache is None and generation_config.use_cache is not False:
-            cache = model_kwargs["cache"] = Mamba2Cache()
+            cache = model_kwargs[CACHE_KEY] = Mamba2Cache()
             self.base_model.cache_layers(cache)
             if generation_config.is_assistant:
                 cache.activate_past_recording(recurrent_states_to_keep=generation_config.num_assistant_tokens)
         elif cache is not None:
-            super()._prepare_cache_for_generation(generation_config, model_kwargs, generation_mode, batch_size, *args)
+            given = model_kwargs if CACHE_KEY == "cache" else {"cache_params": cache}
+            super()._prepare_cache_for_generation(generation_config, given, generation_mode, batch_size, *args)
             generation_config.use_cache = True  # without it, every step would feed the whole text to the cache again
             layers = self.base_model.cache_layers(cache)
             copies = max(generation_config.num_beams, generation_config.num_return_sequences)
@@ -76,8 +80,10 @@ class Mamba2GenerationMixin(GenerationMixin):
         inputs_embeds: Tensor | None = None,
         is_first_iteration: bool = False,
         finished_rows: _FinishedRows | None = None,
+        past_key_values: Any = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
+        cache = past_key_values if cache is None else cache
         if next_sequence_length == 1 and not is_first_iteration:
             kwargs = {key: value for key, value in kwargs.items() if key not in (*_PER_TOKEN_INPUTS, "labels")}
             if finished_rows is not None and finished_rows.idle is not None:
@@ -85,7 +91,7 @@ class Mamba2GenerationMixin(GenerationMixin):
             return {"input_ids": input_ids[:, -1:].to(self.device), "cache": cache, **kwargs}
 
         past = 0 if cache is None else cache.get_seq_length()
-        if next_sequence_length is None and past and cache.is_recording_past(0):
+        if next_sequence_length is None and past and getattr(cache.layers[0], "record_past", False):
             next_sequence_length = input_ids.shape[1] - past  # assisted decoding would start by reading it all again
         if next_sequence_length is not None and next_sequence_length < 1:
             raise ValueError(
@@ -110,9 +116,9 @@ class Mamba2GenerationMixin(GenerationMixin):
 
     def _prefill(self, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
         mask = model_kwargs.get("attention_mask")
-        if generation_config.prefill_chunk_size and mask is not None and model_kwargs.get("cache") is not None:
+        if generation_config.prefill_chunk_size and mask is not None and model_kwargs.get(CACHE_KEY) is not None:
             # Otherwise a row's last chunk could be all padding.
-            new = mask.shape[1] - model_kwargs["cache"].get_seq_length()
+            new = mask.shape[1] - model_kwargs[CACHE_KEY].get_seq_length()
             input_ids, model_kwargs["attention_mask"] = (
                 torch.cat([values[:, :-new], _padding_first(values[:, -new:], mask[:, -new:])], dim=1)
                 for values in (input_ids, mask)
@@ -121,7 +127,7 @@ class Mamba2GenerationMixin(GenerationMixin):
 
     @wraps(GenerationMixin._sample)
     def _sample(self, input_ids: Any, *, stopping_criteria: Any, generation_config: Any, **kwargs: Any) -> Any:
-        kept = generation_config.return_dict_in_generate or getattr(kwargs.get("cache"), "_is_user_defined", False)
+        kept = generation_config.return_dict_in_generate or getattr(kwargs.get(CACHE_KEY), "_is_user_defined", False)
         if kept and len(input_ids) > 1 and any(hasattr(criteria, "eos_token_id") for criteria in stopping_criteria):
             stopping_criteria = kwargs["finished_rows"] = _FinishedRows(stopping_criteria)
         return super()._sample(
@@ -130,9 +136,10 @@ class Mamba2GenerationMixin(GenerationMixin):
 
     @wraps(GenerationMixin._assisted_decoding)
     def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
+        require_current_transformers("Assisted and prompt-lookup decoding")
         try:
             return super()._assisted_decoding(*args, **kwargs)
         finally:  # transformers leaves the recording on, so later turns would pile up states
-            for layer in getattr(kwargs.get("cache"), "layers", ()):
+            for layer in getattr(kwargs.get(CACHE_KEY), "layers", ()):
                 if isinstance(layer, Mamba2CacheLayer):
                     layer.record_past, layer.history = False, {}

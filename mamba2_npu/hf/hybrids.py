@@ -21,6 +21,7 @@ from .carry import cast
 from .documents import current_mask, document_ids
 from .layer import Mamba2Mixer
 from .stock_cache import mix_on_stock_cache
+from .versions import require_current_transformers
 from .weight_decay import exempt_from_weight_decay
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -226,6 +227,7 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
     Knows transformers' Mamba2, Nemotron-H, Granite 4.0-H, Bamba, Falcon-H1 and Zamba2. The parameters, `state_dict`
     and cache stay as they are. A model that cannot be converted as a whole is refused, and left unchanged.
     """
+    require_current_transformers("convert")
     backend = checked_name(backend)
     mixers = mamba2_mixers(model)
     unknown = [

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.cache_utils import LinearAttentionLayer
 from transformers.modeling_outputs import SequenceClassifierOutput
-from transformers.modeling_utils import slice_logits_to_keep
-from transformers.models.mamba2.modeling_mamba2 import Mamba2CausalLMOutput, Mamba2Output
 from transformers.utils import can_return_tuple
 from transformers.utils.output_capturing import capture_outputs
 
@@ -27,6 +25,7 @@ from .layer import Mamba2Layer, fused_step
 from .loss import IGNORED, causal_lm_loss, next_token_targets
 from .pretrained import Mamba2PreTrainedModel
 from .stock_cache import read_state
+from .versions import Mamba2CausalLMOutput, Mamba2Output, require_current_transformers, slice_logits_to_keep
 from .weight_decay import exempt_from_weight_decay
 
 _TOKEN_DTYPES = (torch.int64, torch.int32)
@@ -109,6 +108,7 @@ class Mamba2Model(Mamba2PreTrainedModel):
         if not isinstance(layers[0], Mamba2CacheLayer):
             if not all(type(layer) is LinearAttentionLayer for layer in layers):
                 raise TypeError(f"cache has a {type(layers[0]).__name__}; expected the cache of a Mamba2 model")
+            require_current_transformers("A cache other than Mamba2Cache")
             recorded = cache.get_recurrent_states_to_keep() if cache.is_recording_past(0) else None
             layers[:] = [Mamba2CacheLayer(read_state(layer), int(layer.get_seq_length())) for layer in layers]
             if recorded is not None:
