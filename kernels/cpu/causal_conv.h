@@ -65,11 +65,12 @@ struct ConvSequence {
 // The last K rows of a run of channels, by position.
 class RowRing {
  public:
-  RowRing(Index taps, Index pitch) : taps_(taps), pitch_(pitch), rows_(taps * pitch) {}
-  float* operator[](Index position) const { return rows_ + (position + taps_) % taps_ * pitch_; }
+  RowRing(Index taps, Index pitch) : count_(power_of_two_from(taps)), pitch_(pitch), rows_(count_ * pitch) {}
+  float* operator[](Index position) const { return rows_ + (position & (count_ - 1)) * pitch_; }
 
  private:
-  Index taps_, pitch_;
+  static Index power_of_two_from(Index least) { return least <= 1 ? 1 : 2 * power_of_two_from(ceil_div(least, 2)); }
+  Index count_, pitch_;
   Floats rows_;
 };
 

@@ -114,7 +114,9 @@ inline void decode_layers(int threads, const Tensor* args, size_t count) {
 
   const Activation residual(args[2].number ? Dtype::kFloat32 : x.dtype, x.size[0], x.size[1]);
   add_rows(x, {}, residual);
-  for (const DecodeLayer& layer : layers) decode_layer(threads, layer, slots, residual);
+  with_team(threads, [&] {
+    for (const DecodeLayer& layer : layers) decode_layer(threads, layer, slots, residual);
+  });
   gated_norm_fwd(threads, residual, {}, final_weight, args[4].number, x.size[1], false, y);
 }
 

@@ -15,6 +15,17 @@ void parallel_for(Index count, int threads, const Body& body) {
   run_tasks(count, threads, call_task<Body>, &body);
 }
 
+template <class Body>
+void call_body(const void* body) {
+  (*static_cast<const Body*>(body))();
+}
+
+// For a body of many short parallel loops.
+template <class Body>
+void with_team(int threads, const Body& body) {
+  run_with_team(threads, call_body<Body>, &body);
+}
+
 // How many threads are worth waking for this many elements.
 inline int threads_for(Index elements, int threads) { return elements < 8192 ? 1 : threads; }
 

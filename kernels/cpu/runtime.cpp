@@ -1,6 +1,7 @@
 #include "runtime.h"
 
 #include <atomic>
+#include <thread>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -45,6 +46,62 @@ class FlushDenormals {
   uint64_t saved_;
 };
 
+// One call of run_tasks.
+struct Loop {
+  const Index count;
+  void (*const task)(const void*, Index);
+  const void* const context;
+  std::atomic<Index> next{0};
+  std::atomic<bool> out_of_memory{false};
+
+  void work() {
+    const FlushDenormals flush;
+    try {
+      for (Index i; (i = next++) < count;) task(context, i);
+    } catch (const std::bad_alloc&) {  // an exception may not leave a parallel region
+      out_of_memory = true;
+    }
+  }
+};
+
+template <class Condition>
+void spin_until(const Condition& holds) {
+  for (int spins = 0; !holds(); ++spins) {
+    if (spins > 1 << 14) std::this_thread::yield();
+  }
+}
+
+// Threads that join in their leader's loops. The leader never waits for one that has not joined.
+class Team {
+ public:
+  void lead(Loop& loop) {
+    loop_ = &loop;
+    ++round_;
+    loop.work();
+    loop_ = nullptr;
+    spin_until([&] { return joined_ == 0; });
+  }
+
+  void follow() {
+    for (Index seen = 0;;) {
+      spin_until([&] { return round_ != seen; });
+      if ((seen = round_) == kDismissed) return;
+      ++joined_;
+      if (Loop* loop = loop_) loop->work();
+      --joined_;
+    }
+  }
+
+  void dismiss() { round_ = kDismissed; }
+
+ private:
+  static constexpr Index kDismissed = -1;
+  std::atomic<Loop*> loop_{nullptr};
+  std::atomic<Index> round_{0}, joined_{0};
+};
+
+thread_local Team* led_team = nullptr;
+
 }  // namespace
 
 Floats::Floats(Index count, Fill fill) : memory_(new float[count + 16]) {
@@ -63,24 +120,39 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 }
 
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context) {
-  std::atomic<Index> next{0};
-  std::atomic<bool> out_of_memory{false};
-  const auto work = [&] {
-    const FlushDenormals flush;
-    try {
-      for (Index i; (i = next++) < count;) task(context, i);
-    } catch (const std::bad_alloc&) {  // an exception may not leave a parallel region
-      out_of_memory = true;
-    }
-  };
-  if (threads > 1 && count > 1) {
+  Loop loop{count, task, context};
+  if (threads == 1 || count <= 1) {
+    loop.work();
+  } else if (led_team) {
+    led_team->lead(loop);
+  } else {
     // Always the whole team: libgomp ends and restarts threads when its size changes.
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
 #endif
-    work();
+    loop.work();
+  }
+  if (loop.out_of_memory) throw std::bad_alloc();
+}
+
+void run_with_team([[maybe_unused]] int threads, void (*body)(const void*), const void* context) {
+  Team team;
+  bool out_of_memory = false;
+  const std::thread::id leader = std::this_thread::get_id();
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+#endif
+  if (std::this_thread::get_id() == leader) {
+    led_team = &team;
+    try {
+      body(context);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+    led_team = nullptr;
+    team.dismiss();
   } else {
-    work();
+    team.follow();
   }
   if (out_of_memory) throw std::bad_alloc();
 }

@@ -76,6 +76,10 @@ void prefer_huge_pages(void* data, size_t bytes);
 // Runs task(context, i) for each i below count, in any order and on any thread, with denormal numbers flushed to zero.
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context);
 
+// Runs body(context) while the other threads stand by for its calls of run_tasks. libgomp puts them to sleep between
+// loops once a process has more threads than cores, and waking them takes as long as a short loop does.
+void run_with_team(int threads, void (*body)(const void*), const void* context);
+
 struct Kernel {
   const char* name;
   void (*run)(int threads, const Tensor* args, size_t count);

@@ -22,9 +22,13 @@ NATIVE_FOR_DEVICE = {"cpu": "cpu", "npu": "ascend"}
 CHUNK_LENGTH = {"cpu": 32, "npu": 128}
 
 
-def chunk_length(device: torch.device, backend: str) -> int:
+def chunk_length(device: torch.device, backend: str, head_state_size: int) -> int:
     """The scan's chunk length that suits these kernels; results depend on it only by rounding."""
-    return 64 if backend == "portable" else CHUNK_LENGTH.get(device.type, 64)
+    if backend == "portable":
+        return 64
+    if device.type == "cpu" and head_state_size <= 1024:  # the work within a chunk would outweigh that on the state
+        return 16
+    return CHUNK_LENGTH.get(device.type, 64)
 
 
 def checked_name(backend: str | None) -> str:

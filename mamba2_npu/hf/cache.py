@@ -111,7 +111,8 @@ class Mamba2Cache(Cache):
 
     def get_seq_length(self, layer_idx: int | None = 0) -> int:
         """The positions read, padding included."""
-        return self.layers[layer_idx or 0].get_seq_length() if self.layers else 0
+        layers: Any = self.layers
+        return layers[layer_idx or 0].length if layers else 0
 
     def copy(self) -> "Mamba2Cache":
         """An independent cache with the same content."""

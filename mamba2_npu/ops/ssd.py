@@ -51,7 +51,7 @@ def ssd(
     check_scan_operands(x, B, C, D, state)
     check_tensor("dt", dt, x.shape[:3], device=x.device)
     if chunk_size is None:
-        chunk_size = chunk_length(x.device, backend)
+        chunk_size = chunk_length(x.device, backend, x.shape[3] * B.shape[3])
     check_positive(chunk_size=chunk_size)
     if dt_mask is not None:
         check_tensor("dt_mask", dt_mask, x.shape[:2], (torch.bool,), x.device)

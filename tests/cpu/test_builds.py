@@ -73,7 +73,7 @@ def test_step(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_fused_decode_is_the_modules_bit_for_bit(dtype):
-    options = dict(dtype=dtype, d_state=19, ngroups=2, bias=True, dt_limit=(0.05, 0.2))
+    options = dict(dtype=dtype, d_state=259, ngroups=2, bias=True, dt_limit=(0.05, 0.2))
     blocks = [make_block(NATIVE, 24, norm_before_gate=gate_last, **options) for gate_last in (False, True)]
     layers = [(RMSNorm(24, 0.1, dtype=dtype), block) for block in blocks]
     states = [make_state(block, 4).detach() for block in blocks]

@@ -11,12 +11,12 @@ _native_forward = extension.kernel("linear_fwd")
 _native_backward = extension.kernel("linear_bwd")
 
 
-def torch_is_tuned(x: Tensor, backward: bool = False) -> bool:
+def torch_is_tuned(x: Tensor, weight_gradient: bool = False) -> bool:
     """torch streams weights at half the memory's rate, and has fast 16-bit products only with bf16 instructions."""
-    if x.shape[0] <= _MOST_DECODE_ROWS and not backward:
+    if x.shape[0] <= _MOST_DECODE_ROWS and not weight_gradient:
         return False
-    if x.dtype == torch.float32:  # the native product is measured to be ahead only on AVX2's forward
-        return backward or extension.instruction_set != "avx2"
+    if x.dtype == torch.float32:  # ours is measured to be ahead only on AVX2, and not for a weight's gradient
+        return weight_gradient or extension.instruction_set != "avx2"
     return x.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 
@@ -28,11 +28,11 @@ def linear_fwd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear_bwd(dy: Tensor, x: Tensor, weight: Tensor, need_dx: bool, need_dweight: bool) -> tuple[Tensor, Tensor]:
-    if not torch_is_tuned(x, backward=True):
-        return _native_backward(dy, x, weight, need_dx, need_dweight)
-    dx, d_weight = map(extension.on_huge_pages, outputs.linear_bwd(dy, x, weight, need_dx, need_dweight))
-    if need_dx:
-        torch.mm(dy, weight, out=dx)
-    if need_dweight:
-        torch.mm(dy.T, x, out=d_weight)
+    torch_dx = need_dx and torch_is_tuned(x)
+    torch_dweight = need_dweight and torch_is_tuned(x, weight_gradient=True)
+    dx, d_weight = _native_backward(dy, x, weight, need_dx and not torch_dx, need_dweight and not torch_dweight)
+    if torch_dx:
+        dx = torch.mm(dy, weight, out=extension.on_huge_pages(x.new_empty(x.shape)))
+    if torch_dweight:
+        d_weight = torch.mm(dy.T, x, out=extension.on_huge_pages(x.new_empty(weight.shape)))
     return dx, d_weight
