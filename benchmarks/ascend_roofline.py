@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from mamba2_npu.backends import chunk_length
+from mamba2_npu.backends import CHUNK_LENGTH
 from mamba2_npu.backends.ascend.scan import stages, tiling
 
 from .ascend_workloads import DTYPES, Cost, Shape, count_block, count_decode, count_scan, moved, print_table, traffic
@@ -69,7 +69,7 @@ def print_chunk_lengths(shape: Shape, dtype: torch.dtype) -> None:
 
 def print_tile_sizes(shape: Shape, dtype: torch.dtype) -> None:
     """Each size that the launcher chooses, against the powers of two that fit."""
-    chunk = chunk_length(torch.device("npu"), "ascend")
+    chunk = CHUNK_LENGTH["npu"]
     rows = []
     for choice, sizes in (
         ("strip_width", [size for size in (16, 32, 64) if size * chunk <= tiling.TILE_ELEMENTS]),

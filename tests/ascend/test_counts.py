@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import ascend_counts, ascend_roofline
 from benchmarks.ascend_workloads import Cost, Shape, count, count_scan
-from mamba2_npu.backends import chunk_length
+from mamba2_npu.backends import CHUNK_LENGTH
 from mamba2_npu.backends.ascend import runtime
 from tests.ascend.emulator import CoreCounts
 
@@ -29,7 +29,7 @@ def test_the_default_chunk_length_has_the_best_estimate():
     def estimate(chunk):
         return ascend_roofline.estimate(count_scan(Shape(), torch.bfloat16, "ascend", chunk).both)
 
-    default = chunk_length(torch.device("npu"), "ascend")
+    default = CHUNK_LENGTH["npu"]
     assert estimate(default) < min(estimate(default // 2), estimate(default * 2))
 
 
