@@ -11,7 +11,7 @@ from .backends.precision import state_dtype
 from .layers import Linear, RMSNorm, runs_only_forward
 from .ops.checks import INTEGERS, check_tensor
 from .padding import RealTokensFirst
-from .state import Mamba2State
+from .state import Mamba2State, restarted
 
 # The convolution's input in one piece; the rows that a matrix product needs to run at full speed; and the tokens that
 # repay passing a state on.
@@ -147,8 +147,7 @@ def _mix_in_pieces(
     outputs = []
     for start, piece in zip(range(0, x.shape[1], length), x.split(length, dim=1), strict=True):
         if seq_idx is not None and state is not None and start > 0:
-            restarts = seq_idx[:, start] != seq_idx[:, start - 1]
-            state = Mamba2State(*(part.masked_fill(restarts.view(-1, *[1] * (part.dim() - 1)), 0) for part in state))
+            state = restarted(state, seq_idx[:, start] != seq_idx[:, start - 1])
         piece_real, piece_ids = (
             None if values is None else values[:, start : start + length] for values in (real, seq_idx)
         )

@@ -30,6 +30,14 @@ class Mamba2State(NamedTuple):
         return Mamba2State(self.conv.to(device), self.ssm.to(device))
 
 
+def restarted(state: Mamba2State, rows: Tensor) -> Mamba2State:
+    """The state with no history in `rows` [B] (bool)."""
+    rows = rows.to(state.ssm.device)
+    return Mamba2State(
+        state.conv.masked_fill(rows[:, None, None], 0), state.ssm.masked_fill(rows[:, None, None, None], 0)
+    )
+
+
 # Files written by torch.save and torch.export.save refer to the class by this name.
 _pytree._register_namedtuple(Mamba2State, serialized_type_name="mamba2_npu.state.Mamba2State")
 torch.serialization.add_safe_globals([Mamba2State])

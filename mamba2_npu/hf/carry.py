@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..mixer import MixerParts, mix, mix_step
-from ..state import Mamba2State
+from ..state import Mamba2State, restarted
 
 
 @dataclass(slots=True)
@@ -57,14 +57,6 @@ def mix_carrying(
         states.append(state)
     carry.after = states
     return parts.out_proj(torch.cat(outputs, dim=1))
-
-
-def restarted(state: Mamba2State, rows: Tensor) -> Mamba2State:
-    """The state with no history in `rows` [B] (bool)."""
-    rows = rows.to(state.ssm.device)
-    return Mamba2State(
-        state.conv.masked_fill(rows[:, None, None], 0), state.ssm.masked_fill(rows[:, None, None, None], 0)
-    )
 
 
 def is_shared(value: Tensor) -> bool:

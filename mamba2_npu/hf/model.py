@@ -16,9 +16,9 @@ from ..backends import checked_name
 from ..backends.precision import state_dtype
 from ..layers import Linear, RMSNorm
 from ..ops.checks import FLOATS, check_tensor, check_values
-from ..state import Mamba2State
+from ..state import Mamba2State, restarted
 from .cache import Mamba2Cache, Mamba2CacheLayer
-from .carry import Carry, cast, restarted
+from .carry import Carry, cast
 from .documents import current_mask, document_ids, is_readable, restarting_rows
 from .generation import Mamba2GenerationMixin
 from .layer import Mamba2Layer, fused_step
