@@ -40,6 +40,12 @@ def is_plain(module: object, *classes: type, tracked: bool = True) -> bool:
     return not tracked and all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in everywhere)
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """All that run around its forward, the global ones included."""
+    kinds = module._forward_hooks, module._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
 def is_plain_conv(conv1d: Any) -> bool:
     """Whether `ops.causal_conv` may stand in for it. torch would miscount a depthwise convolution's backward."""
     if not is_plain(conv1d, nn.Conv1d, tracked=False) or conv1d.padding_mode != "zeros":

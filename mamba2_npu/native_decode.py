@@ -1,7 +1,7 @@
 """A decode step through a whole stack of layers in one native call, with the modules' result bit for bit.
 
 Decoding on a CPU should take as long as streaming the weights. They flush the caches, which makes Python between the
-layers slow. The step is built anew for each token, so it always sees the modules and parameters as they are.
+layers slow. The step holds the parameters themselves, so it sees every write to them.
 """
 
 from collections.abc import Callable, Iterable

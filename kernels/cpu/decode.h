@@ -23,11 +23,6 @@ struct DecodeLayer {
 };
 constexpr size_t kDecodeLayerArguments = sizeof(DecodeLayer) / sizeof(Tensor);
 
-inline bool has_shape(const Tensor& tensor, std::initializer_list<Index> shape) {
-  return tensor.dtype != Dtype::kInt32 && tensor.rank == static_cast<Index>(shape.size()) &&
-         std::equal(shape.begin(), shape.end(), tensor.size);
-}
-
 inline bool is_state(const Tensor& tensor, std::initializer_list<Index> shape) {
   return tensor.dtype == Dtype::kFloat32 && has_shape(tensor, shape) && tensor.is_contiguous();
 }

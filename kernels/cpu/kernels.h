@@ -2,11 +2,13 @@
 // Each takes the arguments of the torch.library op of its name, then that op's outputs, which are contiguous.
 #pragma once
 
+#include "attention.h"
 #include "causal_conv.h"
 #include "chunk_cumsum.h"
 #include "decode.h"
 #include "gated_norm.h"
 #include "linear.h"
+#include "pointwise.h"
 #include "quantized_linear.h"
 #include "scan_backward.h"
 #include "scan_forward.h"
@@ -51,7 +53,11 @@ extern const Kernel kKernels[] = {
     {"linear_fwd", entry<linear_fwd>},
     {"linear_bwd", entry<linear_bwd>},
     {"step", entry<step>},
+    {"attend", attend},
+    {"pointwise", entry<pointwise>},
+    {"row_mean", entry<row_mean>},
     {"dequantize", entry<dequantize>},
+    {"quantized_embedding", entry<quantized_embedding>},
     {"quantized_linear_fwd", entry<quantized_linear_fwd<PlainDot>>},
     {"decode_layers", decode_layers<PlainDot>},
     {nullptr, nullptr},

@@ -6,6 +6,7 @@
 
 namespace {
 
+using mamba2::CallList;
 using mamba2::Dtype;
 using mamba2::Tensor;
 
@@ -62,24 +63,23 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-PyObject* run(PyObject*, PyObject* args) {
-  const char *instruction_set, *kernel;
-  int threads;
-  PyObject *inputs, *outputs;
-  if (!PyArg_ParseTuple(args, "ssiO!O!", &instruction_set, &kernel, &threads, &PyTuple_Type, &inputs, &PyTuple_Type,
-                        &outputs)) {
-    return nullptr;
+// The views of a tuple's items, after those in `views`. An Ellipsis has none, and its place goes to `open`.
+void add_views(PyObject* tuple, std::vector<Tensor>& views, std::vector<size_t>* open = nullptr) {
+  const Py_ssize_t count = PyTuple_Size(tuple);
+  views.reserve(views.size() + count);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    PyObject* item = PyTuple_GetItem(tuple, i);
+    const bool is_open = open && item == Py_Ellipsis;
+    if (is_open) open->push_back(views.size());
+    views.push_back(is_open ? Tensor{} : view_of(item));
   }
+}
+
+// None, or the Python exception for what body() throws.
+template <class Body>
+PyObject* guarded(const Body& body) {
   try {
-    std::vector<Tensor> views;
-    views.reserve(PyTuple_Size(inputs) + PyTuple_Size(outputs));
-    for (Py_ssize_t i = 0; i < PyTuple_Size(inputs); ++i) views.push_back(view_of(PyTuple_GetItem(inputs, i)));
-    for (Py_ssize_t i = 0; i < PyTuple_Size(outputs); ++i) {
-      const Tensor& output = views.emplace_back(view_of(PyTuple_GetItem(outputs, i)));
-      mamba2::prefer_huge_pages(output.data, output.size[0] * output.stride[0] * output.element_bytes());
-    }
-    const WithoutGil unlocked;
-    mamba2::run_kernel(instruction_set, kernel, threads, views);
+    body();
   } catch (const PythonError&) {
     return nullptr;
   } catch (const std::bad_alloc&) {
@@ -89,6 +89,65 @@ PyObject* run(PyObject*, PyObject* args) {
     return nullptr;
   }
   Py_RETURN_NONE;
+}
+
+PyObject* run(PyObject*, PyObject* args) {
+  const char *instruction_set, *kernel;
+  int threads;
+  PyObject *inputs, *outputs;
+  if (!PyArg_ParseTuple(args, "ssiO!O!", &instruction_set, &kernel, &threads, &PyTuple_Type, &inputs, &PyTuple_Type,
+                        &outputs)) {
+    return nullptr;
+  }
+  return guarded([&] {
+    std::vector<Tensor> views;
+    add_views(inputs, views);
+    add_views(outputs, views);
+    for (size_t i = PyTuple_Size(inputs); i < views.size(); ++i) {
+      mamba2::prefer_huge_pages(views[i].data, views[i].size[0] * views[i].stride[0] * views[i].element_bytes());
+    }
+    const WithoutGil unlocked;
+    mamba2::run_kernel(instruction_set, kernel, threads, views);
+  });
+}
+
+constexpr char kCallList[] = "mamba2_npu.CallList";
+
+CallList& call_list(PyObject* capsule) {
+  void* calls = PyCapsule_GetPointer(capsule, kCallList);
+  if (!calls) throw PythonError();
+  return *static_cast<CallList*>(calls);
+}
+
+PyObject* new_calls(PyObject*, PyObject*) {
+  CallList* calls = new (std::nothrow) CallList;
+  if (!calls) return PyErr_NoMemory();
+  return PyCapsule_New(calls, kCallList, [](PyObject* capsule) { delete &call_list(capsule); });
+}
+
+PyObject* add_call(PyObject*, PyObject* args) {
+  const char *instruction_set, *kernel;
+  PyObject *calls, *arguments;
+  if (!PyArg_ParseTuple(args, "OssO!", &calls, &instruction_set, &kernel, &PyTuple_Type, &arguments)) return nullptr;
+  return guarded([&] {
+    std::vector<Tensor> views;
+    std::vector<size_t> open;
+    add_views(arguments, views, &open);
+    call_list(calls).add(mamba2::find_kernel(instruction_set, kernel), views, open);
+  });
+}
+
+PyObject* replay(PyObject*, PyObject* args) {
+  int threads;
+  PyObject *calls, *inputs;
+  if (!PyArg_ParseTuple(args, "OiO!", &calls, &threads, &PyTuple_Type, &inputs)) return nullptr;
+  return guarded([&] {
+    std::vector<Tensor> views;
+    add_views(inputs, views);
+    CallList& list = call_list(calls);
+    const WithoutGil unlocked;
+    list.replay(std::max(threads, 1), views);
+  });
 }
 
 PyObject* prefer_huge_pages(PyObject*, PyObject* args) {
@@ -122,6 +181,10 @@ void add_constants(PyObject* module) {
 PyMethodDef methods[] = {
     {"run", run, METH_VARARGS,
      "run(instruction_set, kernel, threads, inputs, outputs), with CPU tensors that fit the kernel."},
+    {"new_calls", new_calls, METH_NOARGS, "new_calls() -> an empty list of kernel calls"},
+    {"add_call", add_call, METH_VARARGS,
+     "add_call(calls, instruction_set, kernel, arguments). The caller keeps the tensors' memory alive."},
+    {"replay", replay, METH_VARARGS, "replay(calls, threads, inputs), with an input for each argument that was `...`."},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, "prefer_huge_pages(address, bytes)"},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -1,6 +1,7 @@
 #include "runtime.h"
 
 #include <atomic>
+#include <exception>
 #include <thread>
 
 #ifdef _OPENMP
@@ -169,8 +170,9 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index), const
 }
 
 void run_with_team([[maybe_unused]] int threads, void (*body)(const void*), const void* context) {
+  if (led_team) return body(context);
   Team team;
-  bool out_of_memory = false;
+  std::exception_ptr failure;
   const std::thread::id leader = std::this_thread::get_id();
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
@@ -179,15 +181,15 @@ void run_with_team([[maybe_unused]] int threads, void (*body)(const void*), cons
     led_team = &team;
     try {
       body(context);
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
+    } catch (const std::exception&) {
+      failure = std::current_exception();
     }
     led_team = nullptr;
     team.dismiss();
   } else if (has_a_core()) {
     team.follow();
   }
-  if (out_of_memory) throw std::bad_alloc();
+  if (failure) std::rethrow_exception(failure);
 }
 
 const std::vector<InstructionSet>& instruction_sets() {
@@ -211,17 +213,36 @@ const std::vector<InstructionSet>& instruction_sets() {
   return sets;
 }
 
-void run_kernel(const std::string& instruction_set, const std::string& name, int threads,
-                const std::vector<Tensor>& args) {
+const Kernel& find_kernel(const std::string& instruction_set, const std::string& name) {
   for (const InstructionSet& set : instruction_sets()) {
     if (instruction_set != set.name) continue;
     for (const Kernel* table : {set.dot_kernels, set.kernels}) {
       for (const Kernel* kernel = table; kernel && kernel->name; ++kernel) {
-        if (name == kernel->name) return kernel->run(std::max(threads, 1), args.data(), args.size());
+        if (name == kernel->name) return *kernel;
       }
     }
   }
   throw std::invalid_argument("this processor has no kernel " + name + " for " + instruction_set);
+}
+
+void run_kernel(const std::string& instruction_set, const std::string& name, int threads,
+                const std::vector<Tensor>& args) {
+  find_kernel(instruction_set, name).run(std::max(threads, 1), args.data(), args.size());
+}
+
+void CallList::add(const Kernel& kernel, const std::vector<Tensor>& args, const std::vector<size_t>& open) {
+  for (const size_t index : open) open_.push_back(args_.size() + index);
+  calls_.push_back({&kernel, args_.size(), args.size()});
+  args_.insert(args_.end(), args.begin(), args.end());
+}
+
+void CallList::replay(int threads, const std::vector<Tensor>& inputs) {
+  if (inputs.size() != open_.size()) throw std::invalid_argument("wrong number of inputs to a replay");
+  for (size_t i = 0; i < inputs.size(); ++i) args_[open_[i]] = inputs[i];
+  const auto run_all = [&] {
+    for (const Call& call : calls_) call.kernel->run(threads, &args_[call.first], call.count);
+  };
+  run_with_team(threads, [](const void* body) { (*static_cast<decltype(&run_all)>(body))(); }, &run_all);
 }
 
 }  // namespace mamba2

@@ -57,6 +57,12 @@ struct Tensor {
   Tensor transposed() const { return {data, dtype, 2, {size[1], size[0]}, {stride[1], stride[0]}}; }
 };
 
+// Whether it is a float tensor of this shape.
+inline bool has_shape(const Tensor& tensor, std::initializer_list<Index> shape) {
+  return tensor.dtype != Dtype::kInt32 && tensor.rank == static_cast<Index>(shape.size()) &&
+         std::equal(shape.begin(), shape.end(), tensor.size);
+}
+
 inline Tensor matrix(float* data, Index rows, Index columns, Index pitch) {
   return {data, Dtype::kFloat32, 2, {rows, columns}, {pitch, 1}};
 }
@@ -101,7 +107,26 @@ struct InstructionSet {
 // Those that this processor runs, the widest first.
 const std::vector<InstructionSet>& instruction_sets();
 
+const Kernel& find_kernel(const std::string& instruction_set, const std::string& name);
+
 void run_kernel(const std::string& instruction_set, const std::string& name, int threads,
                 const std::vector<Tensor>& args);
+
+// Kernel calls on fixed memory, which can be run many times.
+class CallList {
+ public:
+  // `open` says which of the arguments each replay brings.
+  void add(const Kernel& kernel, const std::vector<Tensor>& args, const std::vector<size_t>& open);
+  void replay(int threads, const std::vector<Tensor>& inputs);
+
+ private:
+  struct Call {
+    const Kernel* kernel;
+    size_t first, count;
+  };
+  std::vector<Call> calls_;
+  std::vector<Tensor> args_;
+  std::vector<size_t> open_;
+};
 
 }  // namespace mamba2

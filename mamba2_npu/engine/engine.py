@@ -61,7 +61,7 @@ class Engine:
     piece_length: the most prompt tokens that are prefilled between two decode steps.
     cache_bytes: the prefix cache's limit; 0 turns it off. By default 32 states, within 1 MiB to 1 GiB.
     kv_cache_bytes: the most that the running requests of a hybrid may hold in keys and values. 4 GiB by default.
-    graphs: whether to capture the decode step on an NPU or GPU. A hybrid's is never captured.
+    graphs: whether to capture the decode step. A hybrid's is captured only on a CPU.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class Engine:
         def make_runner() -> Runner:
             if isinstance(language_model, Mamba2ForCausalLM):
                 return Runner(language_model, max_batch, kv_bytes, graphs)
-            return HybridRunner(language_model, max_batch, kv_bytes)
+            return HybridRunner(language_model, max_batch, kv_bytes, graphs)
 
         self._worker = Worker(inbox, lambda: Scheduler(make_runner(), inbox, piece_length, cache_bytes, frozen))
         self._process = os.getpid()

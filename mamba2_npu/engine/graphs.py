@@ -1,13 +1,25 @@
-"""The decode step as captured graphs, which spare an NPU or GPU its hundreds of launches from Python."""
+"""The decode step as captured graphs, which spare a device its hundreds of launches and a CPU the Python."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from ..backends.cpu.graph import CannotCapture, CpuGraph
+from ..layers import forward_hooks
+from ..ops.linear import may_skip_ops
+from .kv_cache import KvCache
+
+logger = logging.getLogger(__name__)
 
 GRAPH_CLASSES = {"npu": "NPUGraph", "cuda": "CUDAGraph"}
 _IDLE = -1
+_MOST_CPU_ROWS = 16  # each size has its own graph and logits, and a larger batch's Python hardly counts
+# Code that only computes. Any other may count its calls or look at its values, which a replay would leave out.
+_KNOWN_MODULES = ("mamba2_npu.", "peft.", "torch.nn.modules.", "transformers.")
+_KNOWN_HOOKS = ("mamba2_npu.hf.", "transformers.")
 _one_capture_at_a_time = threading.Lock()
 
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -52,3 +64,45 @@ class CapturedSteps:
         inputs.copy_(self._inputs(token_ids, slots, size))
         graph.replay()
         return hidden[:rows], logits[:rows]
+
+
+def _is_from(code: object, packages: tuple[str, ...]) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(packages)
+
+
+def only_computes(module: nn.Module) -> bool:
+    """Whether nothing is lost if a replay stands in for its forward."""
+    known = _is_from(type(module), _KNOWN_MODULES) and _is_from(module.forward, _KNOWN_MODULES)
+    return known and "forward" not in vars(module) and all(_is_from(h, _KNOWN_HOOKS) for h in forward_hooks(module))
+
+
+class CpuSteps:
+    """`step(token_ids [B], rows [B], lengths [B], slots)`, captured for each B when it first comes."""
+
+    def __init__(self, step: Callable[..., tuple[Tensor, Tensor]], kv: KvCache) -> None:
+        self._step, self._kv = step, kv
+        self._graphs: dict[int, tuple[CpuGraph, Tensor]] = {}
+        self._can_capture = True
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(sorted(self._graphs))
+
+    def replay(self, token_ids: Sequence[int], slots: Sequence[int]) -> tuple[Tensor, Tensor] | None:
+        """The step's outputs, valid until the next replay, or None if it has no graph."""
+        if not self._can_capture or len(slots) > _MOST_CPU_ROWS or not may_skip_ops():
+            return None
+        sequences = [self._kv.sequences[slot] for slot in slots]
+        held = [layer for sequence in sequences for layer in sequence.layers]
+        values = [token_ids, slots, [sequence.length for sequence in sequences]]
+        if len(slots) not in self._graphs:
+            inputs = torch.tensor(values, dtype=torch.int32, device="cpu")
+            try:
+                self._graphs[len(slots)] = CpuGraph(lambda: self._step(*inputs, slots), held), inputs
+            except CannotCapture as reason:
+                logger.info("The decode step runs without graphs: %s", reason)
+                self._can_capture = False
+                return None
+        graph, inputs = self._graphs[len(slots)]
+        inputs.numpy()[:] = values
+        return graph.replay(held)

@@ -1,10 +1,11 @@
 """A hybrid's work on the slots, through transformers' own model code."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..backends.precision import state_dtype
 from ..hf.hybrids import mamba2_mixers
@@ -26,20 +27,33 @@ _FORWARD_OPTIONS = {
 
 
 class HybridRunner(Runner):
-    """It captures no graphs, since attention's shapes change with every token."""
+    """It captures no graphs on an NPU or GPU, where attention's shapes change with every token."""
 
-    def __init__(self, model: Any, max_batch: int, kv_cache_bytes: int) -> None:
+    def __init__(self, model: Any, max_batch: int, kv_cache_bytes: int, graphs: bool) -> None:
         config = model.config
         if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
             raise ValueError("the model's rope_type is 'longrope', which would let one request's length change another")
         self.model = model
-        self.prepare()
-        super().__init__(model, max_batch, kv_cache_bytes, graphs=False)
+        self._make_twin()
+        super().__init__(model, max_batch, kv_cache_bytes, graphs and model.device.type == "cpu")
         self.max_length = min(config.max_position_embeddings, self.kv.max_tokens) if self.kv.max_tokens else None
 
-    def prepare(self) -> None:
+    def _make_twin(self) -> None:
         self._backbone = converted_twin(self.model.base_model, ATTENTION)
         self._mixers: list[Any] = list(mamba2_mixers(self._backbone).values())
+
+    def prepare(self) -> None:
+        self._make_twin()
+        self._native_attention = self._is_native()
+        super().prepare()
+
+    def decode(self, token_ids: Sequence[int], slots: Sequence[int]) -> tuple[Tensor, Tensor]:
+        outputs = super().decode(token_ids, slots)
+        self.kv.advance(slots, [1] * len(slots))
+        return outputs
+
+    def _modules(self) -> Iterable[nn.Module]:
+        return chain(self._backbone.modules(), self.model.get_output_embeddings().modules())
 
     def _new_states(self) -> list[Mamba2State]:
         dtype = state_dtype(torch.empty(0, dtype=self.model.dtype))
@@ -56,7 +70,7 @@ class HybridRunner(Runner):
         """[B, T] -> [B, T, d]"""
         positions = batch.positions().to(self.device)
         output = self._backbone(input_ids=token_ids, position_ids=positions, slot_batch=batch, **_FORWARD_OPTIONS)
-        batch.finish()
+        batch.check_complete()
         return output.last_hidden_state
 
     def _prefill(
@@ -64,10 +78,17 @@ class HybridRunner(Runner):
     ) -> tuple[Tensor, Sequence[Mamba2State]]:
         sequences = [self.kv.sequences[slot] for slot in slots]
         batch = SlotBatch(sequences, lengths, self.pool.select(slots), SeqLayout.of(token_ids, mask))
-        return self._forward(token_ids, batch), batch.next_states
+        hidden = self._forward(token_ids, batch)
+        self.kv.advance(slots, lengths)
+        return hidden, batch.next_states
 
-    def _step(self, token_ids: Tensor, pool: StatePool, rows: Tensor | None, slots: Sequence[int]) -> Tensor:
-        batch = SlotBatch([self.kv.sequences[slot] for slot in slots], [1] * len(slots), pool, slots=rows)
+    def _step(
+        self, token_ids: Tensor, pool: StatePool, rows: Tensor | None, slots: Sequence[int], lengths: Tensor | None
+    ) -> Tensor:
+        sequences = [self.kv.sequences[slot] for slot in slots]
+        if lengths is None and self._native_attention:
+            lengths = torch.tensor([each.length for each in sequences], dtype=torch.int32, device="cpu")
+        batch = SlotBatch(sequences, [1] * len(slots), pool, slots=rows, pasts=lengths)
         return self._forward(token_ids[:, None], batch)[:, 0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -100,6 +100,11 @@ class KvCache:
         sequence.capacity = capacity
         return True
 
+    def advance(self, slots: Sequence[int], counts: Sequence[int]) -> None:
+        """Count the tokens whose keys and values a forward has added."""
+        for slot, count in zip(slots, counts, strict=True):
+            self.sequences[slot].length += count
+
     def save(self, slot: int, earlier: tuple[Tensor, ...] = ()) -> tuple[Tensor, ...]:
         """The slot as segments [layers, 2, heads, T, head_dim]. Only what follows the `earlier` ones is copied."""
         sequence, start = self.sequences[slot], sum(segment.shape[3] for segment in earlier)

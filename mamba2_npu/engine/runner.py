@@ -1,17 +1,19 @@
 """The model's work on the slots."""
 
 import logging
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..backends.cpu import extension
 from ..pool import StatePool
 from ..state import Mamba2State
 from .arguments import TokenIds
-from .graphs import GRAPH_CLASSES, CapturedSteps
+from .graphs import GRAPH_CLASSES, CapturedSteps, CpuSteps, only_computes
 from .kv_cache import KvCache, KvShape
 
 logger = logging.getLogger(__name__)
@@ -30,14 +32,26 @@ class Runner:
         self.pool = StatePool(self._new_states())
         self.kv = KvCache(self._kv_shape(), kv_cache_bytes, self.device)
         self._batch = (list(range(max_batch)), self.pool)  # the last adjacent slots that were decoded, and their views
-        self.graphs: CapturedSteps | None = None
-        self._use_graphs = graphs and self.device.type in GRAPH_CLASSES
+        self.graphs: CapturedSteps | CpuSteps | None = None
+        self._use_graphs = graphs
+
+    def _is_native(self) -> bool:
+        """Whether the model runs on the CPU's kernels."""
+        if self.device.type != "cpu" or self.model.dtype == torch.float64 or extension.unavailable():
+            return False
+        return all(vars(module).get("backend", "cpu") in ("auto", "cpu") for module in self._modules())
 
     def prepare(self) -> None:
         """Get ready for the model as it now is: capture its decode step, if the device can."""
-        if not self._use_graphs:
-            return
         self.graphs = None
+        if self._use_graphs and self._is_native() and all(map(only_computes, self._modules())):
+            runner = weakref.proxy(self)  # or the graphs and states would wait for the garbage collector
+            self.graphs = CpuSteps(
+                lambda token_ids, rows, lengths, slots: runner._decode(token_ids, runner.pool, rows, slots, lengths),
+                self.kv,
+            )
+        if not self._use_graphs or self.device.type not in GRAPH_CLASSES:
+            return
         try:
             self.graphs = CapturedSteps(
                 lambda token_ids, rows: self._decode(token_ids, self.pool, rows, ()), self.max_batch, self.device
@@ -59,8 +73,8 @@ class Runner:
 
     def decode(self, token_ids: Sequence[int], slots: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Advance each slot by one token. Returns hidden states [B, d] and logits [B, V], valid until the next step."""
-        if self.graphs is not None:
-            return self.graphs.replay(token_ids, slots)
+        if self.graphs is not None and (outputs := self.graphs.replay(token_ids, slots)) is not None:
+            return outputs
         tokens = torch.tensor(token_ids, device=self.device)
         if list(slots) == list(range(slots[0], slots[-1] + 1)):  # no layer has to check or gather these slots
             if list(slots) != self._batch[0]:
@@ -69,9 +83,14 @@ class Runner:
         return self._decode(tokens, self.pool, torch.tensor(slots, dtype=torch.int32, device=self.device), slots)
 
     def _decode(
-        self, token_ids: Tensor, pool: StatePool, rows: Tensor | None, slots: Sequence[int]
+        self,
+        token_ids: Tensor,
+        pool: StatePool,
+        rows: Tensor | None,
+        slots: Sequence[int],
+        lengths: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        hidden = self._step(token_ids, pool, rows, slots)
+        hidden = self._step(token_ids, pool, rows, slots, lengths)
         return hidden, self.logits(hidden)
 
     # The rest is what another kind of model overrides.
@@ -79,6 +98,9 @@ class Runner:
     def logits(self, hidden: Tensor) -> Tensor:
         """[B, d] -> [B, V]"""
         return self.model.logits(hidden)
+
+    def _modules(self) -> Iterable[nn.Module]:
+        return self.model.modules()
 
     def _new_states(self) -> list[Mamba2State]:
         return self.model.backbone.init_states(self.max_batch)
@@ -92,6 +114,11 @@ class Runner:
         """token_ids [B, T], padded on the right -> hidden states [B, T, d], and each layer's next state."""
         return self.model.backbone.read(token_ids, self.pool.select(slots), mask)
 
-    def _step(self, token_ids: Tensor, pool: StatePool, rows: Tensor | None, slots: Sequence[int]) -> Tensor:
-        """token_ids [B] -> hidden states [B, d]. `rows` [B] says where in `pool` the slots are, if it has others."""
+    def _step(
+        self, token_ids: Tensor, pool: StatePool, rows: Tensor | None, slots: Sequence[int], lengths: Tensor | None
+    ) -> Tensor:
+        """token_ids [B] -> hidden states [B, d]. `rows` [B] says where in `pool` the slots are, if it has others.
+
+        lengths: int32 [B], where a graph's replays put the slots' numbers of keys.
+        """
         return self.model.backbone.step(token_ids, pool, rows)

@@ -160,13 +160,22 @@ def choose_tokens(
     drawing: Callable[[int], AbstractContextManager[Any]] = nullcontext,
 ) -> list[int | None]:
     """`next_tokens`, from the logits [V] that each sampler has processed. Each draw runs inside `drawing(row)`."""
-    highest, tokens = torch.stack(list(rows)).max(dim=-1)
-    finite = [math.isfinite(value) for value in highest.tolist()]
+    tokens: list[Any] = _likeliest(rows)
     for row, sampler in enumerate(samplers):
-        if finite[row] and not sampler.greedy:
+        if tokens[row] is not None and not sampler.greedy:
             with drawing(row):
                 tokens[row] = sampler.draw(rows[row])
-    return [token if is_finite else None for token, is_finite in zip(tokens.tolist(), finite, strict=True)]
+    return [token if token is None else int(token) for token in tokens]
+
+
+def _likeliest(rows: Sequence[Tensor]) -> list[int | None]:
+    if rows[0].is_cpu:  # NumPy's argmax is vectorised, and torch's is not. Both stop at a NaN.
+        arrays = [row.detach().numpy() for row in rows]
+        tokens = [int(array.argmax()) for array in arrays]
+        highest = [array[token] for array, token in zip(arrays, tokens, strict=True)]
+    else:
+        highest, tokens = (each.tolist() for each in torch.stack(list(rows)).max(dim=-1))
+    return [token if math.isfinite(value) else None for token, value in zip(tokens, highest, strict=True)]
 
 
 def token_limit(config: Any, prompt_length: int, given: int | None, default: int) -> int:

@@ -79,7 +79,9 @@ class Scheduler:
         if decoding := self._choose_decoding():
             with _failing_only(decoding):
                 token_ids, slots = [job.generated[-1] for job in decoding], [job.slot for job in decoding]
-                self._extend(decoding, *self._runner.decode(token_ids, slots))
+                outputs = self._runner.decode(token_ids, slots)
+                self._count_graphs()
+                self._extend(decoding, *outputs)
 
     def release_ended(self) -> None:
         """Free the slots and the KV memory of the requests that have ended."""
@@ -125,6 +127,9 @@ class Scheduler:
 
     def _prepare_runner(self) -> None:
         self._runner.prepare()
+        self._count_graphs()
+
+    def _count_graphs(self) -> None:
         self._inbox.counts.graph_batch_sizes = () if self._runner.graphs is None else self._runner.graphs.sizes
 
     def _start(self, job: Job) -> None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from ..backends.cpu import extension
 from ..backends.precision import cast
 from ..layout import SeqLayout
 from ..mixer import MixerParts, decode, prefill
@@ -24,6 +25,7 @@ class SlotBatch:
     transformers hands it to the layers as a keyword argument. Each call takes the next layer's states, or its keys and
     values: a module cannot say which layer it is, since Zamba2 uses one attention module in several.
     layout: None for a decode step, which advances `pool` in place at `slots`. A prefill fills `next_states` instead.
+    pasts: int32 [B], the sequences' lengths, for a decode step whose attention is the CPU's kernel.
     """
 
     def __init__(
@@ -33,8 +35,9 @@ class SlotBatch:
         pool: StatePool,
         layout: SeqLayout | None = None,
         slots: Tensor | None = None,
+        pasts: Tensor | None = None,
     ) -> None:
-        self.next_states = StatePool()
+        self.next_states, self._pasts = StatePool(), pasts
         self._sequences, self._lengths, self._pool, self._layout, self._slots = sequences, lengths, pool, layout, slots
         self._mixer_calls = self._attention_calls = 0
         self._masks = [self._causal_mask(each.length, count) for each, count in zip(sequences, lengths, strict=True)]
@@ -48,6 +51,8 @@ class SlotBatch:
 
     def positions(self) -> Tensor:
         """[B, T], on the CPU. Padding repeats the last position, so it never passes the model's context."""
+        if self._pasts is not None:
+            return self._pasts[:, None]
         pasts, counts = torch.tensor([[each.length for each in self._sequences], self._lengths], device="cpu")
         return pasts[:, None] + torch.arange(max(self._lengths), device="cpu").minimum(counts[:, None] - 1)
 
@@ -68,8 +73,13 @@ class SlotBatch:
         """
         layers = [sequence.layers[self._attention_calls] for sequence in self._sequences]
         self._attention_calls += 1
-        new, query = torch.stack([key, value], dim=1), cast(query, layers[0].dtype)
-        (batch, heads, width, head_dim), outputs = query.shape, []
+        (batch, heads, width, head_dim), query = query.shape, cast(query, layers[0].dtype)
+        if self._pasts is not None:
+            y, scale = query.new_empty((batch, heads, head_dim)), head_dim**-0.5 if scaling is None else scaling
+            extension.run("attend", (query[:, :, 0], key[:, :, 0], value[:, :, 0], self._pasts, scale, *layers), (y,))
+            return y[:, None]
+
+        new, outputs = torch.stack([key, value], dim=1), []
         if width == 1:  # the heads that share a key act as its queries, so each key is read once
             groups = query.reshape(batch, 1, key.shape[1], -1, head_dim)
             for queries, token, held, sequence in zip(groups, new[:, :, :, 0], layers, self._sequences, strict=True):
@@ -85,16 +95,14 @@ class SlotBatch:
             outputs.append(F.pad(output, (0, 0, 0, 0, 0, width - count)))
         return torch.cat(outputs)
 
-    def finish(self) -> None:
-        """Count the new tokens. A layer that did not come here would have seen no history, so that is an error."""
+    def check_complete(self) -> None:
+        """A layer that did not come here would have seen no history, so that is an error."""
         expected = len(self._pool), len(self._sequences[0].layers)
         if (self._mixer_calls, self._attention_calls) != expected:
             raise RuntimeError(
                 f"the engine ran {self._mixer_calls} mixers and {self._attention_calls} attention layers; expected "
                 f"{expected[0]} and {expected[1]}. Use a hook in place of a layer's replaced forward"
             )
-        for sequence, count in zip(self._sequences, self._lengths, strict=True):
-            sequence.length += count
 
 
 def _attention(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import checked_name, portable
+from ..backends.cpu.extension import is_recording
 from ..backends.precision import state_dtype
 from .checks import INTEGERS, check_positive, check_skip, check_tensor, check_values, is_transformed, step_size_range
 from .library import define_kernel
@@ -21,7 +22,7 @@ _op = define_kernel(
 def checked_slots(slots: Tensor, batch: int, slot_count: int, device: torch.device) -> Tensor:
     """`slots` as int32, once it is sure that no two rows would advance one state."""
     check_tensor("slots", slots, (batch,), INTEGERS, device)
-    if device.type != "npu":  # spares launches for a check that is not read there
+    if device.type != "npu" and not is_recording():  # spares launches for a check that is not read there
         ordered = slots.sort().values
         distinct = (ordered != ordered.roll(1)) | (ordered == -1) | (batch == 1)
         valid = distinct & (ordered >= -1) & (ordered < slot_count)

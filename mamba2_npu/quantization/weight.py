@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..backends import checked_name, packing, select
+from ..backends.cpu import extension
+from ..backends.cpu.quantized_linear import embedding as native_embedding
 from ..backends.packing import GROUP, PANEL
 from ..ops import quantized_linear
 from ..ops.checks import FLOATS, check_tensor, check_values
@@ -87,11 +90,20 @@ class QuantizedWeight(Tensor):
     def embedding(self, ids: Tensor) -> Tensor:
         """[...] -> [..., I]"""
         self._check_frozen()
+        if self._has_native_embedding(ids):
+            with suppress(ValueError):  # the check below names the index
+                return native_embedding(ids, self.packed, self.scales, self.outputs, self.dtype)
         try:  # the last panel may have rows to spare
             check_values("the indices", ids, (ids >= 0) & (ids < self.outputs), f"values below {self.outputs}")
         except ValueError as error:
             raise IndexError(error) from None
         return packing.dequantize_rows(*packing.select_rows(self.packed, self.scales, ids), self.dtype)
+
+    def _has_native_embedding(self, ids: Tensor) -> bool:
+        if not may_skip_ops() or self.backend not in ("auto", "cpu") or extension.unavailable():
+            return False
+        is_plain = type(ids) is Tensor and ids.is_cpu and ids.dtype in (torch.int32, torch.int64) and ids.numel() > 0
+        return is_plain and self.packed.is_cpu and self.dtype != torch.float64
 
     def _check_frozen(self) -> None:
         if torch.is_grad_enabled() and self.requires_grad:

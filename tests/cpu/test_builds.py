@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from mamba2_npu import ops, quantize
-from mamba2_npu.backends.cpu import extension, linear
+from mamba2_npu.backends.cpu import extension, linear, pointwise
 from mamba2_npu.layers import RMSNorm
 from mamba2_npu.native_decode import NativeDecode
 from mamba2_npu.pool import StatePool
@@ -97,6 +97,53 @@ def test_quantized_linear(bits):
     check_linear(NATIVE, bits, torch.float32, 15, 64, 70)
     check_linear(NATIVE, bits, torch.bfloat16, 1, 96, 5, bias=False)
     check_linear(NATIVE, bits, torch.float16, 9, 128, 130)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_rows_of_an_embedding_are_the_dequantised_ones(bits):
+    weight, ids = packed(torch.randn(40, 64), bits), torch.tensor([[39, 0, 17], [16, 15, 17]])
+    with torch.no_grad():
+        assert_identical(weight.embedding(ids), weight.dequantize()[ids])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_small_ops_are_those_of_torch(dtype):
+    aten, wide = torch.ops.aten, torch.randn(2, 531, 3).to(dtype).mT
+    deep, column = torch.randn(2, 3, 2, 5).to(dtype), torch.rand(2, 3, 1) + 0.5
+    cases = [
+        *((op, (wide, other)) for op in (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor) for other in (column, 0.5)),
+        *((op, (deep.transpose(1, 2),)) for op in (aten.neg.default, aten.silu.default, aten.relu.default)),
+        (aten.rsqrt.default, (column.to(dtype),)),
+        (aten.pow.Tensor_Scalar, (wide[0, 0], 2)),
+        (aten.mean.dim, (wide, [-1], True)),
+        (aten.cat.default, ([deep[..., 3:], deep[..., :3]], -1)),
+    ]
+    for op, args in cases:
+        y = torch.empty_like(expected := op(*args), memory_format=torch.contiguous_format)
+        for name, arguments in pointwise.kernel_calls(op, y, args, {}):
+            extension.run(name, arguments[:-1], arguments[-1:])
+        torch.testing.assert_close(y, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_attention_for_one_token(dtype):
+    lengths, (query, key, value) = [0, 127, 300], (torch.randn(3, heads, 21).to(dtype) for heads in (6, 2, 2))
+    held = [torch.randn(2, 2, length + 2, 21).to(dtype) for length in lengths]
+    for each, length in zip(held, lengths, strict=True):
+        each[:, :, length:] = torch.nan
+
+    def attend(rows):
+        y, pasts = torch.empty_like(query[rows]), torch.tensor(lengths[rows], dtype=torch.int32)
+        extension.run("attend", (query[rows], key[rows], value[rows], pasts, 0.7, *held[rows]), (y,))
+        return y
+
+    y = attend(slice(3))
+    assert_identical(y[2:], attend(slice(2, 3)))
+    for row, length in enumerate(lengths):
+        assert_identical(held[row][:, :, length], torch.stack([key[row], value[row]]))
+        keys, values = held[row][:, :, : length + 1].double()
+        expected = F.scaled_dot_product_attention(query[row].view(2, 3, 21).double(), keys, values, scale=0.7)
+        torch.testing.assert_close(y[row], expected.view(6, 21).to(dtype))
 
 
 @pytest.mark.parametrize("bits", [8, 4])

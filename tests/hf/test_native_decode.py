@@ -45,6 +45,27 @@ def test_every_hook_still_runs(name):
     assert len(calls) == 4
 
 
+def test_a_hook_that_is_added_during_generate_runs_from_the_next_token():
+    model, calls = tiny_model(), []
+
+    def add_hook(ids, scores):
+        if ids.shape[1] == 7:
+            model.backbone.layers[1].register_forward_hook(lambda *_: calls.append(1))
+        return scores
+
+    model.generate(tokens(5)[None], max_new_tokens=7, eos_token_id=None, logits_processor=[add_hook])
+    assert len(calls) == 4
+
+
+def test_a_module_that_is_replaced_between_two_turns_is_seen():
+    model, options = tiny_model(), {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True}
+    first = model.generate(tokens(5)[None], **options)
+    mixer, copy = model.backbone.layers[0].mixer, first.cache.copy()
+    mixer.D = torch.nn.Parameter(mixer.D * -9)
+    with torch.no_grad():
+        assert_identical(*(model(first.sequences[:, -1:], cache=cache).logits for cache in (first.cache, copy)))
+
+
 def test_a_replaced_weight_is_seen_at_once():
     model = tiny_model()
     before = decode(model)[0][0]

@@ -1,7 +1,9 @@
 """Loading and calling the compiled extension."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -21,6 +23,23 @@ except ImportError as error:
     _failure = f"its kernels were not built or do not load ({error}); install again with a C++17 compiler on PATH"
 
 
+# While a `graph.CpuGraph` is captured, this takes the kernel calls.
+recorder: ContextVar[Any] = ContextVar("recorder", default=None)
+
+
+@contextmanager
+def recording(into: Any) -> Iterator[None]:
+    outer = recorder.set(into)
+    try:
+        yield
+    finally:
+        recorder.reset(outer)
+
+
+def is_recording() -> bool:
+    return not torch.compiler.is_compiling() and recorder.get() is not None
+
+
 def unavailable() -> str | None:
     return _failure or None
 
@@ -37,7 +56,9 @@ def run(
 ) -> None:
     """Run a kernel. If `then` is a built-in function, Ctrl-C cannot come between the kernel and the call of it."""
     arguments = (instruction_set, name, torch.get_num_threads(), inputs, results)
-    if then is None:
+    if (graph := recorder.get()) is not None:
+        graph.kernel(name, inputs + results)
+    elif then is None:
         native.run(*arguments)
     else:  # Python handles signals only between bytecodes, and this loop has none
         calls: Any = partial(native.run, *arguments), then

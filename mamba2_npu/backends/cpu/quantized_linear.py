@@ -28,3 +28,13 @@ def quantized_linear_fwd(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor
 
 def quantized_linear_bwd(dy: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
     return portable.quantized_linear_bwd(dy, packed, scales, _dequantize, _matmul)
+
+
+def embedding(ids: Tensor, packed: Tensor, scales: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+    """The weight's rows [..., I] for ids [...]. An index out of range is a `ValueError`."""
+    flat = ids.reshape(-1)
+    if flat.dtype != torch.int32:
+        flat = flat.clamp(-1, outputs).to(torch.int32)  # so that none wraps into the range
+    rows = scales.new_empty((len(flat), scales.shape[1] * GROUP), dtype=dtype)
+    extension.run("quantized_embedding", (flat, packed, scales, outputs), (rows,))
+    return rows.view(*ids.shape, -1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends import select
+from ...backends.cpu.graph import uncaptured
 from ...layers import Projection, is_plain
 from .conversion import convert, mamba2_mixers
 
@@ -38,6 +39,19 @@ class _ProjectionProxy(Projection):
         return getattr(self.module, name)
 
 
+class _UncapturedProxy:
+    """Stands for a module whose work depends on its inputs' values: it picks experts, or grows a table of positions."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return uncaptured(self.module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+
 def _rebound(value: Any, module: nn.Module, twin: nn.Module) -> Any:
     """An attribute of `module`, for `twin`. accelerate's hooks, for one, put a bound `forward` on the instance."""
     if isinstance(value, MethodType) and value.__self__ is module:
@@ -59,11 +73,26 @@ def _copy_tree(module: nn.Module, rewired: set[nn.Module]) -> nn.Module:
     return twin
 
 
+def _is_projection(module: nn.Module) -> bool:
+    """An nn.Linear, or what wraps or replaces one."""
+    return hasattr(module, "in_features")
+
+
+def _reads_values(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "experts", None), nn.Module) or "RotaryEmbedding" in type(module).__name__
+
+
+def _holds_proxies(module: nn.Module) -> bool:
+    is_stock = type(module).__module__.startswith("transformers.")
+    return is_stock and any(_is_projection(child) or _reads_values(child) for child in module.children())
+
+
 def converted_twin(backbone: Any, attention: str) -> Any:
     """The backbone, converted, with this `AttentionInterface` function and with its projections on our GEMM."""
     mixers: list[Any] = list(mamba2_mixers(backbone).values())
     configured = {module for module in backbone.modules() if vars(module).get("config") is backbone.config}
-    twin: Any = _copy_tree(backbone, configured | {*mixers, *(mixer.norm for mixer in mixers)})
+    holders = set(filter(_holds_proxies, backbone.modules()))
+    twin: Any = _copy_tree(backbone, configured | holders | {*mixers, *(mixer.norm for mixer in mixers)})
     config = copy.copy(backbone.config)
     copies = set(twin.modules()) - set(backbone.modules())
     for module in copies:
@@ -74,6 +103,8 @@ def converted_twin(backbone: Any, attention: str) -> Any:
     mixers = list(mamba2_mixers(twin).values())
     for module in copies.difference(mixers):
         for name, child in module.named_children():
-            if hasattr(child, "in_features"):  # an nn.Linear, or what wraps or replaces one
+            if _is_projection(child):
                 vars(module)[name] = _ProjectionProxy(child, mixers[0].backend)
+            elif _reads_values(child):
+                vars(module)[name] = _UncapturedProxy(child)
     return twin

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import Cache
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Output
 from transformers.utils.output_capturing import capture_outputs
@@ -17,6 +18,7 @@ from ...layers import RMSNorm, is_plain
 from ...layout import SeqLayout
 from ...native_decode import NativeDecode
 from ...ops.checks import FLOATS, check_tensor, check_values, is_transformed
+from ...ops.linear import may_skip_ops
 from ...pool import StatePool, is_writable
 from ...state import Mamba2State, as_state
 from ..cache import Mamba2Cache, Mamba2CacheLayer, cache_layer, pop_cache
@@ -67,15 +69,24 @@ class Mamba2Model(Mamba2PreTrainedModel):
             hidden = layer(hidden, layout=layout, state=state, rollback=rollback, on_states=results.append)
         return self._final_norm(hidden), [StatePool(pool) for pool in zip(*results, strict=True)]
 
-    def _native_decode(self, hidden: Tensor, pool: StatePool) -> NativeDecode | None:
-        if torch.compiler.is_compiling() or not hidden.is_cpu:
-            return None
+    def _new_native_decode(self, hidden: Tensor) -> NativeDecode | None:
         if not all(is_plain(layer, Mamba2Layer) for layer in self.layers):
             return None
-        in_fp32 = {layer.residual_in_fp32 for layer in self.layers}
+        if len(in_fp32 := {layer.residual_in_fp32 for layer in self.layers}) != 1:
+            return None
         parts = [(layer._modules["norm"], layer._modules["mixer"]) for layer in self.layers]
-        step = NativeDecode.of(hidden[:, 0], parts, Mamba2Mixer, self.norm_f, any(in_fp32))
-        return step if step is not None and len(in_fp32) == 1 and step.takes(pool) else None
+        return NativeDecode.of(hidden[:, 0], parts, Mamba2Mixer, self.norm_f, any(in_fp32))
+
+    def _native_decode(self, hidden: Tensor, pool: StatePool, cache: Mamba2CacheLayer | None) -> NativeDecode | None:
+        """Reading the modules takes a tenth of a token's time, so `generate` repeats it only after a new hook."""
+        if torch.compiler.is_compiling() or not hidden.is_cpu:
+            return None
+        step, hooks = (None if cache is None else cache.native_step) or (None, 0)
+        if step is None or hooks != RemovableHandle.next_id or not may_skip_ops():
+            step = self._new_native_decode(hidden)
+            if cache is not None and cache.has_backup:
+                cache.native_step = step, RemovableHandle.next_id
+        return step if step is not None and step.takes(pool) else None
 
     def _decode(
         self, hidden: Tensor, pool: StatePool, slots: Tensor | None, cache: Mamba2CacheLayer | None = None
@@ -84,7 +95,7 @@ class Mamba2Model(Mamba2PreTrainedModel):
 
         cache: the owner of `pool`, if it has one. It then advances either completely or not at all.
         """
-        if (native := self._native_decode(hidden, pool)) is not None:
+        if (native := self._native_decode(hidden, pool, cache)) is not None:
             count: Callable | None = None if cache is None else partial(setattr, cache, "length", cache.length + 1)
             return native(hidden[:, 0], pool, slots, then=count)[:, None]
         if cache is not None and not (cache.has_backup and all(map(is_writable, pool.tensors()))):
