@@ -60,12 +60,18 @@ class Detokenizer:
         self.tokenizer, self.stop_ids, self.stop_strings = tokenizer, set(stop_ids), tuple(stop_strings)
         self.skip_special_tokens = skip_special_tokens
         self.stop_string: str | None = None
-        self.context = list(prompt[-_CONTEXT_TOKENS:])  # a token's text can depend on those before it
-        self.pending: list[int] = []
-        self._taken = 0  # characters of the pending tokens
         self._held, self._shown = "", list[bool]()  # the text that may start a stop string, and which of it to show
-        while self._decode(self.context).startswith("\ufffd"):  # it starts inside a character
-            del self.context[0]
+        # A token's text can depend on those before it. The tokens of a character that the prompt leaves open wait.
+        for end in range(len(prompt), max(len(prompt) - _CONTEXT_TOKENS, 0) - 1, -1):
+            self.context, self.pending = list(prompt[max(end - _CONTEXT_TOKENS, 0) : end]), list(prompt[end:])
+            is_whole = not self._decode(self.context).endswith("\ufffd")
+            while self._decode(self.context).startswith("\ufffd"):  # it starts inside a character
+                del self.context[0]
+            if is_whole or self._decode(self.context)[-1:] not in ("", "\ufffd"):
+                break
+        rest = self._decode(self.context + self.pending)[len(self._decode(self.context)) :]
+        self._taken = len(rest.rstrip("\ufffd"))  # characters of the pending tokens
+        self._open = len(rest) - self._taken  # replacement characters that are the prompt's, unless they become whole
 
     def _decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(
@@ -92,9 +98,14 @@ class Detokenizer:
         if only_whole and text.endswith("\ufffd") and len(self.pending) < _CONTEXT_TOKENS * _LONGEST_CHARACTER:
             new = text.rstrip("\ufffd")[self._taken :]  # a token may end one character and start the next
             self._taken += len(new)
-            return new
+            return self._after_prompt(new)
         new, self._taken = text[self._taken :], 0
         self.context, self.pending = self.pending if text else tokens[-_CONTEXT_TOKENS:], []
+        return self._after_prompt(new)
+
+    def _after_prompt(self, new: str) -> str:
+        if new and self._open:
+            new, self._open = new[: self._open].lstrip("\ufffd") + new[self._open :], 0
         return new
 
     def _release(self, new: str, shown: bool = True, hold: bool = True) -> str:
