@@ -1,9 +1,10 @@
 """Streaming over HTTP, against the bare engine, `generate` and llama.cpp's server, with random weights on a CPU.
 
-python -m benchmarks.serve [--clients 8] [--rounds 5]
+python -m benchmarks.serve [--weights int8] [--llama-cpp FOLDER] [--clients 8] [--rounds 5]
 
 Every contender gets new prompts of 16 tokens and decodes greedily. A rate is all new tokens over the whole time,
-prefill included. The clients run on the same cores as the servers. llama-server is left out unless it is on PATH.
+prefill included. The clients run on the same cores as the servers. llama.cpp gets the same weights in its like
+type, and is left out unless it is on PATH or in FOLDER.
 """
 
 import argparse
@@ -20,10 +21,12 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from mamba2_npu import Engine, load_model
+from mamba2_npu.backends.cpu import extension
 from mamba2_npu.hf.loading import new_model
 
-from . import llama_cpp
 from .harness import alternate
+from .llama_cpp import Build, write_gguf
+from .quantized import LIKE
 from .serve_process import events, llama_server, our_server, send
 
 PROMPT_LENGTH = 16
@@ -57,6 +60,8 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="mamba2-130m", help="a name in configs/models, or a config file")
+    parser.add_argument("--weights", choices=("fp32", "int8"), default="fp32")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs (default: from PATH)")
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
@@ -67,19 +72,24 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         new_model(args.model, eos_token_id=None).save_pretrained(folder)
-        model = load_model(folder, device="cpu")
+        scheme = None if args.weights == "fp32" else args.weights
+        model = load_model(folder, device="cpu", quantize=scheme)
         words = [f"w{token}" for token in range(model.config.vocab_size)]  # so that each token is a chunk of its own
         vocabulary = models.WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[0])
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary)).save_pretrained(folder)
 
-        url = stack.enter_context(our_server(folder, "--device=cpu", f"--max-batch={args.clients}"))
+        options = ["--device=cpu", f"--max-batch={args.clients}", *([f"--quantize={scheme}"] if scheme else [])]
+        url = stack.enter_context(our_server(folder, *options))
         servers = {"serve": partial(over_http, url)}
-        if shutil.which("llama-server"):
-            path = llama_cpp.write_gguf(model, folder / "model.gguf", [f" {word}".encode() for word in words])
+        if args.llama_cpp or shutil.which("llama-server"):
+            build, (like,) = Build(args.llama_cpp) if args.llama_cpp else Build.on_path(), LIKE[args.weights]
+            pieces = [f" {word}".encode() for word in words]
+            path = build.quantized(write_gguf(load_model(folder, device="cpu"), folder / "model.gguf", pieces), like)
+            print(f"llama.cpp, {like}: {build.instruction_sets(path)}")
             flags = ("-t", threads, "-tb", threads, "-np", args.clients, "-c", 512 * args.clients)
             # It copies states to keep prompts, which is wasted on prompts that never repeat.
             flags += ("--cache-ram", 0, "--ctx-checkpoints", 0)
-            servers["llama-server"] = partial(over_http, stack.enter_context(llama_server(path, *flags)))
+            servers["llama-server"] = partial(over_http, stack.enter_context(llama_server(build.folder, path, *flags)))
         engine = stack.enter_context(Engine(model, frozen=True, max_batch=args.clients))
 
         def bare(prompts: list[list[int]], new_tokens: int) -> None:
@@ -89,7 +99,10 @@ def main() -> None:
         def generate(prompts: list[list[int]], new_tokens: int) -> None:
             model.generate(torch.tensor(prompts), max_new_tokens=new_tokens, do_sample=False)
 
-        print(f"{args.model}, float32, {threads} threads, medians of {args.rounds}", flush=True)
+        print(
+            f"{args.model}, {args.weights}, {extension.instruction_set}, {threads} threads, medians of {args.rounds}",
+            flush=True,
+        )
         compare(servers | {"Engine": bare}, args.clients, len(words), args)
         compare({"serve": servers["serve"], "generate": generate}, 1, len(words), args)
 

@@ -37,10 +37,10 @@ def our_server(folder: Path, *flags: object) -> Iterator[str]:
 
 
 @contextmanager
-def llama_server(path: Path, *flags: object) -> Iterator[str]:
+def llama_server(programs: Path, path: Path, *flags: object) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = ["llama-server", "-m", path, "--host", "127.0.0.1", "--port", port, *flags]
+    command = [programs / "llama-server", "-m", path, "--host", "127.0.0.1", "--port", port, *flags]
     with _process(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         url = f"http://127.0.0.1:{port}"
         while process.poll() is None:
