@@ -63,6 +63,7 @@ class Conversation:
         )
         options["seed"] += sum(message["role"] == "assistant" for message in messages)
         parser, printer = AnswerParser(template, prompt, options["stop_tokens"], options["stop_strings"]), _Printer()
+        self._engine.clear_cache(keep=prompt)  # the chat never goes back to an earlier turn
         request, answer = self._engine.submit(prompt, **options), []
         try:
             for token in request:

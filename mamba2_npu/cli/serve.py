@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
             kv_cache_bytes=args.kv_cache_bytes,
         )
         try:
-            server = http_server(create_app(service, api_key, local_only=is_keyless))
+            server = http_server(create_app(service, api_key, local_only=is_keyless), service.capacity)
             gc.freeze()  # a full collection of the libraries' objects would stall every stream
             # uvicorn finishes the running requests and then raises the signal again, which must not kill the process.
             signal.signal(signal.SIGTERM, server.handle_exit)

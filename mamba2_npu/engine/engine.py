@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..hf import Mamba2ForCausalLM
 from ..hf.loading import HYBRIDS, load_model
 from .arguments import checked_integer, checked_number, checked_tokens
+from .grammar import Calls, CompiledSchema
 from .hybrid_runner import HybridRunner
 from .inbox import Inbox
 from .job import Job
@@ -134,7 +135,7 @@ class Engine:
         frequency_penalty: float | None = None,
         logit_bias: Mapping[int, float] | None = None,
         logits_processor: LogitsProcessor | None = None,
-        json_schema: Mapping[str, Any] | None = None,
+        json_schema: Mapping[str, Any] | CompiledSchema | None = None,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
         on_token: Callable[[int], object] | None = None,
@@ -162,8 +163,7 @@ class Engine:
         """
         if os.getpid() != self._process:
             raise RuntimeError("the engine's thread stayed in the parent of this forked process; make a new Engine")
-        if (model := self._model()) is None:
-            raise RuntimeError("the engine is closed")
+        model = self._open_model()
         config, vocab_size = self._generation_config or model.generation_config, model.config.vocab_size
         prompt = checked_tokens("token_ids", token_ids, vocab_size)
         if not len(prompt):
@@ -208,6 +208,15 @@ class Engine:
         self._inbox.put(job, timeout if block else 0)
         return request
 
+    def compile_schema(self, schema: Mapping[str, Any] | Calls) -> CompiledSchema:
+        """A `json_schema` for many requests, which `submit` then does not compile again."""
+        return self._text.compiled(schema, self._open_model().config.vocab_size)
+
+    def _open_model(self) -> Any:
+        if (model := self._model()) is None:
+            raise RuntimeError("the engine is closed")
+        return model
+
     def _token_limit(self, config: Any, prompt_length: int, given: int | None) -> int:
         """A default is cut to what fits; a limit that the caller gave is obeyed or refused."""
         limit = token_limit(config, prompt_length, given, default=64)
@@ -239,9 +248,9 @@ class Engine:
         """Cancel the queued requests, and with `active` the running ones too. Returns how many that ended."""
         return sum(request._end("cancelled") for request in self._inbox.unfinished(active))
 
-    def clear_cache(self) -> None:
-        """Forget every cached prefix."""
-        self._worker.cache.clear()
+    def clear_cache(self, *, keep: Sequence[int] | Tensor = ()) -> None:
+        """Forget every cached prefix, except the longest one that the token ids `keep` start with."""
+        self._worker.cache.clear(checked_tokens("keep", keep, 2**31))
 
     def close(self, *, cancel: bool = False, timeout: float | None = None) -> None:
         """Refuse new requests, finish or `cancel` the rest, and free the slots, the cache and the thread.

@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..hf.tokenizers.tool_calls import CallFormat
 
 # With free whitespace, a model that is unsure can write it until the token limit.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -43,34 +45,72 @@ def grammar_vocabulary(tokenizer: Any, vocab_size: int) -> Any:
     return from_tokenizer(tokenizer, n_vocab=max(vocab_size, len(tokenizer)))
 
 
-class Grammar:
-    """One answer's progress through its schema."""
+class Calls(NamedTuple):
+    """In place of a schema: free text, in which each tool call is a JSON value of `schema`."""
 
-    def __init__(self, schema: Any, vocabulary: Any, stop_tokens: Collection[int]) -> None:
+    schema: Mapping[str, Any]
+    form: CallFormat
+
+
+def _calls_grammar(schema: dict[str, Any], form: CallFormat, vocabulary: Any, added: Mapping[str, int]) -> str:
+    """In llguidance's Lark. Its patterns match no special token, so a tag may be either text or such a token."""
+    special = {text: f"<[{token}]>" for text, token in added.items() if vocabulary.is_special_token(token)}
+    openings = ["spelled", *([f"TEXT {special.pop(form.open)}"] if form.open in special else [])]
+    closings = [json.dumps(form.close), *([special[form.close]] if form.close in special else [])]
+    others = ",".join(token[2:-2] for token in special.values())
+    rules = [
+        f"start: (opening body closing{f' | TEXT <[{others}]>' if others else ''})* TEXT",
+        r"TEXT: /(.|\n)*/",
+        f"spelled[lazy]: TEXT {json.dumps(form.open)}",
+        f"opening: {' | '.join(openings)}",
+        f"closing: {' | '.join(closings)}",
+        'body: "[" call (", " call)* "]"' if "[" in form.lead else r'body: "\n"? call "\n"?',
+        f"call: %json {json.dumps(schema | {'x-guidance': _SPACING})}",
+    ]
+    return "\n".join(rules)
+
+
+def _check(matcher: Any) -> None:
+    if matcher.is_error():
+        raise ValueError(f"json_schema cannot be used: {matcher.get_error()}")
+
+
+class CompiledSchema:
+    """A schema that any number of answers can follow. added: the tokenizer's added tokens."""
+
+    def __init__(self, schema: Any, vocabulary: Any, added: Mapping[str, int]) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
+        schema, form = schema if isinstance(schema, Calls) else (schema, None)
         if not isinstance(schema, Mapping):
             raise TypeError(f"json_schema is of type {type(schema).__name__}; expected a dict")
         try:
             text = json.dumps(dict(schema), allow_nan=False)
             if (depth := _reference_depth(json.loads(text))) > MAX_REFERENCE_DEPTH:
                 raise ValueError(f"its $refs stand {depth:,} levels deep in all; the limit is {MAX_REFERENCE_DEPTH:,}")
-            grammar = LLMatcher.grammar_from_json_schema(text, defaults=_SPACING)
+            if form is None:
+                grammar = LLMatcher.grammar_from_json_schema(text, defaults=_SPACING)
+            else:
+                grammar = LLMatcher.grammar_from_lark(_calls_grammar(json.loads(text), form, vocabulary, added))
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema cannot be used: {error}") from None
-        self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        self._stop_tokens = list(stop_tokens)
-        self._matcher.compute_bitmask()  # only this finds a schema that no value can start, such as {"$ref": "#"}
-        self._check()
+        # The default limits bound the work of compiling, and that of each mask, which the whole batch waits for.
+        self.matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self.matcher.compute_bitmask()  # only this finds a schema that no value can start, such as {"$ref": "#"}
+        _check(self.matcher)
+        self.vocabulary = vocabulary
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise ValueError(f"json_schema cannot be used: {self._matcher.get_error()}")
+
+class Grammar:
+    """One answer's progress through its schema."""
+
+    def __init__(self, schema: CompiledSchema, stop_tokens: Collection[int]) -> None:
+        self._matcher, self._stop_tokens = schema.matcher.deep_copy(), list(stop_tokens)
 
     def mask(self, logits: Tensor) -> Tensor:
         """logits [V], with -inf for the tokens that would break the schema."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        _check(self._matcher)
         banned = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
         banned[self._stop_tokens] = not self._matcher.is_accepting()
         return logits.masked_fill(torch.from_numpy(banned).to(logits.device), -math.inf)
@@ -78,5 +118,5 @@ class Grammar:
     def advance(self, token: int) -> bool:
         """Take the next token. Returns whether the value is complete, so that nothing can follow."""
         self._matcher.consume_token(token)
-        self._check()
+        _check(self._matcher)
         return self._matcher.is_stopped()

@@ -44,7 +44,7 @@ class PrefixCache:
         self._snapshot_bytes = snapshot_bytes
         self._token_bytes = _TOKEN_BYTES + kv_token_bytes
         self._segment_users = Counter[int]()  # by id; a segment's bytes count once
-        self._lock = threading.Lock()  # any thread may clear it
+        self._lock = threading.RLock()  # any thread may clear it
         self._keys: list[bytes] = []
         self._unused: OrderedDict[bytes, CachedPrefix] = OrderedDict()
         self._used: OrderedDict[bytes, CachedPrefix] = OrderedDict()
@@ -89,14 +89,18 @@ class PrefixCache:
             neighbours = self._keys[max(index - 1, 0) : index + 1]
         return max((shared_length(tokens, np.frombuffer(key, np.int32)) for key in neighbours), default=0)
 
-    def clear(self) -> None:
+    def clear(self, keep: TokenIds | None = None) -> None:
+        """Only the snapshot that covers most of `keep` stays."""
         with self._lock:
+            kept = None if keep is None else self.longest_prefix(keep)
             self.epoch += 1
             self.bytes = 0
             self._keys.clear()
             self._segment_users.clear()
             self._unused.clear()
             self._used.clear()
+            if keep is not None and kept is not None:
+                self.put(keep[: kept.length], kept, self.epoch)
 
     def _evict(self) -> None:
         crowded = len(self._used) > len(self._unused) + 1

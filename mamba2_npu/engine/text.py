@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from ..hf.tokenizers.streaming import Detokenizer
 from ..hf.tokenizers.tokenizer import load_tokenizer
 from .arguments import TokenIds, checked_strings
-from .grammar import Grammar, grammar_vocabulary
+from .grammar import CompiledSchema, Grammar, grammar_vocabulary
 
 
 class TextTools:
@@ -36,10 +36,16 @@ class TextTools:
             return None
         return Detokenizer(self._tokenizer_for("stop_strings"), prompt.tolist(), stop_tokens, strings)
 
-    def grammar(self, schema: Any, vocab_size: int, stop_tokens: Collection[int]) -> Grammar | None:
-        if schema is None:
-            return None
+    def compiled(self, schema: Any, vocab_size: int) -> CompiledSchema:
+        tokenizer = self._tokenizer_for("json_schema")
         with self._lock:
             if self._vocabulary is None or self._vocabulary.vocab_size < vocab_size:
-                self._vocabulary = grammar_vocabulary(self._tokenizer_for("json_schema"), vocab_size)
-        return Grammar(schema, self._vocabulary, stop_tokens)
+                self._vocabulary = grammar_vocabulary(tokenizer, vocab_size)
+        if not isinstance(schema, CompiledSchema):
+            return CompiledSchema(schema, self._vocabulary, tokenizer.get_added_vocab())
+        if schema.vocabulary is not self._vocabulary:
+            raise ValueError("json_schema was compiled for another vocabulary; use this engine's compile_schema")
+        return schema
+
+    def grammar(self, schema: Any, vocab_size: int, stop_tokens: Collection[int]) -> Grammar | None:
+        return None if schema is None else Grammar(self.compiled(schema, vocab_size), stop_tokens)

@@ -36,7 +36,7 @@ def create_app(service: Service, api_key: str | None, local_only: bool) -> FastA
     """api_key, local_only: see `Guard`."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Guard, api_key=api_key, local_only=local_only)
-    preparing = asyncio.Semaphore(service.limits.max_queue)
+    preparing = asyncio.Semaphore(service.capacity)
     model = {"id": service.name, "object": "model", "created": service.created, "owned_by": "mamba2-npu"}
     model["max_model_len"] = service.max_length
 

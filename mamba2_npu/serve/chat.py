@@ -14,7 +14,7 @@ from .completion import Choice, Completion, Json
 from .errors import ApiError
 from .fields import ChatFields
 from .service import Service, Stops
-from .tools import forced_call_schema, offered_tools
+from .tools import forced_call_schema, offered_tools, strict_calls
 
 _MESSAGE_KEYS = {"role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id"}
 _COPIED_KEYS = {"parsed"}  # the openai client's second copy of the content, in a message that is sent back
@@ -128,7 +128,8 @@ def start(service: Service, fields: ChatFields) -> Completion:
     limit = service.new_token_limit(len(prompt), _max_tokens(fields), service.limits.max_new_tokens, "messages")
     stops = _stops(service, template, fields, None if forced else tools)
     logprobs = fields.top_logprobs if fields.logprobs else None
-    requests = service.submit(fields, [(prompt, limit)], stops, json_schema=schema, logprobs=logprobs)
+    enforced = strict_calls(fields, template.calls) or schema
+    requests = service.submit(fields, [(prompt, limit)], stops, json_schema=enforced, logprobs=logprobs)
     choices = [
         ChatChoice(
             request, service, fields, AnswerParser(template, prompt, stops.tokens, stops.strings, tools, opening), stops

@@ -1,11 +1,15 @@
 """The socket, and the HTTP server on it."""
 
+import asyncio
 import socket
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 STALLED_SECONDS = 60
+HEADER_SECONDS = 10.0
+_SPARE_CONNECTIONS = 256  # for idle clients, uploads, health checks and metrics
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -31,9 +35,38 @@ def url(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def http_server(app: ASGIApp) -> uvicorn.Server:
+class _Connection(H11Protocol):
+    """Closes if a request's headers are late. uvicorn has no setting for that: any byte ends its keep-alive timer."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+
+    def on_response_complete(self) -> None:
+        self._deadline.cancel()
+        self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+
+
+def http_server(app: ASGIApp, max_requests: int) -> uvicorn.Server:
     """It keeps no access log, since a mistaken client can put a prompt or a key in a URL."""
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", access_log=False, log_level="warning", server_header=False, proxy_headers=False
+        app,
+        http=_Connection,
+        limit_concurrency=max_requests + _SPARE_CONNECTIONS + 1,  # it counts the newcomer
+        lifespan="off",
+        ws="none",
+        access_log=False,
+        log_level="warning",
+        server_header=False,
+        proxy_headers=False,
     )
     return uvicorn.Server(config)

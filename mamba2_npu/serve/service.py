@@ -1,7 +1,7 @@
 """The served model, and what both completion endpoints ask of its engine."""
 
-import queue
 import secrets
+import threading
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Any
 
 from ..engine import Engine, Request
 from ..engine.arguments import checked_tokens
+from ..engine.grammar import Calls
 from ..engine.sampling import Sampler, token_limit
 from ..hf.tokenizers.chat_encoder import ChatEncoder
 from ..hf.tokenizers.streaming import token_stream
@@ -34,13 +35,19 @@ class Stops:
 class Service:
     """Owns the engine. `engine_options` go to `Engine`."""
 
-    def __init__(self, model: Any, tokenizer: Any, name: str, limits: Limits, **engine_options: Any) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, name: str, limits: Limits, max_batch: int, **engine_options: Any
+    ) -> None:
         self.name, self.tokenizer, self.limits, self.created = name, tokenizer, limits, int(time.time())
         self.template = ChatEncoder(tokenizer) if tokenizer.chat_template else None
         self.logprobs = LogprobFormatter(tokenizer)
         self._model, self._config = model, model.generation_config
         Sampler(self._config, checked_tokens("prompt", [0], 1))  # refuses a config that would fail every request
-        self.engine = Engine(model, tokenizer=tokenizer, frozen=True, max_queue=limits.max_queue, **engine_options)
+        # A choice passes through the engine's queue even when a slot is free, so the limit is kept here, on the sum.
+        self.capacity, self._admission = max_batch + limits.max_queue, threading.Lock()
+        self.engine = Engine(
+            model, tokenizer=tokenizer, frozen=True, max_batch=max_batch, max_queue=self.capacity, **engine_options
+        )
         self.metrics = Metrics(self.engine)
         try:
             self.max_length = limits.length_within(self.engine.max_length)
@@ -78,7 +85,7 @@ class Service:
         return min(token_limit(self._config, prompt_length, given, default), room)
 
     def check_choices(self, count: int) -> None:
-        if count > (most := min(MAX_CHOICES, self.limits.max_queue)):
+        if count > (most := min(MAX_CHOICES, self.capacity)):
             raise ApiError(400, f"the request asks for {count} choices in all; the limit is {most}", "n")
 
     def _sampling(self, fields: CommonFields) -> dict[str, Any]:
@@ -99,7 +106,6 @@ class Service:
         self, fields: CommonFields, prompts: list[tuple[list[int], int]], stops: Stops, **options: Any
     ) -> list[Request]:
         """`fields.n` requests for each prompt and its token limit. Either all are queued, or none is."""
-        check_schema_size(options["json_schema"])
         if (top := options["logprobs"]) is not None:
             scored = sum(limit + len(ids) * (options.get("prompt_logprobs") is not None) for ids, limit in prompts)
             if (count := fields.n * scored * (top + 1)) > MAX_LOGPROBS:
@@ -107,20 +113,23 @@ class Service:
                     400, f"the request asks for {count:,} logprobs; the limit is {MAX_LOGPROBS:,}", "logprobs"
                 )
         options |= self._sampling(fields) | {"stop_tokens": stops.tokens, "stop_strings": stops.strings, "block": False}
+        if (schema := options["json_schema"]) is not None:
+            check_schema_size(schema.schema if isinstance(schema, Calls) else schema)
+            options["json_schema"] = self.engine.compile_schema(schema)
         requests: list[Request] = []
         try:
-            if self.engine.status().queued + fields.n * len(prompts) > self.limits.max_queue:
-                raise queue.Full
-            for ids, limit in prompts:
-                first_seed = secrets.randbits(62) if fields.seed is None else fields.seed % 2**64
-                for seed in range(first_seed, first_seed + fields.n):
-                    timed = self.metrics.callbacks()
-                    requests.append(self.engine.submit(ids, max_new_tokens=limit, seed=seed, **timed, **options))
-        except BaseException as error:
+            with self._admission:
+                status = self.engine.status()
+                if status.active + status.queued + fields.n * len(prompts) > self.capacity:
+                    raise busy()
+                for ids, limit in prompts:
+                    first_seed = secrets.randbits(62) if fields.seed is None else fields.seed % 2**64
+                    for seed in range(first_seed, first_seed + fields.n):
+                        timed = self.metrics.callbacks()
+                        requests.append(self.engine.submit(ids, max_new_tokens=limit, seed=seed, **timed, **options))
+        except BaseException:
             for request in requests:
                 request.cancel()
-            if isinstance(error, queue.Full):
-                raise busy() from None
             raise
         return requests
 

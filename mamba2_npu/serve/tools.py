@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ..engine.grammar import Calls
+from ..hf.tokenizers.tool_calls import CallFormat
 from .errors import ApiError
 from .fields import ChatFields, Function
 
@@ -28,13 +30,14 @@ def _call_schema(function: Function, root: str) -> dict[str, Any]:
     }
 
 
+def _any_call_schema(functions: list[Function]) -> dict[str, Any]:
+    return {"anyOf": [_call_schema(function, f"#/anyOf/{index}") for index, function in enumerate(functions)]}
+
+
 def offered_tools(fields: ChatFields) -> list[dict[str, Any]] | None:
     """The tools that the template shows to the model."""
     if fields.tool_choice.type == "none" or not fields.tools:
         return None
-    if fields.tool_choice.type == "auto" and any(tool.function.strict for tool in fields.tools):
-        message = "strict tools are enforced only if tool_choice is 'required' or names one; leave strict out"
-        raise ApiError(400, message, "tools")
     if fields.response_format.type != "text":
         message = "response_format would leave the model no way to call a tool; set tool_choice to 'none'"
         raise ApiError(400, message, "response_format")
@@ -51,4 +54,13 @@ def forced_call_schema(fields: ChatFields) -> dict[str, Any] | None:
     ]
     if not functions:
         raise ApiError(400, "tool_choice demands a tool that is not in tools", "tool_choice")
-    return {"anyOf": [_call_schema(function, f"#/anyOf/{index}") for index, function in enumerate(functions)]}
+    return _any_call_schema(functions)
+
+
+def strict_calls(fields: ChatFields, form: CallFormat | None) -> Calls | None:
+    """What binds the calls that the model chooses to make, if a tool is strict. The other tools take any object."""
+    functions = [tool.function for tool in fields.tools]
+    if form is None or fields.tool_choice.type != "auto" or not any(function.strict for function in functions):
+        return None
+    functions = [each if each.strict else Function(name=each.name, parameters={}) for each in functions]
+    return Calls(_any_call_schema(functions), form)

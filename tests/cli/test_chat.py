@@ -104,3 +104,18 @@ def test_a_template_is_needed_and_must_fit_the_tokenizer(command, checkpoint, tm
     assert "no chat template; give --chat-template" in command("chat", checkpoint[1]).err
     (tmp_path / "chat.jinja").write_text(FAMILIES["granite"].template)
     assert "which the tokenizer lacks" in command("chat", checkpoint[1], "--chat-template", tmp_path / "chat.jinja").err
+
+
+@pytest.mark.parametrize("hybrid", [None, "nemotron_h"])
+def test_earlier_turns_leave_no_states_behind(talk, monkeypatch, hybrid):
+    held, clear = [], Engine.clear_cache
+
+    def recording(engine, **options):
+        clear(engine, **options)
+        held.append(len(engine._worker.cache._keys))
+
+    monkeypatch.setattr(Engine, "clear_cache", recording)
+    lines = "A question\n" * 4 + "/clear\nAnother one\n"
+    result, _ = talk("granite", lines, "--max-new-tokens", 2, model=seeded_model(hybrid))
+    assert held == [0, 1, 1, 1, 0]
+    assert [kept > 0 for kept, _, _ in counts(result.err)] == [False, True, True, True, False]

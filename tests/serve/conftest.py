@@ -59,7 +59,7 @@ class Server:
         self.listener = stack.enter_context(bind("127.0.0.1", 0))
         self.listener.listen()
         self.url, self.port = url(self.listener), self.listener.getsockname()[1]
-        server = http_server(create_app(self.service, api_key, local_only=api_key is None))
+        server = http_server(create_app(self.service, api_key, local_only=api_key is None), self.service.capacity)
         thread = threading.Thread(target=server.run, args=([self.listener],))
         thread.start()
         stack.callback(thread.join)

@@ -50,7 +50,7 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(serve):
 
 
 def test_a_full_queue_is_a_429_and_a_request_is_queued_whole_or_not_at_all(serve):
-    server = serve(max_queue=3)
+    server = serve(max_batch=2, max_queue=1)
     server.engine.pause()
     with closing(server.send({"prompt": "a", "n": 2, "max_tokens": 1})) as waiting:
         wait_until(lambda: server.engine.status().queued == 2)

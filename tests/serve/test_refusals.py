@@ -12,7 +12,6 @@ from .templates import TOOLS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 SHORT = {"prompt": "a", "max_tokens": 1}
-STRICT = [{"type": "function", "function": {"name": "now", "strict": True}}]
 
 
 def nested(depth):
@@ -47,7 +46,6 @@ def schema(value):
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 20, "n": 100}, "logprobs; the limit"),
         (CHAT, {"tools": [{"type": "custom"}]}, "tools.0.type"),
-        (CHAT, {"tools": STRICT}, "strict tools"),
         (CHAT, {"tool_choice": "required"}, "not in tools"),
         (CHAT, {"tools": TOOLS, "response_format": {"type": "json_object"}}, "no way to call"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs the field json_schema"),

@@ -1,0 +1,65 @@
+import socket
+from contextlib import ExitStack, closing
+
+import llguidance
+import openai
+import pytest
+
+from mamba2_npu.serve import listening
+
+from .conftest import wait_until
+
+
+def pattern_format(pattern):
+    return {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": pattern}}}
+
+
+def test_a_short_queue_refuses_nothing_while_slots_are_free(serve):
+    server = serve(max_batch=4, max_queue=1)
+    server.engine.pause()
+    with ExitStack() as stack:
+        clients = [stack.enter_context(closing(server.send({"prompt": "a", "max_tokens": 1}))) for _ in range(5)]
+        wait_until(lambda: server.engine.status().queued == 5)
+        assert server.post({"prompt": "a"})[0] == 429
+        server.engine.resume()
+        assert [client.getresponse().status for client in clients] == [200] * 5
+    assert len(server.complete(n=5, max_tokens=1).choices) == 5
+
+
+def test_a_schema_is_compiled_once_for_all_choices(server, monkeypatch):
+    made, matcher = [], llguidance.LLMatcher
+
+    def counting(*arguments, **options):
+        made.append(arguments)
+        return matcher(*arguments, **options)
+
+    counting.grammar_from_json_schema = matcher.grammar_from_json_schema
+    monkeypatch.setattr(llguidance, "LLMatcher", counting)
+    choices = server.chat(n=4, response_format=pattern_format("^ab$")).choices
+    assert [choice.message.content for choice in choices] == ['"ab"'] * 4 and len(made) == 1
+
+
+def test_a_pattern_that_is_too_costly_is_refused(server):
+    both = [{"type": "string", "pattern": f"^[ab]*{letter}[ab]{{40}}$"} for letter in "ab"]
+    with pytest.raises(openai.BadRequestError, match="json_schema cannot be used"):
+        server.chat(response_format={"type": "json_schema", "json_schema": {"schema": {"allOf": both}}})
+
+
+@pytest.mark.parametrize("earlier", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
+def test_a_connection_with_late_headers_is_closed(server, monkeypatch, earlier):
+    monkeypatch.setattr(listening, "HEADER_SECONDS", 0.2)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=300) as client, client.makefile("rb") as reply:
+        client.sendall(earlier + b"POST /v1/completions HTTP/1.1\r\nHo")
+        assert reply.read().count(b"HTTP/1.1") <= bool(earlier)
+
+
+def test_connections_past_the_limit_get_a_503(serve, monkeypatch):
+    monkeypatch.setattr(listening, "_SPARE_CONNECTIONS", 0)
+    server = serve(max_batch=1, max_queue=1)
+    server.engine.pause()
+    with ExitStack() as stack:
+        clients = [stack.enter_context(closing(server.send({"prompt": "a", "max_tokens": 1}))) for _ in range(2)]
+        wait_until(lambda: server.engine.status().queued == 2)
+        assert stack.enter_context(closing(server.send(None, "/health", method="GET"))).getresponse().status == 503
+        server.engine.resume()
+        assert [client.getresponse().status for client in clients] == [200] * 2

@@ -1,0 +1,46 @@
+import json
+
+import openai
+import pydantic
+import pytest
+
+from .templates import FAMILIES
+
+TAGS = {
+    "granite": ("<tool_call>\n", "\n</tool_call>"),
+    "nemotron_nano_2": ("<TOOLCALL>[", "]</TOOLCALL>"),
+    "nemotron_3": ("<tool_call>\n", "\n</tool_call>"),
+}
+LOOSE = {"type": "function", "function": {"name": "loose", "parameters": {"uniqueItems": True}}}
+
+
+class Lamp(pydantic.BaseModel):
+    on: bool
+
+
+class Switch(pydantic.BaseModel):
+    lamp: Lamp
+
+
+TOOLS = [openai.pydantic_function_tool(Switch), LOOSE]
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("family", TAGS)
+def test_the_model_may_answer_in_text_or_call_but_cannot_break_a_strict_schema(serve, family, special):
+    server, form, (before, after) = serve(family, special=special), FAMILIES[family], TAGS[family]
+
+    def answer(text):
+        server.script = form.reasoning + text + form.end
+        limit = len(server.tokenizer.encode(server.script))
+        return server.chat(tools=TOOLS, temperature=0, max_tokens=limit).choices[0].message
+
+    def call(name, arguments):
+        return before + json.dumps({"name": name, "arguments": arguments}) + after
+
+    assert answer("1 < 2, né?").content.rstrip() == "1 < 2, né?"
+    message = answer("Yes." + call("Switch", {"lamp": {"on": True}}) + call("loose", {"any": 1}))
+    assert message.content == "Yes."
+    assert [each.function.arguments for each in message.tool_calls] == ['{"lamp": {"on": true}}', '{"any": 1}']
+    message = answer(call("Switch", {"lamp": {"on": "maybe"}}))
+    assert "maybe" not in message.model_dump_json()
