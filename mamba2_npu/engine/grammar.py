@@ -70,9 +70,13 @@ def _calls_grammar(schema: dict[str, Any], form: CallFormat, vocabulary: Any, ad
     return "\n".join(rules)
 
 
+class SchemaError(ValueError):
+    """llguidance cannot enforce a schema. A costly pattern may pass its limits only in the middle of an answer."""
+
+
 def _check(matcher: Any) -> None:
     if matcher.is_error():
-        raise ValueError(f"json_schema cannot be used: {matcher.get_error()}")
+        raise SchemaError(f"json_schema cannot be used: {matcher.get_error()}")
 
 
 class CompiledSchema:

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import json
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -13,6 +14,7 @@ from .errors import ApiError
 MAX_DEPTH = 64
 MAX_SCHEMA_VALUES = 10_000
 MAX_SCHEMA_WIDTH = 1000
+MAX_SCHEMA_CHARACTERS = 200_000
 UPLOAD_SECONDS = 30.0
 _TOO_DEEP = f"the body is nested more than {MAX_DEPTH} levels deep"
 # Unlike `json`, this parser has a depth limit and refuses half of a surrogate pair, which no tokenizer takes.
@@ -50,7 +52,12 @@ def check_depth(value: Any) -> None:
 
 
 def check_schema_size(schema: Any) -> None:
-    """The time to compile a schema grows with the square of an object's keys, or of a list's items."""
+    """The time to compile a schema grows with the square of an object's keys, or of a list's items.
+
+    llguidance's own limits do not cover the time to parse a long pattern.
+    """
+    if len(json.dumps(schema, ensure_ascii=False)) > MAX_SCHEMA_CHARACTERS:
+        raise ApiError(400, f"the JSON schema is too large; the limit is {MAX_SCHEMA_CHARACTERS:,} characters")
     level, count = [schema], 0
     while level := [each for each in level if isinstance(each, (dict, list))]:
         count += sum(map(len, level))

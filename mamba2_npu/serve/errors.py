@@ -6,6 +6,8 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
+from ..engine.grammar import SchemaError
+
 logger = logging.getLogger("mamba2_npu.serve")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -32,6 +34,8 @@ def as_api_error(error: BaseException) -> ApiError:
         error = error.exceptions[0]
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, SchemaError):
+        return ApiError(400, str(error))
     frames = "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request failed with %s at\n%s", type(error).__name__, frames)
     return ApiError(500, f"{type(error).__name__}: {error}")

@@ -45,6 +45,18 @@ def test_a_pattern_that_is_too_costly_is_refused(server):
         server.chat(response_format={"type": "json_schema", "json_schema": {"schema": {"allOf": both}}})
 
 
+def test_a_long_pattern_is_refused_before_it_is_compiled(server):
+    with pytest.raises(openai.BadRequestError, match="200,000 characters"):
+        server.chat(response_format=pattern_format("(a|b)" * 50_000))
+
+
+def test_a_pattern_that_gets_too_costly_during_the_answer_is_the_clients_fault(server):
+    nested = pattern_format(r"^((\w{1,100}){1,100}){1,100}$")
+    with pytest.raises(openai.BadRequestError, match="json_schema cannot be used"):
+        server.chat(response_format=nested, logit_bias={"97": 100}, max_tokens=2000)
+    assert server.chat(max_tokens=1).usage.completion_tokens == 1
+
+
 @pytest.mark.parametrize("earlier", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])
 def test_a_connection_with_late_headers_is_closed(server, monkeypatch, earlier):
     monkeypatch.setattr(listening, "HEADER_SECONDS", 0.2)
