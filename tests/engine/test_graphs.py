@@ -57,6 +57,6 @@ def test_a_users_code_runs_for_every_token(start, kind, request):
     elif kind == "module":
         mlp.act_fn = count
     else:
-        mlp.act_fn.forward = count
+        mlp.act_fn.forward = count.forward
     logprobs(engine := start(model), [5], 6)
     assert (Counting.calls, engine.status().graph_batch_sizes) == (6, ())
