@@ -27,7 +27,7 @@ from .model import MODEL, SEQUENCES, decode_seconds
 from .table import HEADER, Row, Timings
 
 PROMPT, NEW_TOKENS = 512, 32
-FOUR_BIT = ("Q4_0", "Q4_K_M")
+FOUR_BIT = ("Q4_0", "Q4_K_M", "IQ4_NL")
 LIKE = {"fp32": ("F32",), "int8": ("Q8_0",), "int4": FOUR_BIT}
 FALCON = "Falcon-H1-0.5B"
 FALCON_SIZES = {
@@ -73,7 +73,9 @@ def _memory_after_loading(small: Path, folder: Path) -> tuple[float, float]:
 class Contest:
     def __init__(self, folder: Path, builds: list[Build], rounds: int) -> None:
         self.folder, self.builds, self.rounds = folder, builds, rounds
-        self.model = cache(lambda kind, name=MODEL: load_model(folder / name / kind, device="cpu"))
+        self.model = cache(lambda kind, name: load_model(folder / name / kind, device="cpu"))
+        # llama.cpp's benchmarks keep no prompts either.
+        self.engine = cache(lambda kind, name: Engine(self.model(kind, name), frozen=True, cache_bytes=0))
 
     def timings(
         self, work: str, tokens: int, ours: Measurements, peer: Callable[[Build, Path], float], name: str = MODEL
@@ -103,43 +105,45 @@ class Contest:
         return partial(seconds, torch.no_grad()(lambda: model(ids, logits_to_keep=1)))
 
     def prefill(self) -> Iterator[Row]:
-        ours = {kind: self._prefill(self.model(kind)) for kind in LIKE}
+        ours = {kind: self._prefill(self.model(kind, MODEL)) for kind in LIKE}
         timings = self.timings(f"prefill of {PROMPT}", PROMPT, ours, partial(Build.seconds, prompt=PROMPT))
         yield from self.against_like(timings) + timings.speed("int8", "fp32")
         yield from timings.speed("int8", min(self.fastest.values(), key=timings.seconds.__getitem__))
 
+    def _decode(self, kind: str, name: str, sequences: int, count: int) -> Callable[[], float]:
+        """Through `Engine`, as the commands and the server decode."""
+        prompts = torch.randint(1, 30000, (sequences, 8)).tolist()
+        return lambda: sequences * count / decode_rate(self.engine(kind, name), prompts, count + 1)
+
     def decode(self) -> Iterator[Row]:
-        ours = {kind: partial(decode_seconds, self.model(kind), NEW_TOKENS) for kind in LIKE}
+        ours = {}
         for kind in LIKE:
-            flat = torch.ones(sum(tensor.nbytes for tensor in weight_tensors(self.model(kind))) // 4)
+            model = self.model(kind, MODEL)
+            flat = torch.ones(sum(tensor.nbytes for tensor in weight_tensors(model)) // 4)
+            ours[kind] = self._decode(kind, MODEL, 1, NEW_TOKENS)
             ours[f"streaming {kind}"] = partial(seconds, lambda flat=flat: [flat.sum() for _ in range(NEW_TOKENS)])
+            ours[f"{kind} by generate"] = partial(decode_seconds, model, NEW_TOKENS)
         timings = self.timings("decode", NEW_TOKENS, ours, partial(Build.seconds, generated=NEW_TOKENS))
-        yield from self.against_like(timings)
-        yield from (row for kind in LIKE for row in timings.time(kind, f"streaming {kind}"))
+        for kind, peer in self.fastest.items():
+            for way in (kind, f"{kind} by generate"):
+                yield from timings.speed(way, peer) + timings.time(way, f"streaming {kind}")
 
     def batch(self) -> Iterator[Row]:
         count = NEW_TOKENS // 2
-
-        def measure(model: Any) -> float:
-            with Engine(model, frozen=True, max_batch=SEQUENCES) as engine:
-                return SEQUENCES * count / decode_rate(engine, torch.randint(1, 30000, (SEQUENCES, 8)).tolist(), count)
-
-        ours = {kind: partial(measure, self.model(kind)) for kind in LIKE}
+        ours = {kind: self._decode(kind, MODEL, SEQUENCES, count) for kind in LIKE}
         peer = partial(Build.batched_decode_seconds, sequences=SEQUENCES, generated=count)
         yield from self.against_like(self.timings(f"decode of {SEQUENCES} sequences", SEQUENCES * count, ours, peer))
 
     def hybrid(self) -> Iterator[Row]:
         model = self.model("int8", FALCON)
-        for work, tokens, measure, peer in (
-            (f"prefill of {PROMPT}", PROMPT, self._prefill(model), partial(Build.seconds, prompt=PROMPT)),
-            (
-                "decode",
-                NEW_TOKENS,
-                partial(decode_seconds, model, NEW_TOKENS),
-                partial(Build.seconds, generated=NEW_TOKENS),
-            ),
-        ):
-            yield from self.against_like(self.timings(f"{FALCON}, {work}", tokens, {"int8": measure}, peer, FALCON))
+        ours, peer = {"int8": self._prefill(model)}, partial(Build.seconds, prompt=PROMPT)
+        yield from self.against_like(self.timings(f"{FALCON}, prefill of {PROMPT}", PROMPT, ours, peer, FALCON))
+        ours = {"int8": self._decode("int8", FALCON, 1, NEW_TOKENS)}
+        ours["int8 by generate"] = partial(decode_seconds, model, NEW_TOKENS)
+        timings = self.timings(
+            f"{FALCON}, decode", NEW_TOKENS, ours, partial(Build.seconds, generated=NEW_TOKENS), FALCON
+        )
+        yield from (row for way in ours for row in timings.speed(way, self.fastest["int8"]))
 
     def memory(self) -> Iterator[Row]:
         small = self.folder / "small"

@@ -4,7 +4,7 @@ python -m benchmarks.serve [--weights int8] [--llama-cpp FOLDER] [--clients 8] [
 
 Every contender gets new prompts of 16 tokens and decodes greedily. A rate is all new tokens over the whole time,
 prefill included. The clients run on the same cores as the servers. llama.cpp gets the same weights in its like
-type, and is left out unless it is on PATH or in FOLDER.
+type, and is left out unless it is on PATH or in FOLDER. No prompt repeats, so all prefix caches are off.
 """
 
 import argparse
@@ -78,7 +78,8 @@ def main() -> None:
         vocabulary = models.WordLevel({word: token for token, word in enumerate(words)}, unk_token=words[0])
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary)).save_pretrained(folder)
 
-        options = ["--device=cpu", f"--max-batch={args.clients}", *([f"--quantize={scheme}"] if scheme else [])]
+        options = ["--device=cpu", f"--max-batch={args.clients}", "--cache-bytes=0"]
+        options += [f"--quantize={scheme}"] if scheme else []
         url = stack.enter_context(our_server(folder, *options))
         servers = {"serve": partial(over_http, url)}
         if args.llama_cpp or shutil.which("llama-server"):
@@ -87,10 +88,9 @@ def main() -> None:
             path = build.quantized(write_gguf(load_model(folder, device="cpu"), folder / "model.gguf", pieces), like)
             print(f"llama.cpp, {like}: {build.instruction_sets(path)}")
             flags = ("-t", threads, "-tb", threads, "-np", args.clients, "-c", 512 * args.clients)
-            # It copies states to keep prompts, which is wasted on prompts that never repeat.
             flags += ("--cache-ram", 0, "--ctx-checkpoints", 0)
             servers["llama-server"] = partial(over_http, stack.enter_context(llama_server(build.folder, path, *flags)))
-        engine = stack.enter_context(Engine(model, frozen=True, max_batch=args.clients))
+        engine = stack.enter_context(Engine(model, frozen=True, max_batch=args.clients, cache_bytes=0))
 
         def bare(prompts: list[list[int]], new_tokens: int) -> None:
             for request in [engine.submit(prompt, max_new_tokens=new_tokens) for prompt in prompts]:
