@@ -112,9 +112,7 @@ class ConvWindow {
 
   // Takes in position t and leaves its sum in `output`. Returns how many earlier inputs it saw.
   Index advance(Index t) {
-    const Tensor& x = sequence_.x;
     sequence_.read_input(t, first_, channels_, inputs[t]);
-    if (t + 2 < sequence_.length) prefetch_rows(x, x.offset(sequence_.b, t + 2, first_), 0, 1, channels_);
     const Index visible = sequence_.visible_history(t);
     for (Index back = 0; back <= visible; ++back) {
       seen_[back] = inputs[t - back];
@@ -165,15 +163,20 @@ inline void causal_conv_fwd(int threads, const Tensor& x, const Tensor& weight, 
     const ConvTile tile(x, number);
     const ConvSequence sequence(x, state, seq_idx, lengths, taps.count, tile.b);
     ConvWindow window(sequence, taps, tile.first, tile.channels, tile.start);
-    float* row = window.output;
-    for (Index t = tile.start; t < tile.end; ++t) {
+    float* const row = window.output;
+    for (Index t = tile.start, width = window.width; t < tile.end; ++t) {
+      float* const output = destination(y, y.offset(tile.b, t, tile.first), tile.channels, row);
       if (t < sequence.length) {
         window.advance(t);
-        if (use_silu) apply_silu(row, window.width);
+        const Ahead next_x(x, x.offset(tile.b, t + 2, tile.first)), next_y(y, y.offset(tile.b, t + 2, tile.first));
+        for (Index i = 0; i < width; i += kLanes) {
+          next_x.fetch(i), next_y.fetch(i);
+          store(output + i, use_silu ? silu(load(row + i)) : load(row + i));
+        }
       } else {
-        std::fill_n(row, window.width, 0.0f);
+        std::fill_n(output, width, 0.0f);
       }
-      write(y, y.offset(tile.b, t, tile.first), tile.channels, row);
+      deliver(y, y.offset(tile.b, t, tile.first), tile.channels, output);
     }
     for (Index k = 0; tile.start == 0 && k < sequence.history; ++k) {
       const Index position = sequence.length - sequence.history + k;
@@ -206,18 +209,22 @@ inline void causal_conv_bwd(int threads, const Tensor& dy, const Tensor& d_final
     for (Index t = tile.start; t < tile.end + history; ++t) {
       if (t < sequence.length) {
         const Index visible = window.advance(t);
-        read(dy, dy.offset(tile.b, t, tile.first), tile.channels, gradient);
-        if (t + 2 < sequence.length) prefetch_rows(dy, dy.offset(tile.b, t + 2, tile.first), 0, 1, tile.channels);
-        for (Index i = 0; use_silu && i < width; i += kLanes) {
+        const float* d_output = source(dy, dy.offset(tile.b, t, tile.first), tile.channels, gradient);
+        const Ahead next_x(x, x.offset(tile.b, t + 2, tile.first)), next_dy(dy, dy.offset(tile.b, t + 2, tile.first)),
+            next_dx(dx, dx.offset(tile.b, t, tile.first));
+        for (Index i = 0; i < width; i += kLanes) {
+          next_x.fetch(i), next_dy.fetch(i), next_dx.fetch(i);
           const Vec total = load(totals + i);
-          store(gradient + i, load(gradient + i) * silu_slope(total, sigmoid(total)));
+          store(gradient + i, use_silu ? load(d_output + i) * silu_slope(total, sigmoid(total)) : load(d_output + i));
         }
         for (Index back = 0; back <= visible; ++back) {
           const float *tap = taps.tap(history - back) + tile.first, *input = window.inputs[t - back];
           float *d_input = d_inputs[t - back], *d_tap = d_tile + (history - back) * width;
-          for (Index i = 0; i < width; i += kLanes) add_to(d_input + i, load(gradient + i) * load(tap + i));
-          if (t >= tile.end) continue;
-          for (Index i = 0; i < width; i += kLanes) add_to(d_tap + i, load(gradient + i) * load(input + i));
+          for (Index i = 0; i < width; i += kLanes) {
+            const Vec d_total = load(gradient + i);
+            add_to(d_input + i, d_total * load(tap + i));
+            if (t < tile.end) add_to(d_tap + i, d_total * load(input + i));
+          }
         }
         float* d_offset = d_tile + taps.count * width;
         for (Index i = 0; t < tile.end && i < width; i += kLanes) add_to(d_offset + i, load(gradient + i));

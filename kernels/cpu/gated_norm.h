@@ -24,21 +24,29 @@ inline void gated_norm_fwd(int threads, const Tensor& x, const Tensor& z, const 
   threads = threads_for(x.size[0] * x.size[1], threads);
   parallel_ranges(x.size[0] * groups, 4 * threads, threads, [&, width](Index, Index first, Index last) {
     const Floats scratch(2 * width, Floats::kUninitialised);
-    float *const values = scratch, *const gates = values + width;
-    const auto apply_gate = [=] {
-      for (Index i = 0; i < width; i += kLanes) store(values + i, load(values + i) * silu(load(gates + i)));
-    };
+    const bool gate_last = z.present() && weight.present() && norm_before_gate, gate_first = z.present() && !gate_last;
     for (Index item = first; item < last; ++item) {
       const Index row = item / groups, column = item % groups * group_size;
-      read(x, x.offset(row, column), group_size, values);
-      if (z.present()) read(z, z.offset(row, column), group_size, gates);
-      if (z.present() && !norm_before_gate) apply_gate();
+      const float* values = source(x, x.offset(row, column), group_size, scratch);
+      const float* gates = z.present() ? source(z, z.offset(row, column), group_size, scratch + width) : nullptr;
+      float* const output = destination(y, y.offset(row, column), group_size, scratch);
+      if (gate_first) {
+        const Ahead next_x(x, x.offset(row + 1, column)), next_z(z, z.offset(row + 1, column)),
+            next_y(y, y.offset(row + 1, column));
+        for (Index i = 0; i < width; i += kLanes) {
+          next_x.fetch(i), next_z.fetch(i), next_y.fetch(i);
+          store(output + i, load(values + i) * silu(load(gates + i)));
+        }
+        values = output;
+      }
       if (weight.present()) {
         const float scale = inverse_rms(values, group_size, eps), *gains = weights + item % groups * width;
-        for (Index i = 0; i < width; i += kLanes) store(values + i, load(values + i) * scale * load(gains + i));
+        for (Index i = 0; i < width; i += kLanes) {
+          const Vec normed = load(values + i) * scale * load(gains + i);
+          store(output + i, gate_last ? normed * silu(load(gates + i)) : normed);
+        }
       }
-      if (z.present() && norm_before_gate) apply_gate();
-      write(y, y.offset(row, column), group_size, values);
+      deliver(y, y.offset(row, column), group_size, output);
     }
   });
 }
@@ -55,26 +63,35 @@ inline void gated_norm_bwd(int threads, const Tensor& dy, const Tensor& x, const
 
   parallel_ranges(x.size[0] * groups, parts, threads, [&, width, gate_last](Index part, Index first, Index last) {
     const Floats scratch(4 * width, Floats::kUninitialised);
-    float *const values = scratch, *const gradient = values + width, *const gates = gradient + width,
-                 *const d_gates = gates + width;
+    float *const gated = scratch, *const gates = gated + width;
     for (Index item = first; item < last; ++item) {
       const Index row = item / groups, column = item % groups * group_size;
-      read(x, x.offset(row, column), group_size, values);
-      read(dy, dy.offset(row, column), group_size, gradient);
+      float *const gradient = destination(dx, dx.offset(row, column), group_size, gates + width), *d_gates = nullptr;
+      const float* values = source(x, x.offset(row, column), group_size, gated);
+      const float* d_output = source(dy, dy.offset(row, column), group_size, gradient);
       if (z.present()) {
-        read(z, z.offset(row, column), group_size, gates);
+        const float* raw_gates = source(z, z.offset(row, column), group_size, gates);
+        d_gates = destination(dz, dz.offset(row, column), group_size, gates + 2 * width);
+        const Ahead next[] = {{x, x.offset(row + 1, column)},
+                              {z, z.offset(row + 1, column)},
+                              {dy, dy.offset(row, column)},
+                              {dx, dx.offset(row, column)},
+                              {dz, dz.offset(row + 1, column)}};
         for (Index i = 0; i < width; i += kLanes) {
-          const Vec raw = load(gates + i), opening = sigmoid(raw), value = load(values + i);
+          MAMBA2_UNROLL
+          for (const Ahead& run : next) run.fetch(i);
+          const Vec raw = load(raw_gates + i), opening = sigmoid(raw), value = load(values + i);
           store(gates + i, raw * opening);
           store(d_gates + i, silu_slope(raw, opening) * value);
-          store(values + i, gate_last ? value : value * raw * opening);
+          store(gated + i, gate_last ? value : value * raw * opening);
         }
+        values = gated;
       }
       if (weight.present()) {
         const float scale = inverse_rms(values, group_size, eps), *gains = weights + item % groups * width;
         float* d_gains = d_weights[part] + item % groups * width;
         for (Index i = 0; i < width; i += kLanes) {
-          Vec incoming = load(gradient + i) * scale;
+          Vec incoming = load(d_output + i) * scale;
           if (gate_last) {
             store(d_gates + i, load(d_gates + i) * incoming * load(gains + i));
             incoming *= load(gates + i);
@@ -84,15 +101,16 @@ inline void gated_norm_bwd(int threads, const Tensor& dy, const Tensor& x, const
         }
         const float along_output = dot(gradient, values, width) * scale * scale / group_size;
         for (Index i = 0; i < width; i += kLanes) add_to(gradient + i, load(values + i) * -along_output);
+        d_output = gradient;
       }
       if (gate_first) {
         for (Index i = 0; i < width; i += kLanes) {
-          store(d_gates + i, load(d_gates + i) * load(gradient + i));
-          store(gradient + i, load(gradient + i) * load(gates + i));
+          store(d_gates + i, load(d_gates + i) * load(d_output + i));
+          store(gradient + i, load(d_output + i) * load(gates + i));
         }
       }
-      write(dx, dx.offset(row, column), group_size, gradient);
-      if (z.present()) write(dz, dz.offset(row, column), group_size, d_gates);
+      deliver(dx, dx.offset(row, column), group_size, gradient);
+      if (z.present()) deliver(dz, dz.offset(row, column), group_size, d_gates);
     }
   });
   if (weight.present()) write_rows(d_weight, 0, group_size, groups, group_size, d_weights.total(), width);

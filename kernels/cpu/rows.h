@@ -1,4 +1,4 @@
-// Rows of any dtype and stride, to and from fp32 scratch. All arithmetic happens on the scratch.
+// Rows of any dtype and stride, to and from fp32 scratch. All arithmetic happens on fp32 vectors.
 #pragma once
 
 #include "simd.h"
@@ -128,6 +128,39 @@ inline void read(const Tensor& tensor, Index offset, Index count, float* to) {
 inline void write(const Tensor& tensor, Index offset, Index count, const float* from) {
   write_rows(tensor, offset, 0, 1, count, from, 0);
 }
+
+// Whether a run of `count` elements along the last axis is whole fp32 vectors already, and needs no scratch.
+inline bool is_vectors(const Tensor& tensor, Index count) {
+  return tensor.dtype == Dtype::kFloat32 && tensor.stride[tensor.rank - 1] == 1 && count % kLanes == 0;
+}
+
+// A run to compute from, in place if it can be. Waiting for memory then overlaps with the arithmetic.
+inline const float* source(const Tensor& tensor, Index offset, Index count, float* scratch) {
+  if (is_vectors(tensor, count)) return tensor.at<float>(offset);
+  read(tensor, offset, count, scratch);
+  return scratch;
+}
+
+// A run to compute into, in place if it can be; `deliver` must follow.
+inline float* destination(const Tensor& tensor, Index offset, Index count, float* scratch) {
+  return is_vectors(tensor, count) ? tensor.at<float>(offset) : scratch;
+}
+
+inline void deliver(const Tensor& tensor, Index offset, Index count, const float* from) {
+  if (!is_vectors(tensor, count)) write(tensor, offset, count, from);
+}
+
+// A later run, which a loop fetches a vector at a time: asked for all at once, it would stall the loop.
+// It may lie past the tensor's end, or the tensor may be absent, since a hint never faults.
+class Ahead {
+ public:
+  Ahead(const Tensor& tensor, Index offset)
+      : bytes_(tensor.element_bytes()), address_(reinterpret_cast<uintptr_t>(tensor.data) + offset * bytes_) {}
+  MAMBA2_INLINE void fetch(Index i) const { __builtin_prefetch(reinterpret_cast<void*>(address_ + i * bytes_), 0, 2); }
+
+ private:
+  uintptr_t bytes_, address_;
+};
 
 // A whole parameter of one axis; zeros if it is absent.
 inline Floats read_parameter(const Tensor& parameter, Index count) {

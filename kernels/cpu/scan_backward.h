@@ -1,5 +1,5 @@
-// The scan's gradient. A task takes its heads one by one: forward to recompute the state that enters each chunk, then
-// backward. So the forward saves no states, and only one head's are in memory at a time.
+// The scan's gradient. A task takes a few heads at a time: forward to recompute the states that enter each chunk, then
+// backward. So the forward saves no states, and only those heads' are in memory.
 #pragma once
 
 #include "scan_chunk.h"
@@ -8,6 +8,9 @@ namespace mamba2::MAMBA2_ISA {
 
 class ScanBackward {
  public:
+  // B, C and their gradients outgrow the second-level cache. This many heads use a chunk of them while it is there.
+  static constexpr Index kHeads = 4;
+
   // dB_columns and dC_columns collect this task's part of dB and dC as [N, tokens], chunk c's at first + c.
   ScanBackward(const ScanInputs& in, const ScanTask& task, const Matrices& dB_columns, const Matrices& dC_columns,
                Index first)
@@ -23,9 +26,9 @@ class ScanBackward {
         C_(in.chunks, N, L, Floats::kUninitialised),
         scores_(in.chunks, L, L, Floats::kUninitialised),
         d_scores_(in.chunks, L, L),
-        states_(in.chunks, N, P, Floats::kUninitialised),
+        states_(in.chunks * std::min(kHeads, task.last_head - task.first_head), N, P, Floats::kUninitialised),
+        d_states_(kHeads, N, P),
         head_(in),
-        dS_(N, P),
         dy_(L, P),
         d_read_(L, P),
         d_written_(L, P),
@@ -44,32 +47,44 @@ class ScanBackward {
     }
   }
 
-  // Writes the head's dx, d_dt, d_dacs and d_state, adds to d_skip [P], and returns its gradient of A.
-  float run_head(Index h, const Tensor& dy, const Tensor& d_final, const Tensor& state, const Tensor& dx,
-                 const Tensor& d_dt, const Tensor& d_dacs, const Tensor& d_state, float* d_skip) {
-    in_.read_state(state, b_, h, states_[0]);
-    for (Index chunk = 0; chunk + 1 < in_.chunks; ++chunk) {
-      head_.read(b_, chunk, h);
-      head_.advance(B_[chunk], states_[chunk], states_[chunk + 1], in_.upcoming_head(in_.x, b_, chunk + 1, h));
+  // For `count` heads from `first` on: writes dx, d_dt, d_dacs and d_state, and adds to d_rates [H] and d_skips [H, P].
+  void run_heads(Index first, Index count, const Tensor& dy, const Tensor& d_final, const Tensor& state,
+                 const Tensor& dx, const Tensor& d_dt, const Tensor& d_dacs, const Tensor& d_state, float* d_rates,
+                 Rows d_skips) {
+    for (Index i = 0; i < count; ++i) {
+      in_.read_state(state, b_, first + i, states_[i]);
+      in_.read_state(d_final, b_, first + i, d_states_[i]);
     }
-    in_.read_state(d_final, b_, h, dS_);
-    double d_rate = 0;
-    for (Index chunk = in_.chunks - 1; chunk >= 0; --chunk) {
+    // An item is one head in one chunk.
+    const Index items = in_.chunks * count;
+    const auto upcoming = [&](const Tensor& of, Index item) {
+      return item < 0 ? Upcoming{} : in_.upcoming_head(of, b_, item / count, first + item % count);
+    };
+    for (Index item = 0; item + count < items; ++item) {
+      head_.read(b_, item / count, first + item % count);
+      head_.advance(B_[item / count], states_[item], states_[item + count], upcoming(in_.x, item + 1));
+    }
+    double d_rate[kHeads] = {};
+    for (Index item = items - 1; item >= 0; --item) {
+      const Index chunk = item / count, i = item % count, h = first + i;
       head_.read(b_, chunk, h);
       in_.read_head(dy, b_, chunk, h, dy_);
       head_.mix(scores_[chunk]);
-      through_leaving_state(chunk, in_.upcoming_head(dy, b_, chunk - 1, h));
-      through_entering_state(chunk, in_.upcoming_head(in_.x, b_, chunk - 1, h), in_.upcoming_head(dx, b_, chunk, h));
-      d_rate += within_chunk(chunk, in_.rates[h]);
-      if (in_.D.present()) through_skip(in_.skips[0][h], d_skip);
+      through_leaving_state(chunk, d_states_[i], {reinterpret_cast<char*>(states_[item].data), 4 * padded(P), N, 4 * P},
+                            upcoming(dy, item - 1));
+      through_entering_state(chunk, states_[item], d_states_[i], upcoming(in_.x, item - 1), upcoming(dx, item));
+      d_rate[i] += within_chunk(chunk, in_.rates[h]);
+      if (in_.D.present()) through_skip(in_.skips[0][h], d_skips[h]);
       in_.write_head(dx, b_, chunk, h, dx_);
       for (Index t = 0; t < head_.tokens; ++t) {
         *d_dt.at<float>(d_dt.offset(b_, chunk, t, h)) = d_dt_[t];
         *d_dacs.at<float>(d_dacs.offset(b_, chunk, t, h)) = d_sums_[t];
       }
     }
-    if (state.present()) in_.write_state(d_state, b_, h, dS_, state_scratch_);
-    return static_cast<float>(d_rate);
+    for (Index i = 0; i < count; ++i) {
+      if (state.present()) in_.write_state(d_state, b_, first + i, d_states_[i], state_scratch_);
+      d_rates[first + i] += static_cast<float>(d_rate[i]);
+    }
   }
 
   // The scores' gradient, summed over the heads, goes to B and C once.
@@ -89,22 +104,22 @@ class ScanBackward {
     return columns_;
   }
 
-  // leaving = ... + B^T written, with dS_ the leaving state's gradient.
-  void through_leaving_state(Index chunk, const Upcoming& next_dy) {
+  // leaving = ... + B^T written, with dS the leaving state's gradient.
+  void through_leaving_state(Index chunk, Rows dS, const Upcoming& state, const Upcoming& next_dy) {
     const Index tokens = head_.tokens;
     const Rows dB = dB_[first_ + chunk];
-    gemm(tokens, P, N, B_[chunk].left_transposed(), dS_, d_written_);
-    gemm(N, tokens, P, dS_.left(), columns_of(head_.written), dB, plus(dB), next_dy);
+    gemm(tokens, P, N, B_[chunk].left_transposed(), dS, d_written_, {}, state);
+    gemm(N, tokens, P, dS.left(), columns_of(head_.written), dB, plus(dB), next_dy);
     for (Index s = 0; s < padded(tokens); ++s) {
       d_dt_[s] = s < tokens ? head_.to_end[s] * dot(d_written_[s], head_.x[s], padded(P)) : 0;
       d_spans_[s] = d_dt_[s] * head_.dt[s];
     }
   }
 
-  // y = from_start * (C S) + ... and leaving = from_start[last] * S + ...; turns dS_ into the gradient of S.
-  void through_entering_state(Index chunk, const Upcoming& next_x, const Upcoming& dx) {
+  // y = from_start * (C S) + ... and leaving = from_start[last] * S + ...; turns dS into the gradient of S.
+  void through_entering_state(Index chunk, Rows S, Rows dS, const Upcoming& next_x, const Upcoming& dx) {
     const Index tokens = head_.tokens;
-    const Rows S = states_[chunk], C = C_[chunk], dC = dC_[first_ + chunk], dC_head = dC_head_, dS = dS_;
+    const Rows C = C_[chunk], dC = dC_[first_ + chunk], dC_head = dC_head_;
     scale_rows(dy_, head_.from_start, tokens, P, d_read_);
     gemm(N, tokens, P, S.left(), columns_of(d_read_), dC_head, {}, next_x);
     float* const d_sums = d_sums_;
@@ -174,9 +189,9 @@ class ScanBackward {
   const ScanInputs& in_;
   const Index b_, L, P, N, first_;
   const Matrices &dB_, &dC_;
-  const Matrices B_, C_, scores_, d_scores_, states_;
+  const Matrices B_, C_, scores_, d_scores_, states_, d_states_;
   HeadChunk head_;
-  const Matrix dS_, dy_, d_read_, d_written_, dx_, columns_, dC_head_, d_mixing_, state_scratch_;
+  const Matrix dy_, d_read_, d_written_, dx_, columns_, dC_head_, d_mixing_, state_scratch_;
   const Floats d_sums_, d_dt_, d_spans_;
 };
 
@@ -208,9 +223,9 @@ inline void scan_bwd(int threads, const Tensor& dy, const Tensor& d_final, const
   parallel_for(in.tasks(), threads, [&](Index number) {
     const ScanTask task(in, number);
     ScanBackward backward(in, task, dB_parts, dC_parts, number * in.chunks);
-    for (Index h = task.first_head; h < task.last_head; ++h) {
-      d_rates[task.b][h] =
-          backward.run_head(h, dy, d_final, state, dx, d_dt, d_dacs, d_state, d_skips[task.b] + h * skip_pitch);
+    for (Index h = task.first_head; h < task.last_head; h += ScanBackward::kHeads) {
+      backward.run_heads(h, std::min(ScanBackward::kHeads, task.last_head - h), dy, d_final, state, dx, d_dt, d_dacs,
+                         d_state, d_rates[task.b], {d_skips[task.b], skip_pitch});
     }
     backward.finish();
   });
