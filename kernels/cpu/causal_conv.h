@@ -201,14 +201,17 @@ inline void causal_conv_bwd(int threads, const Tensor& dy, const Tensor& d_final
     const ConvSequence sequence(x, state, seq_idx, lengths, taps.count, tile.b);
     ConvWindow window(sequence, taps, tile.first, tile.channels, tile.start);
     const Index width = window.width;
-    const RowRing d_inputs(taps.count, width);
-    const Floats scratch(width), d_tile((taps.count + 1) * width);
-    float *const gradient = scratch, *const totals = window.output;
+    const RowRing gradients(taps.count, width);
+    const Floats zeros(width), d_tile((taps.count + 1) * width);
+    float *const totals = window.output, *const d_offset = d_tile + taps.count * width;
+    std::vector<const float*> seen_by(taps.count), weights(taps.count);
+    for (Index back = 0; back <= history; ++back) weights[back] = taps.tap(history - back) + tile.first;
 
     // An input's gradient is whole once the K - 1 positions after it are in, so the walk runs past the tile's end.
     for (Index t = tile.start; t < tile.end + history; ++t) {
       if (t < sequence.length) {
         const Index visible = window.advance(t);
+        float* const gradient = gradients[t];
         const float* d_output = source(dy, dy.offset(tile.b, t, tile.first), tile.channels, gradient);
         const Ahead next_x(x, x.offset(tile.b, t + 2, tile.first)), next_dy(dy, dy.offset(tile.b, t + 2, tile.first)),
             next_dx(dx, dx.offset(tile.b, t, tile.first));
@@ -217,31 +220,34 @@ inline void causal_conv_bwd(int threads, const Tensor& dy, const Tensor& d_final
           const Vec total = load(totals + i);
           store(gradient + i, use_silu ? load(d_output + i) * silu_slope(total, sigmoid(total)) : load(d_output + i));
         }
-        for (Index back = 0; back <= visible; ++back) {
-          const float *tap = taps.tap(history - back) + tile.first, *input = window.inputs[t - back];
-          float *d_input = d_inputs[t - back], *d_tap = d_tile + (history - back) * width;
-          for (Index i = 0; i < width; i += kLanes) {
-            const Vec d_total = load(gradient + i);
-            add_to(d_input + i, d_total * load(tap + i));
-            if (t < tile.end) add_to(d_tap + i, d_total * load(input + i));
-          }
+        for (Index back = 0; t < tile.end && back <= visible; ++back) {
+          const float* input = window.inputs[t - back];
+          float* d_tap = d_tile + (history - back) * width;
+          for (Index i = 0; i < width; i += kLanes) add_to(d_tap + i, load(gradient + i) * load(input + i));
         }
-        float* d_offset = d_tile + taps.count * width;
         for (Index i = 0; t < tile.end && i < width; i += kLanes) add_to(d_offset + i, load(gradient + i));
       }
 
       const Index done = t - history;
-      float* d_input = d_inputs[done];
+      if (done < tile.start && !(tile.start == 0 && state.present())) continue;
+      // The outputs that saw this input follow it, up to the end of its document.
+      const Index nearest = std::max<Index>(0, -done);
+      Index back = nearest;
+      for (; done + back <= std::min(t, sequence.length - 1); ++back) {
+        if (sequence.document(done + back) != sequence.document(done)) break;
+        seen_by[back] = gradients[done + back];
+      }
+      const float* d_input = zeros;
       if (d_final.present() && done < sequence.length && sequence.is_carried(done)) {
-        read(d_final, d_final.offset(tile.b, done - sequence.length + history, tile.first), tile.channels, gradient);
-        for (Index i = 0; i < width; i += kLanes) add_to(d_input + i, load(gradient + i));
+        d_input = source(d_final, d_final.offset(tile.b, done - sequence.length + history, tile.first), tile.channels,
+                         totals);
       }
-      if (done >= tile.start) {
-        write(dx, dx.offset(tile.b, done, tile.first), tile.channels, d_input);
-      } else if (tile.start == 0 && state.present()) {
-        write(d_state, d_state.offset(tile.b, t, tile.first), tile.channels, d_input);
-      }
-      std::fill_n(d_input, width, 0.0f);
+      const Tensor& to = done < 0 ? d_state : dx;
+      const Index offset = to.offset(tile.b, done < 0 ? t : done, tile.first);
+      float* const output = destination(to, offset, tile.channels, totals);
+      if (back == nearest) std::memmove(output, d_input, width * sizeof(float));
+      sum_of_products(d_input, &seen_by[nearest], &weights[nearest], back - nearest, width, output);
+      deliver(to, offset, tile.channels, output);
     }
     for (Index k = 0; k <= taps.count; ++k) {
       for (Index i = 0; i < width; i += kLanes)
