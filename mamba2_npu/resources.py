@@ -1,5 +1,6 @@
-"""Where the recipes and kernel sources that ship with the package are."""
+"""Where the recipes and kernel sources that ship with the package are, and the user's cache."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -8,3 +9,9 @@ def data_dir(name: Literal["configs", "kernels"]) -> Path:
     """The folder inside an installed package, or beside the package in a checkout."""
     package = Path(__file__).parent
     return package / name if (package / name).is_dir() else package.parent / name
+
+
+def cache_dir() -> Path:
+    """Where builds and measurements of this machine are kept. It may not exist yet."""
+    folder = os.environ.get("MAMBA2_NPU_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mamba2-npu")
+    return Path(folder).expanduser().resolve()

@@ -1,3 +1,4 @@
+import os
 from typing import NamedTuple
 
 import pytest
@@ -8,6 +9,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["MAMBA2_NPU_GEMM"] = "fixed"  # tests neither depend on the user's cache nor write to it
 
 
 class Target(NamedTuple):

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from ...resources import data_dir
+from ...resources import cache_dir, data_dir
 from .machine import Machine, Unavailable, detect
 from .timing import Timing
 
@@ -41,9 +41,9 @@ class NotBuilt(Unavailable):
 
 def cache_folder() -> Path:
     """The user's cache; where that cannot be made, as in a read-only home, a private temporary folder."""
-    if chosen := os.environ.get("MAMBA2_NPU_CACHE"):
-        return Path(chosen).expanduser().resolve()
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mamba2-npu").expanduser().resolve()
+    default = cache_dir()
+    if os.environ.get("MAMBA2_NPU_CACHE"):
+        return default
     with suppress(OSError):
         default.mkdir(parents=True, exist_ok=True)
         if os.access(default, os.W_OK) or any(default.iterdir()):  # a read-only one serves if it holds a build

@@ -1,20 +1,18 @@
 """Projections on the native GEMM, or on torch's where those are tuned for the case."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from .. import outputs
-from . import extension
+from . import extension, gemm_choice
 
 _MOST_DECODE_ROWS = 24
 _native_forward = extension.kernel("linear_fwd")
 _native_backward = extension.kernel("linear_bwd")
 
 
-# These go by facts, since a choice by timing could differ between two runs, and their results with it.
-@cache
 def _has_slow_blas() -> bool:
     """MKL is tuned for Intel's processors. The BLAS of torch's other builds is tuned for all that it runs on."""
     return extension.is_amd and torch.backends.mkl.is_available() and extension.instruction_set != "sse2"
@@ -30,13 +28,27 @@ def _has_bf16_instructions() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def _products(dtype: torch.dtype, weight_gradient: bool) -> tuple[gemm_choice.Product, gemm_choice.Product]:
+    """torch's and ours, for mamba2-130m's out_proj on 512 tokens."""
+    x, weight, dy = (torch.ones(shape, dtype=dtype, device="cpu") for shape in ((512, 1536), (768, 1536), (512, 768)))
+    if weight_gradient:
+        return partial(torch.mm, dy.T, x), partial(_native_backward, dy, x, weight, False, True)
+    return partial(torch.mm, x, weight.T), partial(_native_forward, x, weight, None)
+
+
+@cache
+def _prefers_torch(dtype: torch.dtype, weight_gradient: bool) -> bool:
+    case = str(dtype).removeprefix("torch.") + ("-weight-gradient" if weight_gradient else "-product")
+    by_rule = dtype != torch.float32 or weight_gradient or not _has_slow_blas()
+    return gemm_choice.prefers_torch(case, by_rule, partial(_products, dtype, weight_gradient))
+
+
 def torch_is_tuned(x: Tensor, weight_gradient: bool = False, quantized: bool = False) -> bool:
     """torch streams weights at half the memory's rate, and has fast 16-bit GEMMs only with bf16 instructions."""
     if x.shape[0] <= _MOST_DECODE_ROWS and not weight_gradient:
         return False
-    if x.dtype == torch.float32:  # ours is never ahead for a weight's gradient
-        return not quantized and (weight_gradient or not _has_slow_blas())
-    return x.dtype == torch.bfloat16 and _has_bf16_instructions()
+    is_candidate = not quantized if x.dtype == torch.float32 else x.dtype == torch.bfloat16 and _has_bf16_instructions()
+    return is_candidate and _prefers_torch(x.dtype, weight_gradient)
 
 
 def linear_fwd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
