@@ -1,5 +1,9 @@
-"""One layer against transformers' mixer and against its two projections alone."""
+"""One layer against transformers' mixer and against its two projections alone.
 
+As a program it times only the fp32 layer against the projections, in under a minute.
+"""
+
+import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,9 +16,10 @@ from mamba2_npu import Mamba2Block
 from mamba2_npu.backends.cpu import extension, linear
 
 from .harness import alternate
-from .table import Row, Timings
+from .table import HEADER, Row, Timings
 
 WIDTH, LENGTH = 768, 2048
+PASSES = (False, "forward"), (True, "forward and backward")
 STOCK, STOCK_BEST = "transformers", "transformers at its best chunk"
 DEFAULT_CHUNK, CHUNKS = 256, (16, 32, 64, 128)
 
@@ -76,7 +81,7 @@ def gemm_rows(block: Mamba2Block, rounds: int) -> Iterator[Row]:
 def rows(device: str, rounds: int) -> Iterator[Row]:
     block, x = Mamba2Block(WIDTH, device=device), torch.randn(1, LENGTH, WIDTH, device=device)
     portable, half = Mamba2Block(WIDTH, backend="portable", device=device), Mamba2Block(WIDTH, device=device).bfloat16()
-    for backward, work in ((False, "forward"), (True, "forward and backward")):
+    for backward, work in PASSES:
         contenders = {
             "floor": projections(block, x, backward),
             "fp32": job(block, x, backward),
@@ -97,3 +102,29 @@ def rows(device: str, rounds: int) -> Iterator[Row]:
     contenders = {"fp32": job(small, x, True), **stock_jobs(small, x, True)}
     timings = Timings("small block, forward and backward", alternate(contenders, 3 * rounds, device))
     yield from timings.speed("fp32", STOCK) + timings.speed("fp32", STOCK_BEST)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.layer", description=__doc__)
+    parser.add_argument(
+        "--instruction-set",
+        choices=extension.native.INSTRUCTION_SETS,
+        default=extension.instruction_set,
+        help="of our kernels; to hold torch to AVX2 too, set MKL_ENABLE_INSTRUCTIONS=AVX2 and ATEN_CPU_CAPABILITY=avx2",
+    )
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    torch.set_num_threads(args.threads)
+    extension.instruction_set = args.instruction_set
+    print(f"ours on {args.instruction_set}, torch on {torch.backends.cpu.get_cpu_capability()}", HEADER, sep="\n")
+    block, x = Mamba2Block(WIDTH), torch.randn(1, LENGTH, WIDTH)
+    for backward, work in PASSES:
+        contenders = {"floor": projections(block, x, backward), "fp32": job(block, x, backward)}
+        print(*Timings(f"layer {work}, T = {LENGTH}", alternate(contenders, args.rounds)).time("fp32", "floor"))
+
+
+if __name__ == "__main__":
+    main()
