@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_namespace_packages, setup
@@ -9,6 +10,8 @@ from setuptools import Extension, find_namespace_packages, setup
 DATA_FOLDERS = ("configs", "kernels")
 # Apple's compiler has no OpenMP, so there the kernels run on one thread.
 OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
+# On Arm, GCC's first scheduling pass moves loads up until a tile's sums no longer fit in the registers.
+UNSCHEDULED = ["-fno-schedule-insns"] if sysconfig.get_platform() == "linux-aarch64" else []
 REQUIRED = os.environ.get("MAMBA2_NPU_REQUIRE_NATIVE") == "1"
 
 native = Extension(
@@ -24,6 +27,7 @@ native = Extension(
         "-fno-math-errno",
         "-fvisibility=hidden",
         *OPENMP,
+        *UNSCHEDULED,
     ],
     extra_link_args=OPENMP,
     language="c++",

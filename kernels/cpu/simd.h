@@ -45,6 +45,8 @@ MAMBA2_INLINE Vec clamp(Vec x, float low, float high) {
   return _mm512_maskz_min_ps(0xFFFF, splat(high), _mm512_maskz_max_ps(0xFFFF, splat(low), x));
 #elif defined(MAMBA2_AVX2)
   return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));
+#elif defined(__aarch64__) && MAMBA2_LANES == 4
+  return vminq_f32(vmaxq_f32(x, splat(low)), splat(high));
 #else
   x = x < low ? splat(low) : x;
   return x > high ? splat(high) : x;

@@ -9,6 +9,7 @@ import torch
 
 KERNELS = Path(__file__).parents[2] / "kernels" / "cpu"
 FLAGS = ["-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-Wall", "-Wextra", "-Werror"]
+ARM_BUILD = "aarch64-linux-gnu-g++", ["-O2", "-fno-schedule-insns", "-static"]  # optimised as in setup.py
 DTYPE_CODES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4}
 
 
@@ -37,8 +38,8 @@ def encode(value):
 
 
 class Driver(subprocess.Popen):
-    def __init__(self, *command):
-        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, *command, stderr=None):
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr)
 
     def run(self, instruction_set, kernel, threads, inputs, outputs):
         for output in outputs:

@@ -17,7 +17,7 @@ from mamba2_npu.pool import StatePool
 from tests.block.blocks import make_block, make_state
 from tests.closeness import DTYPES, assert_identical
 from tests.conftest import Target
-from tests.cpu.driver import Driver, build
+from tests.cpu.driver import ARM_BUILD, Driver, build
 from tests.ops import samples
 from tests.quantization.kernels import check_extremes, check_linear, packed
 
@@ -36,7 +36,7 @@ BUILDS = {
             *EMULATE_VNNI,
         ],
     ),
-    "qemu": ("aarch64-linux-gnu-g++", ["-O2", "-static"]),
+    "qemu": ARM_BUILD,
 }
 VARIANTS = [*(f"extension:{name}" for name in HERE), *(f"sanitized:{name}" for name in HERE)]
 if platform.machine() == "x86_64":
