@@ -92,3 +92,9 @@ def test_projections_follow_the_stored_choice(clock, monkeypatch, tmp_path, winn
     linear._prefers_torch.cache_clear()
     expected = x @ weight.T if winner == "torch" else extension.kernel("linear_fwd")(x, weight, None)
     assert_identical(ops.linear(x, weight, backend="cpu").detach(), expected.detach())
+
+
+def test_the_timed_products_run_even_while_a_graph_is_captured(monkeypatch):
+    monkeypatch.setattr(gemm_choice, "prefers_torch", lambda *_: extension.is_recording())
+    with extension.recording(object()):
+        assert not linear._prefers_torch.__wrapped__(torch.float32, False)

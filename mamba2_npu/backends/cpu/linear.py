@@ -40,7 +40,8 @@ def _products(dtype: torch.dtype, weight_gradient: bool) -> tuple[gemm_choice.Pr
 def _prefers_torch(dtype: torch.dtype, weight_gradient: bool) -> bool:
     case = str(dtype).removeprefix("torch.") + ("-weight-gradient" if weight_gradient else "-product")
     by_rule = dtype != torch.float32 or weight_gradient or not _has_slow_blas()
-    return gemm_choice.prefers_torch(case, by_rule, partial(_products, dtype, weight_gradient))
+    with extension.recording(None):  # a graph that is being captured must not take the timed products
+        return gemm_choice.prefers_torch(case, by_rule, partial(_products, dtype, weight_gradient))
 
 
 def torch_is_tuned(x: Tensor, weight_gradient: bool = False, quantized: bool = False) -> bool:
