@@ -19,7 +19,6 @@ from .ascend_workloads import (
     Shape,
     count_block,
     count_decode,
-    count_packed_scan,
     count_scan,
     distinct_traffic,
     moved,
@@ -78,7 +77,10 @@ def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, d
     figures = [
         Figure("launches, scan forward with cumsum", *map(len, forward), 3 if fused else 12),
         Figure(
-            "launches, the same with packed documents", len(count_packed_scan(shape, dtype)), None, 3 if fused else 12
+            "launches, the same with packed documents",
+            len(count_scan(shape, dtype, "ascend", packed=True).forward),
+            None,
+            3 if fused else 12,
         ),
         Figure(f"launches, the same at batch 1, length {ragged.length}", *map(len, ragged_forward), 12),
         Figure("launches, scan backward with cumsum", *map(len, backward), 6 if fused else 28),

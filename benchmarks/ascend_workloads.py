@@ -13,7 +13,6 @@ from unittest.mock import patch
 import torch
 
 from mamba2_npu import Mamba2Block, ops
-from mamba2_npu.backends import CHUNK_LENGTH, ascend
 from mamba2_npu.backends.ascend import fused_scan, runtime
 from tests.ascend import emulator
 from tests.ascend.emulator.build import KERNELS
@@ -162,31 +161,19 @@ def _leaf(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="npu", requires_grad=True)
 
 
-def count_scan(shape: Shape, dtype: torch.dtype, backend: str, chunk: int | None = None) -> Passes:
-    """The forward and the backward of `ops.ssd`, which is the cumsum and the scan."""
+def count_scan(
+    shape: Shape, dtype: torch.dtype, backend: str, chunk: int | None = None, packed: bool = False
+) -> Passes:
+    """The forward and the backward of `ops.ssd`, which is the cumsum and the scan. Documents have 300 tokens."""
+    seq_idx = (torch.arange(shape.length) // 300).repeat(shape.batch, 1).to("npu") if packed else None
     tokens = shape.batch, shape.length
     x, dt = _leaf(*tokens, shape.heads, shape.headdim, dtype=dtype), _leaf(*tokens, shape.heads, dtype=dtype)
     B, C = (_leaf(*tokens, shape.groups, shape.d_state, dtype=dtype) for _ in "BC")
     A, D, dt_bias = (_leaf(shape.heads) for _ in range(3))
     return _count_both_ways(
-        lambda: ops.ssd(x, dt, A, B, C, D, dt_bias=dt_bias, chunk_size=chunk, backend=backend)[0],
+        lambda: ops.ssd(x, dt, A, B, C, D, dt_bias=dt_bias, seq_idx=seq_idx, chunk_size=chunk, backend=backend)[0],
         [x, dt, A, B, C, D, dt_bias],
     )
-
-
-def count_packed_scan(shape: Shape, dtype: torch.dtype) -> list[Cost]:
-    """The kernels' forward for documents of 300 tokens. Numbering them is left out: all layers share that."""
-    x = _leaf(shape.batch, shape.length, shape.heads, shape.headdim, dtype=dtype)
-    B, A = _leaf(shape.batch, shape.length, shape.groups, shape.d_state, dtype=dtype), _leaf(shape.heads)
-    chunk = CHUNK_LENGTH["npu"]
-    dt = _leaf(shape.batch, -(-shape.length // chunk), chunk, shape.heads, dtype=dtype)
-    documents = (torch.arange(shape.length, dtype=torch.int32) // 300).repeat(shape.batch, 1).to("npu")
-
-    def forward() -> object:
-        steps, dacs, _ = ascend.chunk_cumsum_fwd(A, dt, A, None, 0.0, math.inf)
-        return ascend.scan_fwd(x, steps, dacs, A, B, B, A, None, documents)
-
-    return count(torch.no_grad()(forward))
 
 
 def staged_scan() -> AbstractContextManager[object]:

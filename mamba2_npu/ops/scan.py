@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..backends import checked_name
 from ..backends.precision import state_dtype
-from .checks import check_positive, check_skip, check_tensor
+from .checks import check_positive, check_skip, check_tensor, is_transformed
 from .documents import DocumentNumbers, document_numbers
+from .fused_scan import SCAN_ARGUMENTS, FusedScan, is_fused
 from .library import Gradients, define_differentiable, define_kernel, input_gradients, twice_differentiable
 
-_ARGUMENTS = "Tensor x, Tensor dt, Tensor dacs, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? state, Tensor? seq_idx"
 _RETURNS = "(Tensor, Tensor)"
 
 
@@ -21,11 +21,15 @@ def _check_steps(x: Tensor, dt: Tensor, *_: Any) -> None:
         raise ValueError(f"dt has {chunks} chunks of {size} steps; expected at least {x.shape[1]} steps, as x has")
 
 
-_forward = define_kernel("scan_fwd", _ARGUMENTS, _RETURNS, _check_steps)
-_backward = define_kernel("scan_bwd", f"Tensor dy, Tensor? d_final, {_ARGUMENTS}", f"({', '.join(['Tensor'] * 8)})")
+_forward = define_kernel("scan_fwd", SCAN_ARGUMENTS, _RETURNS, _check_steps)
+_backward = define_kernel("scan_bwd", f"Tensor dy, Tensor? d_final, {SCAN_ARGUMENTS}", f"({', '.join(['Tensor'] * 8)})")
 
 
 class Scan(torch.autograd.Function):
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        return FusedScan.apply(*args[:-1]) if is_fused(args[:-1], args[-1]) else super().apply(*args)
+
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -41,7 +45,14 @@ class Scan(torch.autograd.Function):
         return input_gradients(ctx, _backward(dy, d_final, x, *operands, *ctx.options))
 
 
-_op = define_differentiable("scan", _ARGUMENTS, _RETURNS, Scan)
+_op = define_differentiable("scan", SCAN_ARGUMENTS, _RETURNS, Scan)
+
+
+def _has_readable_ids(seq_idx: Any, x: Tensor) -> bool:
+    """Whether the fused scan could take these ids as they are. A graph or a transform needs the public op."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed() or not isinstance(seq_idx, Tensor):
+        return False
+    return seq_idx.dtype in (torch.int32, torch.int64) and (seq_idx.shape, seq_idx.device) == (x.shape[:2], x.device)
 
 
 def check_scan_operands(x: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None) -> None:
@@ -87,7 +98,10 @@ def scan(
     check_tensor("dt", dt, (batch, "chunks", "chunk_length", heads), (state_dtype(x),), x.device)
     check_tensor("dacs", dacs, dt.shape, (dt.dtype,), x.device)
     check_tensor("A", A, (heads,), device=x.device)
+    operands, backend = (x, dt, dacs, A, B, C, D, state), checked_name(backend)
+    if _has_readable_ids(seq_idx, x) and is_fused((*operands, seq_idx), backend):
+        return FusedScan.apply(*operands, seq_idx)
     documents = document_numbers(seq_idx, x)
     if not torch.jit.is_tracing() and (batch == 0 or length == 0):
         return x.clone(), dt.new_zeros(batch, heads, headdim, B.shape[3]) if state is None else state.clone()
-    return _op(x, dt, dacs, A, B, C, D, state, documents, checked_name(backend))
+    return _op(*operands, documents, backend)

@@ -152,7 +152,8 @@ template <class Dst, class A, class B>
 __aicore__ inline void sub(const Dst& dst, const A& a, const B& b) {
   detail::apply<detail::Op::kSub>(dst, a, b);
 }
-__aicore__ inline void divide(const Tile& dst, const Tile& a, const Tile& b) {
+template <class Dst>
+__aicore__ inline void divide(const Dst& dst, const Dst& a, const Dst& b) {
   detail::apply<detail::Op::kDiv>(dst, a, b);
 }
 __aicore__ inline void exponential(const Tile& dst, const Tile& a) { detail::apply<detail::Op::kExp>(dst, a); }

@@ -50,7 +50,6 @@ struct Matrix {
   }
   __aicore__ inline void load(GM_ADDR from, int64_t offset) const { load(from, offset, cols, {0, rows}); }
 
- private:
   __aicore__ inline void clear(const Range& cleared) const {
     if (cleared.size() == 0) return;
     AscendC::InitConstValueParams<uint16_t> params;
@@ -64,53 +63,89 @@ struct Matrix {
 };
 
 // Slots of L1, each for the matrices that some products need: `open`, `add` and load each, `hand_over`, multiply,
-// `close`.
+// `close`. Several may be open, and they close in the order in which they opened.
 template <class T>
 class Operands {
  public:
   __aicore__ inline Operands(int32_t capacity, int32_t slots)
       : ring_(slots), capacity_(capacity), memory_(allocate_at<AscendC::TPosition::A1, T>(slots * capacity)) {}
 
-  __aicore__ inline void open() { used_ = ring_.acquire() * capacity_; }
+  __aicore__ inline void open() {
+    newest_ = ring_.acquire(ring_.after(newest_));
+    used_ = newest_ * capacity_;
+  }
+  // From here on, `add` gives the oldest open slot's matrices again.
+  __aicore__ inline void revisit() { used_ = ring_.oldest() * capacity_; }
   __aicore__ inline Matrix<T> add(int64_t rows, int64_t cols) {
     const Matrix<T> matrix{memory_[used_], static_cast<uint16_t>(rows), static_cast<uint16_t>(cols)};
     used_ += static_cast<int32_t>(rows * cols);
     return matrix;
   }
-  __aicore__ inline void hand_over() const { ring_.hand_over(); }
+  __aicore__ inline void hand_over() const { ring_.hand_over(newest_); }
   __aicore__ inline void close() { ring_.release(); }
 
  private:
   Ring<AscendC::HardEvent::MTE2_MTE1, AscendC::HardEvent::MTE1_MTE2> ring_;
-  int32_t capacity_, used_ = 0;
+  int32_t capacity_, used_ = 0, newest_ = -1;
   AscendC::LocalTensor<T> memory_;
 };
 
 constexpr bool kAsStored = false, kTransposed = true;
 
-// One sum of products at a time: `open`, `add_product` any number of times, `hand_over`, `store`, `close`.
-// The next sum is multiplied while this one is written back.
+// Slots of L0C, of which there are two in all. Each is for one sum of products: `open`, `Cube::add_product` any number
+// of times, `hand_over`, `store`, `close`.
+class Sums {
+ public:
+  __aicore__ inline explicit Sums(int32_t slots)
+      : ring_(slots), memory_(allocate_at<AscendC::TPosition::CO1, float>(slots * kCapacity)) {}
+
+  __aicore__ inline void open() {
+    data = memory_[ring_.acquire() * kCapacity];
+    rows = 0;
+  }
+  __aicore__ inline void hand_over() const { ring_.hand_over(); }
+
+  // These rows and columns of the sum. Both ranges start on a multiple of 16.
+  template <class Out>
+  __aicore__ inline void store(GM_ADDR to, int64_t offset, int64_t pitch, const Range& stored,
+                               const Range& cols) const {
+    AscendC::FixpipeParamsV220 params;
+    params.nSize = static_cast<uint16_t>(cols.size());
+    params.mSize = static_cast<uint16_t>(stored.size());
+    params.srcStride = rows;
+    params.dstStride = static_cast<uint32_t>(pitch);
+    params.quantPre = Operand<Out>::kRounding;
+    AscendC::Fixpipe(tensor_at<Out>(to, offset), data[static_cast<uint32_t>(cols.begin * rows + stored.begin * 16)],
+                     params);
+  }
+
+  __aicore__ inline void close() { ring_.release(); }
+
+  Floats data;
+  uint16_t rows = 0;  // none until the first product
+
+ private:
+  static constexpr int32_t kCapacity = 128 * 128;
+  Ring<AscendC::HardEvent::M_FIX, AscendC::HardEvent::FIX_M> ring_;
+  Floats memory_;
+};
+
+// The multiplier, and the way to it from L1.
 template <class T>
 class Cube {
  public:
   __aicore__ inline Cube()
       : factors_(2),
-        results_(2),
         left_(allocate_at<AscendC::TPosition::A2, T>(2 * kFactor)),
-        right_(allocate_at<AscendC::TPosition::B2, T>(2 * kFactor)),
-        sums_(allocate_at<AscendC::TPosition::CO1, float>(2 * kResult)) {}
-
-  __aicore__ inline void open() {
-    sum_ = sums_[results_.acquire() * kResult];
-    is_empty_ = true;
-  }
+        right_(allocate_at<AscendC::TPosition::B2, T>(2 * kFactor)) {}
 
   // Results of 64 by 64 and up need no barrier between the products of one sum.
   template <bool a_transposed, bool b_transposed>
-  __aicore__ inline void add_product(const Matrix<T>& a, const Matrix<T>& b) {
+  __aicore__ inline void add_product(Sums& sum, const Matrix<T>& a, const Matrix<T>& b) {
     const uint16_t depth = a_transposed ? a.rows : a.cols;
     AscendC::MmadParams params;
-    params.m = rows_ = a_transposed ? a.cols : a.rows;
+    const uint16_t rows = a_transposed ? a.cols : a.rows;
+    params.m = rows;
     params.n = b_transposed ? b.rows : b.cols;
     const uint16_t step = depth < kDepth ? depth : kDepth;
     params.k = step;
@@ -126,44 +161,27 @@ class Cube {
         load_factor(right_[slot], b, first, step, true, false);  // a load into L0B transposes by itself
       }
       factors_.hand_over();
-      params.cmatrixInitVal = is_empty_;
-      AscendC::Mmad(sum_, left_[slot], right_[slot], params);
+      params.cmatrixInitVal = sum.rows == 0;
+      AscendC::Mmad(sum.data, left_[slot], right_[slot], params);
       factors_.release();
-      is_empty_ = false;
+      sum.rows = rows;
     }
   }
 
-  __aicore__ inline void hand_over() const { results_.hand_over(); }
-
-  // These rows and columns of the sum. Both ranges start on a multiple of 16.
-  template <class Out>
-  __aicore__ inline void store(GM_ADDR to, int64_t offset, int64_t pitch, const Range& rows, const Range& cols) const {
-    AscendC::FixpipeParamsV220 params;
-    params.nSize = static_cast<uint16_t>(cols.size());
-    params.mSize = static_cast<uint16_t>(rows.size());
-    params.srcStride = rows_;
-    params.dstStride = static_cast<uint32_t>(pitch);
-    params.quantPre = Operand<Out>::kRounding;
-    AscendC::Fixpipe(tensor_at<Out>(to, offset), sum_[static_cast<uint32_t>(cols.begin * rows_ + rows.begin * 16)],
-                     params);
-  }
-
-  __aicore__ inline void close() { results_.release(); }
-
-  // All of those steps for a single product, whose result is contiguous.
+  // Stores a single product, all of it and contiguously.
   template <bool a_transposed, bool b_transposed>
-  __aicore__ inline void multiply(GM_ADDR to, int64_t offset, const Matrix<T>& a, const Matrix<T>& b) {
+  __aicore__ inline void multiply(Sums& sum, GM_ADDR to, int64_t offset, const Matrix<T>& a, const Matrix<T>& b) {
     const int64_t cols = b_transposed ? b.rows : b.cols;
-    open();
-    add_product<a_transposed, b_transposed>(a, b);
-    hand_over();
-    store<T>(to, offset, cols, {0, rows_}, {0, cols});
-    close();
+    sum.open();
+    add_product<a_transposed, b_transposed>(sum, a, b);
+    sum.hand_over();
+    sum.store<T>(to, offset, cols, {0, sum.rows}, {0, cols});
+    sum.close();
   }
 
  private:
   static constexpr uint16_t kDepth = 256 / sizeof(T);  // half of L0A or L0B holds 128 by this many
-  static constexpr int32_t kFactor = 128 * kDepth, kResult = 128 * 128;
+  static constexpr int32_t kFactor = 128 * kDepth;
 
   // `count` rows of a matrix from `first`, or else as many columns. The convolution's load is the one that can
   // transpose fp32, and it moves a whole matrix in one instruction.
@@ -182,11 +200,7 @@ class Cube {
   }
 
   Ring<AscendC::HardEvent::MTE1_M, AscendC::HardEvent::M_MTE1> factors_;
-  Ring<AscendC::HardEvent::M_FIX, AscendC::HardEvent::FIX_M> results_;
   AscendC::LocalTensor<T> left_, right_;
-  Floats sums_, sum_;
-  uint16_t rows_ = 0;
-  bool is_empty_ = true;
 };
 
 }  // namespace mamba2

@@ -32,6 +32,14 @@ __aicore__ inline void sum_columns(const Tile& sums, const Tile& x) {
   AscendC::PipeBarrier<PIPE_V>();
 }
 
+// The same for a multiple of 8 rows of 64, which stay as they are, in a sixth of the time. `room` holds 8 per row.
+__aicore__ inline void sum_each_row(const Tile& sums, const Tile& x, const Tile& room) {
+  AscendC::BlockReduceSum(room.data, x.data, x.rows, kLanes, 1, 1, kBlock);
+  AscendC::PipeBarrier<PIPE_V>();
+  AscendC::BlockReduceSum(sums.data, room.data, x.rows / kBlock, kLanes, 1, 1, kBlock);
+  AscendC::PipeBarrier<PIPE_V>();
+}
+
 enum class Towards { kLastRow, kFirstRow };
 
 namespace detail {

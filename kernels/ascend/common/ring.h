@@ -25,18 +25,24 @@ class Ring {
   }
 
   // The slot to fill next, once its last reader is done.
-  __aicore__ inline int32_t acquire() const {
-    AscendC::WaitFlag<freed>(first_freed_ + slot_);
-    return slot_;
-  }
-  __aicore__ inline void hand_over() const {
-    AscendC::SetFlag<filled>(first_filled_ + slot_);
-    AscendC::WaitFlag<filled>(first_filled_ + slot_);
-  }
+  __aicore__ inline int32_t acquire() const { return acquire(slot_); }
+  __aicore__ inline void hand_over() const { hand_over(slot_); }
   __aicore__ inline void release() {
     AscendC::SetFlag<freed>(first_freed_ + slot_);
-    slot_ = slot_ + 1 == slots_ ? 0 : slot_ + 1;
+    slot_ = after(slot_);
   }
+
+  // For a caller that fills a later slot before it releases the oldest.
+  __aicore__ inline int32_t acquire(int32_t slot) const {
+    AscendC::WaitFlag<freed>(first_freed_ + slot);
+    return slot;
+  }
+  __aicore__ inline void hand_over(int32_t slot) const {
+    AscendC::SetFlag<filled>(first_filled_ + slot);
+    AscendC::WaitFlag<filled>(first_filled_ + slot);
+  }
+  __aicore__ inline int32_t oldest() const { return slot_; }
+  __aicore__ inline int32_t after(int32_t slot) const { return slot + 1 == slots_ ? 0 : slot + 1; }
 
  private:
   int32_t slots_, slot_ = 0, first_filled_ = 0, first_freed_ = 0;

@@ -136,6 +136,23 @@ class Reader {
     release();
   }
 
+  // row[i] is 0 where the int32 from[offset + i] equals the one `lag` before it, and else at least 1. With `starts`,
+  // the first `lag` have none before them and give 0; the row must be longer than that. It takes twice its room.
+  __aicore__ inline void load_changes(const Tile& row, GM_ADDR from, int64_t offset, int32_t lag, bool starts) {
+    const uint8_t skipped = static_cast<uint8_t>(starts ? lag : 0);
+    const AscendC::LocalTensor<int32_t> values = acquire().ReinterpretCast<int32_t>(), earlier = values[row.pitch];
+    const AscendC::DataCopyExtParams rows{1, static_cast<uint32_t>((row.cols - skipped) * sizeof(int32_t)), 0, 0, 0};
+    const AscendC::DataCopyPadExtParams<int32_t> padding{starts, skipped, 0, 0};
+    AscendC::DataCopyPad(values, tensor_at<int32_t>(from, offset + skipped), rows, padding);
+    AscendC::DataCopyPad(earlier, tensor_at<int32_t>(from, offset + skipped - lag), rows, padding);
+    ring_.hand_over();
+    AscendC::Sub(values, values, earlier, row.cols);
+    AscendC::PipeBarrier<PIPE_V>();
+    AscendC::Cast(row.data, values, AscendC::RoundMode::CAST_NONE, row.cols);
+    release();
+    absolute(row, row);
+  }
+
  private:
   __aicore__ inline detail::Words acquire() const { return staging_[ring_.acquire() * words_]; }
   __aicore__ inline void release() {

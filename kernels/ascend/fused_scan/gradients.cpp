@@ -7,7 +7,7 @@
 //   dx = (d_inputs + d_written * to_end) * dt + D * dy
 //   dB = d_scores^T C + the sum over heads of (x * dt * to_end) dS
 //   dC = d_scores B + the sum over heads of (dy * from_start) S
-//   d_dacs = dot(read, dy) * from_start, plus <dS, S> * from_start at the chunk's last token
+//   d_dacs = dot(read, dy) * from_start, plus the gradient of the chunk's decay at the chunk's last token
 //
 // Token k's log decay is in every pair s < k <= t, so its gradient is a running sum over the tokens before k: of what
 // each adds as an input s, less what it takes away as an output t.
@@ -22,114 +22,137 @@ struct GradientsTiling {
   int64_t A_dtype;
 };
 
-constexpr uint16_t kWeightedReady = 3;
-// A head's products. The vector core replaces the last two by the weighted x and dy.
+// A head's products. The weighted x lies in the place of the second until the cube core has read it.
 constexpr int64_t kDInputs = 0, kDWritten = 1, kRead = 2;
 
-template <class T, class Out>
+// L1 has room to keep this many heads' dy for each of the two tasks under way.
+template <class T>
+constexpr int32_t kKeptHeads = sizeof(T) == 2 ? 7 : 0;
+
+template <class T>
 struct GradientProducts : TaskProducts<T> {
   using TaskProducts<T>::shape;
   using TaskProducts<T>::cube;
+  using TaskProducts<T>::product;
   using TaskProducts<T>::of_group;
   using TaskProducts<T>::of_head;
   using TaskProducts<T>::scratch;
   Activation<T> dy;
+  GM_ADDR weighted_dy;
   GM_ADDR d_leaving;
   GM_ADDR dB;
   GM_ADDR dC;
   bool in_parts;  // then dB and dC are fp32 [part b T g n]
+  Sums total;     // dB or dC
 
   __aicore__ inline void run(const Tasks& tasks) {
-    for (int64_t turn = -2; turn <= tasks.count(); ++turn) {
+    for (int64_t turn = -2; turn < tasks.count(); ++turn) {
       if (tasks.has(turn)) multiply_heads(tasks[turn]);
       if (tasks.has(turn + 2)) find_pairs(tasks[turn + 2]);
-      if (!tasks.has(turn - 1)) continue;
-      const Task task = tasks[turn - 1];
-      AscendC::CrossCoreWaitFlag(kWeightedReady);
-      sum_heads<kTransposed>(task, dB, this->C, kDWritten, d_leaving);
-      sum_heads<kAsStored>(task, dC, this->B, kRead, this->entering);
     }
+  }
+
+  // A head's dy: the next that the task's slot keeps, or else a new copy in the head's.
+  __aicore__ inline Matrix<T> d_outputs(const Task& task, int64_t head, bool is_first_use) {
+    const bool kept = head - task.heads.begin < kKeptHeads<T>;
+    const Matrix<T> matrix = kept ? of_group.add(kChunk, kHeaddim) : this->add_of_head();
+    if (is_first_use || !kept) dy.load(matrix, task.chunk, head);
+    return matrix;
   }
 
   // The scores, and each head's G in the place of its mixing.
   __aicore__ inline void find_pairs(const Task& task) {
-    this->find_scores(task);
+    of_group.open();
+    const Matrix<T> keys = this->B.load(this->add_of_group(), task.chunk, task.group);
+    const Matrix<T> queries = this->C.load(this->add_of_group(), task.chunk, task.group);
+    of_group.hand_over();
+    this->multiply_causal(task.scores(), queries, keys);
     for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
       of_head.open();
-      const Matrix<T> d_outputs = dy.load(of_head, task.chunk, head, kHeaddim);
-      const Matrix<T> inputs = this->x.load(of_head, task.chunk, head, kHeaddim);
+      const Matrix<T> outputs = d_outputs(task, head, true);
+      const Matrix<T> inputs = this->x.load(this->add_of_head(), task.chunk, head);
       of_head.hand_over();
-      this->multiply_causal(task.mixing(head), d_outputs, inputs);
+      this->multiply_causal(task.mixing(head), outputs, inputs);
       of_head.close();
     }
     AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kScoresReady);
   }
 
+  // dB's terms end with the scores' gradient and dC's begin with it, so that it is loaded once.
   __aicore__ inline void multiply_heads(const Task& task) {
-    of_group.open();
-    const Matrix<T> keys = this->B.load(of_group, task.chunk, task.group, shape.d_state);
-    const Matrix<T> queries = this->C.load(of_group, task.chunk, task.group, shape.d_state);
-    of_group.hand_over();
+    of_group.revisit();
+    const Matrix<T> keys = this->add_of_group(), queries = this->add_of_group();
+    const int64_t cores = least(2, task.heads.size());
     AscendC::CrossCoreWaitFlag(kMixingReady);
+    total.open();
     for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
-      this->read_state(task.product(head, kDWritten), keys, d_leaving, task, head);
-      this->read_state(task.product(head, kRead), queries, this->entering, task, head);
+      use_state(task, head, d_leaving, scratch, task.product(head, kDWritten), keys, kDWritten);
+    }
+    for (int64_t core = 0; core < cores; ++core) {
+      of_head.open();
+      const Matrix<T> d_scores = this->load_causal(task.d_scores(core));
+      of_head.hand_over();
+      cube.template add_product<kTransposed, kAsStored>(total, d_scores, queries);
+    }
+    store_total(task, dB);
+
+    total.open();
+    for (int64_t core = 0; core < cores; ++core) {
+      of_head.revisit();
+      cube.template add_product<kAsStored, kAsStored>(total, of_head.add(kChunk, kChunk), keys);
+      of_head.close();
+    }
+    for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
+      use_state(task, head, this->entering, weighted_dy, task.chunk.of_head(head) * kHeadTile, queries, kRead);
       of_head.open();
       const Matrix<T> mixing = this->load_causal(task.mixing(head));
-      const Matrix<T> d_outputs = dy.load(of_head, task.chunk, head, kHeaddim);
+      const Matrix<T> outputs = d_outputs(task, head, false);
       of_head.hand_over();
-      cube.template multiply<kTransposed, kAsStored>(scratch, task.product(head, kDInputs), mixing, d_outputs);
+      cube.template multiply<kTransposed, kAsStored>(product, scratch, task.product(head, kDInputs), mixing, outputs);
       of_head.close();
     }
     of_group.close();
     AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kProductsReady);
+    store_total(task, dC);
   }
 
-  // dB or dC, summed in L0C. `other` is C or B.
-  template <bool scores_transposed>
-  __aicore__ inline void sum_heads(const Task& task, GM_ADDR to, const Activation<T>& other, int64_t weighted,
-                                   GM_ADDR states) {
-    cube.open();
-    of_group.open();
-    const Matrix<T> rows = other.load(of_group, task.chunk, task.group, shape.d_state);
-    of_group.hand_over();
-    for (int64_t core = 0; core < least(2, task.heads.size()); ++core) {
-      of_head.open();
-      const Matrix<T> d_scores = this->load_causal(task.d_scores(core));
-      of_head.hand_over();
-      cube.template add_product<scores_transposed, kAsStored>(d_scores, rows);
-      of_head.close();
-    }
-    of_group.close();
-    for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
-      of_head.open();
-      const Matrix<T> tokens = of_head.add(kChunk, kHeaddim);
-      tokens.load(scratch, task.product(head, weighted));
-      const Matrix<T> state = this->load_state(states, task, head);
-      of_head.hand_over();
-      cube.template add_product<kAsStored, kAsStored>(tokens, state);
-      of_head.close();
-    }
-    cube.hand_over();
+  // Both products with dS or S: the weighted tokens' for the total, and what each of the rows of B or C reads from it.
+  __aicore__ inline void use_state(const Task& task, int64_t head, GM_ADDR states, GM_ADDR weighted, int64_t offset,
+                                   const Matrix<T>& rows, int64_t which) {
+    of_head.open();
+    const Matrix<T> tokens = this->add_of_head();
+    tokens.load(weighted, offset);
+    const Matrix<T> state = this->load_state(states, task, head);
+    of_head.hand_over();
+    cube.template add_product<kAsStored, kAsStored>(total, tokens, state);
+    cube.template multiply<kAsStored, kTransposed>(product, scratch, task.product(head, which), rows, state);
+    of_head.close();
+  }
+
+  __aicore__ inline void store_total(const Task& task, GM_ADDR to) {
     const int64_t pitch = shape.groups * shape.d_state;
     const int64_t offset = task.part * shape.batch * shape.length * pitch +
                            task.chunk.in_result(shape.groups, shape.d_state, task.group, 0);
-    if (in_parts) {
-      cube.template store<float>(to, offset, pitch, {0, task.chunk.tokens}, {0, shape.d_state});
+    const Range tokens{0, task.chunk.tokens}, cols{0, shape.d_state};
+    total.hand_over();
+    if (in_parts || result_dtype<T>(shape) == kFloat32) {
+      total.store<float>(to, offset, pitch, tokens, cols);
+    } else if constexpr (sizeof(T) == 2) {
+      total.store<T>(to, offset, pitch, tokens, cols);
     } else {
-      cube.template store<Out>(to, offset, pitch, {0, task.chunk.tokens}, {0, shape.d_state});
+      total.store<half>(to, offset, pitch, tokens, cols);
     }
-    cube.close();
+    total.close();
   }
 };
 
 struct HeadTensors {
-  Global entering, d_leaving, dt, A;
+  Global d_decay, dt, A;
   GM_ADDR dx;
   Global d_dt, d_dacs, dA, dD;  // dA is [b c h] and dD [b c h width]
 };
 
-template <class T, class Out>
+template <class T>
 class GradientTiles : HeadTensors {
  public:
   __aicore__ inline GradientTiles(TaskTiles<T>& tiles, const Activation<T>& dy, const HeadTensors& tensors)
@@ -151,7 +174,6 @@ class GradientTiles : HeadTensors {
       const Range heads = v_.heads_of(task);
       AscendC::CrossCoreWaitFlag(kProductsReady);
       for (int64_t place = 0; place < heads.size(); ++place) finish_head(task, heads.begin + place, place, ~turn & 1);
-      AscendC::CrossCoreSetFlag<kInBlock, PIPE_MTE3>(kWeightedReady);
       if (heads.size() > 0) finish_steps(task.chunk, heads, ~turn & 1);
     }
   }
@@ -169,20 +191,20 @@ class GradientTiles : HeadTensors {
   __aicore__ inline Tile term(int64_t index) const { return terms_.part(index * kChunk, kChunk); }
   __aicore__ inline Tile row(int64_t index, int64_t count) const { return rows_.part(index * kChunk, count); }
 
-  // The sum of each row of a tile. Two sums of blocks take a sixth of the time of one sum of whole repeats.
-  __aicore__ inline void sum_each_row(const Tile& result, const Tile& values) const {
-    AscendC::BlockReduceSum(blocks_.data, values.data, kSide, kLanes, 1, 1, kBlock);
-    AscendC::PipeBarrier<PIPE_V>();
-    AscendC::BlockReduceSum(result.data, blocks_.data, kSide / kBlock, kLanes, 1, 1, kBlock);
-    AscendC::PipeBarrier<PIPE_V>();
-  }
-
-  // Replaces G by M, and sums G * M along both axes.
+  // Weighs x, replaces G by M, and sums G * M along both axes.
   __aicore__ inline void weigh_pairs(const Task& task, int64_t parity) {
     const Range heads = v_.heads_of(task);
     const Tile scores = tile(0), d_scores = tile(1), decay = tile(2), pairs = tile(3), totals = row(0, kSide);
     v_.load_mixing_terms(task, heads);
     fill(sums(2 * parity).slice(0, 2 * kCoreHeads), 0.0f);
+    for (int64_t head = heads.begin; head < heads.end; ++head) {
+      v_.reader.load(term(kWritten), v_.terms, term_offset(task.chunk.of_head(head), kWritten));
+      for (int32_t first = 0; first < kChunk; first += kSide) {
+        v_.x.load(v_.reader, pairs, task.chunk, head, first);
+        mul(pairs, pairs, spread(v_.room, term(kWritten).part(first, kSide)));
+        v_.store(pairs, task.product(head, kDWritten) + first * kHeaddim);
+      }
+    }
     AscendC::CrossCoreWaitFlag(kScoresReady);
     for (int32_t index = 0; index < kCausalTiles && heads.size() > 0; ++index) {
       v_.load(scores, task.scores() + index * kTile);
@@ -200,7 +222,7 @@ class GradientTiles : HeadTensors {
         mul_add(d_scores, pairs, input);
         mul(pairs, pairs, scores);
         mul(decay, pairs, input);
-        sum_each_row(totals, decay);
+        sum_each_row(totals, decay, blocks_);
         add(as_output, as_output, totals);
         add(as_input, as_input, sum_rows(pairs));
       }
@@ -209,7 +231,7 @@ class GradientTiles : HeadTensors {
     AscendC::CrossCoreSetFlag<kInBlock, PIPE_MTE3>(kMixingReady);
   }
 
-  // dx, dD and the weighted x and dy of one head. Its sums become d_dt without the log decay's part, each token's
+  // dx and dD of one head. Its sums become d_dt without the log decay's part, each token's
   // addition to the log decays' gradient, and d_dacs.
   __aicore__ inline void finish_head(const Task& task, int64_t head, int64_t place, int64_t parity) {
     const Chunk& chunk = task.chunk;
@@ -219,16 +241,11 @@ class GradientTiles : HeadTensors {
     const View skip_weight = v_.skip.load(v_.reader, head);
     fill(d_skip, 0.0f);
     for (int32_t first = 0; first < kChunk; first += kSide) {
-      const int64_t d_written = task.product(head, kDWritten) + first * kHeaddim;
-      const int64_t read = task.product(head, kRead) + first * kHeaddim;
       v_.x.load(v_.reader, values, chunk, head, first);
-      v_.load(total, d_written);
+      v_.load(total, task.product(head, kDWritten) + first * kHeaddim);
       mul(part, total, values);
-      sum_each_row(of_written.part(first, kSide), part);
-      const Spread written = spread(v_.room, term(kWritten).part(first, kSide));
-      mul(part, values, written);
-      v_.store(part, d_written);
-      mul(total, total, written);
+      sum_each_row(of_written.part(first, kSide), part, blocks_);
+      mul(total, total, spread(v_.room, term(kWritten).part(first, kSide)));
       v_.load(part, task.product(head, kDInputs) + first * kHeaddim);
       mul_add(total, part, spread(v_.room, term(kInput).part(first, kSide)));
 
@@ -238,12 +255,10 @@ class GradientTiles : HeadTensors {
         mul(values, values, part);
         add(d_skip, d_skip, sum_rows(values));
       }
-      v_.template store_tokens<Out>(total, dx, chunk, head, first);
-      v_.load(values, read);
+      v_.store_tokens(total, dx, chunk, head, first);
+      v_.load(values, task.product(head, kRead) + first * kHeaddim);
       mul(values, values, part);
-      sum_each_row(of_dacs.part(first, kSide), values);
-      mul(part, part, spread(v_.room, term(kFromStart).part(first, kSide)));
-      v_.store(part, read);
+      sum_each_row(of_dacs.part(first, kSide), values, blocks_);
     }
 
     const Tile as_input = sums(2 * parity + kAsInput).row(place), as_output = sums(2 * parity + kAsOutput).row(place);
@@ -252,8 +267,7 @@ class GradientTiles : HeadTensors {
     mul(as_output, as_output, -1.0f);
     mul_add(as_output, as_input, term(kInput));
     mul_add(as_output, of_written, term(kWritten));
-    exponential(term(kLow), term(kLow));
-    divide(as_input, as_input, term(kLow));
+    divide(as_input, as_input, term(kOutput));
     mul_add(as_input, of_written, term(kToEnd));
 
     if (dD.present()) {
@@ -261,21 +275,6 @@ class GradientTiles : HeadTensors {
       if (one_value) sum_columns(of_written, d_skip);
       v_.writer.store(one_value ? row(0, 1) : d_skip, dD, chunk.of_head(head) * v_.skip.width);
     }
-    find_chunk_decay_gradient(chunk, head, place);
-  }
-
-  __aicore__ inline void find_chunk_decay_gradient(const Chunk& chunk, int64_t head, int64_t place) {
-    const Tile state = tile(0), d_state = tile(1), totals = row(0, v_.shape.d_state);
-    for (int64_t i = 0; i < v_.shape.d_state; i += kSide) {
-      const int64_t offset = chunk.of_head(head) * kHeadTile + i * kHeaddim;
-      v_.reader.load(state.part(0, kTile), entering, offset);
-      v_.reader.load(d_state.part(0, kTile), d_leaving, offset);
-      mul(state, state, d_state);
-      sum_each_row(totals.part(i, kSide), state);
-    }
-    const int64_t last = term_offset(chunk.of_head(head), kFromStart) + chunk.tokens - 1;
-    mul(totals, totals, tensor_at<float>(v_.terms.address, last).GetValue(0));
-    sum_columns(row(2, kCoreHeads).part(place, 1), totals);
   }
 
   // [l h], with one block to a row
@@ -320,7 +319,9 @@ class GradientTiles : HeadTensors {
     v_.writer.store(real, d_dt, offset, all_heads);
 
     to_tokens_.transpose(values, sums(kOfDacs));
-    add(real.row(chunk.tokens - 1), real.row(chunk.tokens - 1), row(2, heads.size()));
+    const Tile halves = row(2, kChunk).shaped(2, heads.size()), last = real.row(chunk.tokens - 1);
+    v_.reader.load(halves, d_decay, 2 * chunk.index * all_heads + heads.begin, all_heads);
+    add(last, last, sum_rows(halves));
     v_.writer.store(real, d_dacs, offset, all_heads);
   }
 
@@ -330,42 +331,49 @@ class GradientTiles : HeadTensors {
   Transposer to_tokens_;
 };
 
-template <class T, class Out>
+template <class T>
 __aicore__ inline void find_gradients(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D, GM_ADDR terms, GM_ADDR entering,
-                                      GM_ADDR scratch, GM_ADDR dy, GM_ADDR d_leaving, GM_ADDR dt, GM_ADDR A, GM_ADDR dx,
-                                      GM_ADDR d_dt, GM_ADDR d_dacs, GM_ADDR dA, GM_ADDR dB, GM_ADDR dC, GM_ADDR dD,
-                                      const GradientsTiling& t) {
+                                      GM_ADDR scratch, GM_ADDR dy, GM_ADDR weighted_dy, GM_ADDR d_leaving,
+                                      GM_ADDR d_decay, GM_ADDR dt, GM_ADDR A, GM_ADDR dx, GM_ADDR d_dt, GM_ADDR d_dacs,
+                                      GM_ADDR dA, GM_ADDR dB, GM_ADDR dC, GM_ADDR dD, const GradientsTiling& t) {
   AscendC::TPipe pipe;
   const Tasks tasks(t.tasks);
   if ASCEND_IS_AIC {
-    GradientProducts<T, Out> products{
-        {t.tasks, x, B, C, entering, scratch}, {dy, t.dy}, d_leaving, dB, dC, t.tasks.parts > 1};
+    GradientProducts<T> products{{t.tasks, x, B, C, entering, scratch, 1, kKeptHeads<T>},
+                                 {dy, t.dy},
+                                 weighted_dy,
+                                 d_leaving,
+                                 dB,
+                                 dC,
+                                 t.tasks.parts > 1,
+                                 Sums(1)};
     products.run(tasks);
   } else {
-    constexpr int64_t dtype = Operand<T>::kDtype;
-    const HeadTensors tensors{{entering, dtype}, {d_leaving, dtype}, {dt, kFloat32}, {A, t.A_dtype}, dx,
-                              {d_dt, kFloat32},  {d_dacs, kFloat32}, {dA, kFloat32}, {dD, kFloat32}};
-    TaskTiles<T> tiles(t.tasks, x, D, terms, scratch);
-    GradientTiles<T, Out>(tiles, {dy, t.dy}, tensors).run(tasks);
+    const HeadTensors tensors{{d_decay, kFloat32}, {dt, kFloat32},     {A, t.A_dtype}, dx,
+                              {d_dt, kFloat32},    {d_dacs, kFloat32}, {dA, kFloat32}, {dD, kFloat32}};
+    TaskTiles<T> tiles(t.tasks, x, D, terms, scratch, kInput + 1);
+    GradientTiles<T>(tiles, {dy, t.dy}, tensors).run(tasks);
   }
 }
 
 extern "C" __global__ __aicore__ void fused_gradients_bf16(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D, GM_ADDR terms,
                                                            GM_ADDR entering, GM_ADDR scratch, GM_ADDR dy,
-                                                           GM_ADDR d_leaving, GM_ADDR dt, GM_ADDR A, GM_ADDR dx,
-                                                           GM_ADDR d_dt, GM_ADDR d_dacs, GM_ADDR dA, GM_ADDR dB,
-                                                           GM_ADDR dC, GM_ADDR dD, GradientsTiling t) {
+                                                           GM_ADDR weighted_dy, GM_ADDR d_leaving, GM_ADDR d_decay,
+                                                           GM_ADDR dt, GM_ADDR A, GM_ADDR dx, GM_ADDR d_dt,
+                                                           GM_ADDR d_dacs, GM_ADDR dA, GM_ADDR dB, GM_ADDR dC,
+                                                           GM_ADDR dD, GradientsTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  find_gradients<bfloat16_t, bfloat16_t>(x, B, C, D, terms, entering, scratch, dy, d_leaving, dt, A, dx, d_dt, d_dacs,
-                                         dA, dB, dC, dD, t);
+  find_gradients<bfloat16_t>(x, B, C, D, terms, entering, scratch, dy, weighted_dy, d_leaving, d_decay, dt, A, dx, d_dt,
+                             d_dacs, dA, dB, dC, dD, t);
 }
 
-extern "C" __global__ __aicore__ void fused_gradients_fp16(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D, GM_ADDR terms,
+extern "C" __global__ __aicore__ void fused_gradients_fp32(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D, GM_ADDR terms,
                                                            GM_ADDR entering, GM_ADDR scratch, GM_ADDR dy,
-                                                           GM_ADDR d_leaving, GM_ADDR dt, GM_ADDR A, GM_ADDR dx,
-                                                           GM_ADDR d_dt, GM_ADDR d_dacs, GM_ADDR dA, GM_ADDR dB,
-                                                           GM_ADDR dC, GM_ADDR dD, GradientsTiling t) {
+                                                           GM_ADDR weighted_dy, GM_ADDR d_leaving, GM_ADDR d_decay,
+                                                           GM_ADDR dt, GM_ADDR A, GM_ADDR dx, GM_ADDR d_dt,
+                                                           GM_ADDR d_dacs, GM_ADDR dA, GM_ADDR dB, GM_ADDR dC,
+                                                           GM_ADDR dD, GradientsTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  find_gradients<float, half>(x, B, C, D, terms, entering, scratch, dy, d_leaving, dt, A, dx, d_dt, d_dacs, dA, dB, dC,
-                              dD, t);
+  find_gradients<float>(x, B, C, D, terms, entering, scratch, dy, weighted_dy, d_leaving, d_decay, dt, A, dx, d_dt,
+                        d_dacs, dA, dB, dC, dD, t);
 }

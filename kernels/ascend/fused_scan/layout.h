@@ -17,10 +17,10 @@ constexpr int32_t kHeadTile = kChunk * kHeaddim;  // a head's tokens; also the r
 // 2^-8 and so add exactly. A difference of two sums then keeps the digits of small steps after a large one.
 enum Term : int64_t {
   kHigh,
-  kLow,
+  kOutput,     // exp(low)
   kInput,      // dt * exp(-low)
-  kWritten,    // dt * kToEnd
   kFromStart,  // the decay from the entering state to the token
+  kWritten,    // dt * kToEnd
   kToEnd,      // the decay from the token to the chunk's last
   kTerms,
 };
@@ -31,6 +31,28 @@ constexpr float kForget = -128.0f;
 __aicore__ inline int64_t term_offset(int64_t head_chunk, int64_t term) {
   return (head_chunk * kTerms + term) * kChunk;
 }
+
+// Of y, dx, dB and dC. The fp32 kernels also write fp16.
+template <class T>
+__aicore__ inline int64_t result_dtype(const Geometry& shape) {
+  return sizeof(T) == 2 ? kBFloat16 : shape.dtype;
+}
+
+// Any ids [b T], of one or two 32-bit words each. A document starts where the id changes, and so never a row.
+struct Documents {
+  GM_ADDR ids;  // may be absent
+  int32_t words;
+
+  // How many of a chunk's tokens belong to the entering state's document.
+  __aicore__ inline int64_t continuing(const Chunk& chunk) const {
+    if (ids == nullptr) return chunk.tokens;
+    const int64_t first = (chunk.batch * chunk.shape.length + chunk.first) * words;
+    for (int64_t word = chunk.first == 0 ? words : 0; word < chunk.tokens * words; ++word) {
+      if (read_int(ids, first + word) != read_int(ids, first + word - words)) return word / words;
+    }
+    return chunk.tokens;
+  }
+};
 
 // The floats that a tile of T takes up on its way in or out, and how many tiles are on their way at once.
 template <class T>
@@ -62,8 +84,7 @@ struct Activation {
                 strides.token);
     fill(tile.slice(real, kSide - real), 0.0f);
   }
-  __aicore__ inline Matrix<T> load(Operands<T>& operands, const Chunk& chunk, int64_t head, int64_t width) const {
-    const Matrix<T> matrix = operands.add(kChunk, width);
+  __aicore__ inline Matrix<T> load(const Matrix<T>& matrix, const Chunk& chunk, int64_t head) const {
     matrix.load(address, chunk.in_activation(strides, head, 0), strides.token, {0, chunk.tokens});
     return matrix;
   }

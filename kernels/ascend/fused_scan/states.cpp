@@ -3,18 +3,18 @@
 //   state[c + 1] = state[c] * (the chunk's decay) + (x * dt * decay to the end)^T B
 //
 // The gradient of the state that leaves each chunk obeys the same recurrence backwards, with dy * (decay from the
-// start) and C. The backward runs both directions in one launch.
+// start) and C. That direction is given the terms and the states, and also finds the gradient of each chunk's decay.
 //
 // A vector core carries one head's state in fp32, or half of it if its block has a single head. A chunk's place in the
-// result holds in turn the weighted tokens, the cube core's product of them, and the state.
+// result holds first the cube core's product and then the state. In the forward, the weighted tokens lie there before.
 #include "fused_scan/decays.h"
 
 using namespace mamba2;
 
 struct StatesTiling {
   Geometry shape;
-  Strides x, B, dy, C;
-  int64_t A_dtype, directions;
+  Strides tokens, keys;
+  int64_t A_dtype, id_words;
   int64_t block_heads;  // how many a block takes at once: 1 or 2
 };
 
@@ -24,27 +24,29 @@ template <class T>
 struct Direction {
   Activation<T> tokens, keys;  // x and B, or dy and C
   GM_ADDR first;               // may be absent
+  GM_ADDR weighted;
   GM_ADDR states;
-  GM_ADDR last;  // may be absent
+  GM_ADDR last;      // may be absent
+  GM_ADDR entering;  // the forward's states, if this is the backward
+  GM_ADDR d_decay;   // fp32 [b c half h]
 };
 
-// Visits this block's share of [b g heads direction], and for each the runs of chunks in that direction.
+// Visits this block's share of [b g heads], and for each the runs of chunks in the direction's order.
 struct Streams {
   const StatesTiling& t;
   int64_t per_group, runs;
   Range rest, heads{0, 0};
   int64_t batch = 0, group = 0;
-  bool backwards = false;
+  bool backwards;
 
-  __aicore__ inline explicit Streams(const StatesTiling& tiling)
+  __aicore__ inline Streams(const StatesTiling& tiling, bool is_backward)
       : t(tiling),
         per_group(ceil_div(t.shape.group_heads, t.block_heads)),
         runs(ceil_div(t.shape.chunks, kRun)),
-        rest(part_of(t.shape.batch * t.shape.groups * per_group * t.directions, block_index(),
-                     AscendC::GetBlockNum())) {}
+        rest(part_of(t.shape.batch * t.shape.groups * per_group, block_index(), AscendC::GetBlockNum())),
+        backwards(is_backward) {}
   __aicore__ inline bool next() {
-    const int64_t number = rest.begin / t.directions;
-    backwards = rest.begin % t.directions == 1;
+    const int64_t number = rest.begin;
     batch = number / per_group / t.shape.groups;
     group = number / per_group % t.shape.groups;
     heads.begin = group * t.shape.group_heads + number % per_group * t.block_heads;
@@ -62,31 +64,30 @@ struct Streams {
 };
 
 template <class T>
-__aicore__ inline void multiply_chunks(const Direction<T> (&directions)[2], const StatesTiling& t) {
+__aicore__ inline void multiply_chunks(const Direction<T>& way, const StatesTiling& t) {
   Cube<T> cube;
+  Sums sum(2);
   Operands<T> operands(4 * kHeadTile, 3);
-  for (Streams stream(t); stream.next();) {
-    const Direction<T>& way = directions[stream.backwards ? 1 : 0];
+  for (Streams stream(t, way.entering != nullptr); stream.next();) {
     for (int64_t turn = 0; turn < t.shape.chunks; ++turn) {
       const Chunk chunk(t.shape, stream.batch, stream.chunk({0, t.shape.chunks}, turn));
       const int64_t offset = chunk.of_head(stream.heads.begin) * kHeadTile;
       operands.open();
-      const Matrix<T> keys = way.keys.load(operands, chunk, stream.group, t.shape.d_state);
+      const Matrix<T> keys = way.keys.load(operands.add(kChunk, t.shape.d_state), chunk, stream.group);
       const Matrix<T> tokens = operands.add(kChunk, stream.heads.size() * kHeaddim);
       AscendC::CrossCoreWaitFlag(kTokensReady);
       for (int32_t i = 0; i < stream.heads.size(); ++i) {
-        tokens.columns(i * kHeaddim, kHeaddim).load(way.states, offset + i * kHeadTile);
+        tokens.columns(i * kHeaddim, kHeaddim).load(way.weighted, offset + i * kHeadTile);
       }
       operands.hand_over();
-      cube.open();
-      cube.template add_product<kTransposed, kAsStored>(tokens, keys);
+      sum.open();
+      cube.template add_product<kTransposed, kAsStored>(sum, tokens, keys);
       operands.close();
-      cube.hand_over();
+      sum.hand_over();
       for (int32_t i = 0; i < stream.heads.size(); ++i) {
-        cube.template store<T>(way.states, offset + i * kHeadTile, keys.cols, {i * kHeaddim, (i + 1) * kHeaddim},
-                               {0, keys.cols});
+        sum.store<T>(way.states, offset + i * kHeadTile, keys.cols, {i * kHeaddim, (i + 1) * kHeaddim}, {0, keys.cols});
       }
-      cube.close();
+      sum.close();
       AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kProductReady);
     }
   }
@@ -103,18 +104,21 @@ class Carrier {
         size_(kHeaddim * shape_.d_state),
         reader_(kStaged<T>, kLoadsAhead<T>),
         writer_(kStaged<T>),
-        decays_(shape_, dt, dacs, seq_idx),
+        decays_(shape_, dt, dacs, {seq_idx, static_cast<int32_t>(t.id_words)}),
         state_(allocate(1, kHeadTile)),
         work_(allocate(kSide, kSide)),
         room_(allocate_spread(kSide)),
-        rate_(allocate_spread(1)) {}
+        rate_(allocate_spread(1)),
+        dots_(allocate(2, kChunk)) {}
 
   __aicore__ inline void run(const Direction<T>& way, const Streams& stream) {
     const bool shared = stream.heads.size() == 1;
     elements_ = own(size_, shared), tokens_ = own(kChunk, shared), own_terms_ = own(kTerms, shared);
     const int64_t head = stream.heads.begin + (shared ? 0 : AscendC::GetSubBlockIdx());
     const int64_t in_row = (stream.batch * shape_.heads + head) * size_;
-    start(way.first, in_row, head);
+    for (Steps part(elements_, kStaged<T>); part.next();) {
+      reader_.load_or_zero(state_.part(part.begin, part.size()), {way.first, kFloat32}, in_row + part.begin);
+    }
     for (int64_t run = 0; run < stream.runs; ++run) {
       const Range chunks = stream.chunks(run);
       find_terms(stream, chunks, head);
@@ -126,6 +130,7 @@ class Carrier {
       for (int64_t turn = 0; turn < chunks.size(); ++turn) {
         const Chunk chunk(shape_, stream.batch, stream.chunk(chunks, turn));
         const float decay = terms_of(chunk, kFromStart).at(0, chunk.tokens - 1).GetValue(0);
+        if (stream.backwards) find_decay_gradient(way, chunk, head, decay, shared);
         AscendC::CrossCoreWaitFlag(kProductReady);
         advance({way.states, Operand<T>::kDtype}, chunk.of_head(head) * kHeadTile, decay);
       }
@@ -145,20 +150,16 @@ class Carrier {
     return decays_.of(term).row(chunk.first / kChunk % kRun);
   }
 
-  __aicore__ inline void start(GM_ADDR first, int64_t offset, int64_t head) {
-    reader_.load(work_.part(0, 1), A_, head);
-    spread(rate_, work_.part(0, 1));
-    for (Steps part(elements_, kStaged<T>); part.next();) {
-      reader_.load_or_zero(state_.part(part.begin, part.size()), {first, kFloat32}, offset + part.begin);
-    }
-  }
-
   __aicore__ inline void find_terms(const Streams& stream, const Range& chunks, int64_t head) {
-    decays_.compute(reader_, work_, {rate_.data}, stream.batch, head, chunks.begin);
-    const int64_t first = Chunk(shape_, stream.batch, chunks.begin).of_head(head);
-    for (int64_t term = own_terms_.begin; term < own_terms_.end && !stream.backwards; ++term) {
-      writer_.store(decays_.of(term).slice(0, chunks.size()), terms_, term_offset(first, term),
-                    term_offset(shape_.heads, 0));
+    const int64_t first = Chunk(shape_, stream.batch, chunks.begin).of_head(head), pitch = term_offset(shape_.heads, 0);
+    if (stream.backwards) {
+      reader_.load(decays_.of(kFromStart).slice(0, chunks.size()), terms_, term_offset(first, kFromStart), pitch);
+    } else {
+      reader_.load(work_.part(0, 1), A_, head);
+      decays_.compute(reader_, work_, spread(rate_, work_.part(0, 1)), stream.batch, head, chunks.begin);
+      for (int64_t term = own_terms_.begin; term < own_terms_.end; ++term) {
+        writer_.store(decays_.of(term).slice(0, chunks.size()), terms_, term_offset(first, term), pitch);
+      }
     }
     sync<AscendC::HardEvent::V_S>();  // the scalar unit reads each chunk's decay
   }
@@ -168,9 +169,27 @@ class Carrier {
     for (int64_t first = tokens_.begin; first < tokens_.end; first += kSide) {
       way.tokens.load(reader_, tokens, chunk, head, first);
       mul(tokens, tokens, spread(room_, terms_of(chunk, term).part(first, kSide)));
-      writer_.store(tokens.part(0, kTile), {way.states, Operand<T>::kDtype},
+      writer_.store(tokens.part(0, kTile), {way.weighted, Operand<T>::kDtype},
                     chunk.of_head(head) * kHeadTile + first * kHeaddim);
     }
+  }
+
+  // <dS, S> * decay, while dS is still in fp32. A core that has all of the head leaves 0 for the second half.
+  __aicore__ inline void find_decay_gradient(const Direction<T>& way, const Chunk& chunk, int64_t head, float decay,
+                                             bool shared) {
+    const int64_t step = least(elements_.size(), kTile), rows = step / kSide;
+    const Tile totals = dots_.part(0, elements_.size() / kSide), halves = dots_.row(1).shaped(shared ? 1 : 2, 1);
+    for (int64_t i = 0; i < elements_.size(); i += step) {
+      const Tile products = work_.part(0, step);
+      reader_.load(products, {way.entering, Operand<T>::kDtype}, chunk.of_head(head) * kHeadTile + elements_.begin + i);
+      mul(products, products, state_.part(elements_.begin + i, step));
+      sum_each_row(totals.part(i / kSide, rows), products.shaped(rows, kSide), room_);
+    }
+    mul(totals, totals, decay);
+    fill(halves, 0.0f);
+    sum_columns(halves, totals);
+    const int64_t half = 2 * chunk.index + (shared ? AscendC::GetSubBlockIdx() : 0);
+    writer_.store(halves, {way.d_decay, kFloat32}, half * shape_.heads + head, shape_.heads);
   }
 
   __aicore__ inline void advance(const Global& states, int64_t offset, float decay) {
@@ -191,39 +210,36 @@ class Carrier {
   Reader reader_;
   Writer writer_;
   Decays<T> decays_;
-  Tile state_, work_, room_, rate_;
+  Tile state_, work_, room_, rate_, dots_;
 };
 
 template <class T>
-__aicore__ inline void pass_states(GM_ADDR x, GM_ADDR B, GM_ADDR state, GM_ADDR entering, GM_ADDR final_state,
-                                   GM_ADDR dy, GM_ADDR C, GM_ADDR d_final, GM_ADDR d_leaving, GM_ADDR d_state,
-                                   GM_ADDR dt, GM_ADDR dacs, GM_ADDR A, GM_ADDR seq_idx, GM_ADDR terms,
-                                   const StatesTiling& t) {
+__aicore__ inline void pass_states(GM_ADDR tokens, GM_ADDR keys, GM_ADDR first, GM_ADDR weighted, GM_ADDR states,
+                                   GM_ADDR last, GM_ADDR entering, GM_ADDR d_decay, GM_ADDR dt, GM_ADDR dacs, GM_ADDR A,
+                                   GM_ADDR seq_idx, GM_ADDR terms, const StatesTiling& t) {
   AscendC::TPipe pipe;
-  const Direction<T> directions[2] = {{{x, t.x}, {B, t.B}, state, entering, final_state},
-                                      {{dy, t.dy}, {C, t.C}, d_final, d_leaving, d_state}};
+  const Direction<T> way{{tokens, t.tokens}, {keys, t.keys}, first, weighted, states, last, entering, d_decay};
   if ASCEND_IS_AIC {
-    multiply_chunks(directions, t);
+    multiply_chunks(way, t);
   } else {
     Carrier<T> carrier(dt, dacs, A, seq_idx, terms, t);
-    for (Streams stream(t); stream.next();) carrier.run(directions[stream.backwards ? 1 : 0], stream);
+    for (Streams stream(t, entering != nullptr); stream.next();) carrier.run(way, stream);
   }
 }
 
-extern "C" __global__ __aicore__ void fused_states_bf16(GM_ADDR x, GM_ADDR B, GM_ADDR state, GM_ADDR entering,
-                                                        GM_ADDR final_state, GM_ADDR dy, GM_ADDR C, GM_ADDR d_final,
-                                                        GM_ADDR d_leaving, GM_ADDR d_state, GM_ADDR dt, GM_ADDR dacs,
-                                                        GM_ADDR A, GM_ADDR seq_idx, GM_ADDR terms, StatesTiling t) {
+extern "C" __global__ __aicore__ void fused_states_bf16(GM_ADDR tokens, GM_ADDR keys, GM_ADDR first, GM_ADDR weighted,
+                                                        GM_ADDR states, GM_ADDR last, GM_ADDR entering, GM_ADDR d_decay,
+                                                        GM_ADDR dt, GM_ADDR dacs, GM_ADDR A, GM_ADDR seq_idx,
+                                                        GM_ADDR terms, StatesTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  pass_states<bfloat16_t>(x, B, state, entering, final_state, dy, C, d_final, d_leaving, d_state, dt, dacs, A, seq_idx,
-                          terms, t);
+  pass_states<bfloat16_t>(tokens, keys, first, weighted, states, last, entering, d_decay, dt, dacs, A, seq_idx, terms,
+                          t);
 }
 
-extern "C" __global__ __aicore__ void fused_states_fp16(GM_ADDR x, GM_ADDR B, GM_ADDR state, GM_ADDR entering,
-                                                        GM_ADDR final_state, GM_ADDR dy, GM_ADDR C, GM_ADDR d_final,
-                                                        GM_ADDR d_leaving, GM_ADDR d_state, GM_ADDR dt, GM_ADDR dacs,
-                                                        GM_ADDR A, GM_ADDR seq_idx, GM_ADDR terms, StatesTiling t) {
+extern "C" __global__ __aicore__ void fused_states_fp32(GM_ADDR tokens, GM_ADDR keys, GM_ADDR first, GM_ADDR weighted,
+                                                        GM_ADDR states, GM_ADDR last, GM_ADDR entering, GM_ADDR d_decay,
+                                                        GM_ADDR dt, GM_ADDR dacs, GM_ADDR A, GM_ADDR seq_idx,
+                                                        GM_ADDR terms, StatesTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  pass_states<float>(x, B, state, entering, final_state, dy, C, d_final, d_leaving, d_state, dt, dacs, A, seq_idx,
-                     terms, t);
+  pass_states<float>(tokens, keys, first, weighted, states, last, entering, d_decay, dt, dacs, A, seq_idx, terms, t);
 }

@@ -74,7 +74,8 @@ class Tasks {
   int64_t scratch_;
 };
 
-// What the cube core has in both directions.
+// What the cube core has in both directions. A task's slot of `of_group` stays open from its scores to its last
+// product.
 template <class T>
 struct TaskProducts {
   const Geometry& shape;
@@ -82,27 +83,33 @@ struct TaskProducts {
   GM_ADDR entering;
   GM_ADDR scratch;
   Cube<T> cube;
+  Sums product;
   Operands<T> of_group, of_head;
 
   __aicore__ inline TaskProducts(const TaskTiling& t, GM_ADDR x_data, GM_ADDR B_data, GM_ADDR C_data, GM_ADDR states,
-                                 GM_ADDR scratch_data)
+                                 GM_ADDR scratch_data, int32_t sums, int32_t kept_tiles)
       : shape(t.shape),
         x{x_data, t.x},
         B{B_data, t.B},
         C{C_data, t.C},
         entering(states),
         scratch(scratch_data),
-        of_group(4 * kHeadTile, 4 / sizeof(T)),
-        of_head(3 * kHeadTile, 3) {}
+        product(sums),
+        of_group((4 + kept_tiles) * kHeadTile, 2),
+        of_head(3 * kHeadTile, sizeof(T) == 2 ? 3 : 2) {}
+
+  // The room for B, and then that for C.
+  __aicore__ inline Matrix<T> add_of_group() { return of_group.add(kChunk, shape.d_state); }
+  __aicore__ inline Matrix<T> add_of_head() { return of_head.add(kChunk, kHeaddim); }
 
   // The causal part of a b^T.
   __aicore__ inline void multiply_causal(int64_t offset, const Matrix<T>& a, const Matrix<T>& b) {
-    cube.open();
-    cube.template add_product<kAsStored, kTransposed>(a, b);
-    cube.hand_over();
-    cube.template store<T>(scratch, offset, kSide, {0, kChunk}, {0, kSide});
-    cube.template store<T>(scratch, offset + 2 * kTile, kSide, {kSide, kChunk}, {kSide, kChunk});
-    cube.close();
+    product.open();
+    cube.template add_product<kAsStored, kTransposed>(product, a, b);
+    product.hand_over();
+    product.store<T>(scratch, offset, kSide, {0, kChunk}, {0, kSide});
+    product.store<T>(scratch, offset + 2 * kTile, kSide, {kSide, kChunk}, {kSide, kChunk});
+    product.close();
   }
   __aicore__ inline Matrix<T> load_causal(int64_t offset) {
     const Matrix<T> matrix = of_head.add(kChunk, kChunk);
@@ -114,25 +121,6 @@ struct TaskProducts {
     const Matrix<T> matrix = of_head.add(kHeaddim, shape.d_state);
     matrix.load(states, task.chunk.of_head(head) * kHeadTile);
     return matrix;
-  }
-
-  __aicore__ inline void find_scores(const Task& task) {
-    of_group.open();
-    const Matrix<T> keys = B.load(of_group, task.chunk, task.group, shape.d_state);
-    const Matrix<T> queries = C.load(of_group, task.chunk, task.group, shape.d_state);
-    of_group.hand_over();
-    multiply_causal(task.scores(), queries, keys);
-    of_group.close();
-  }
-
-  // What each token's row of B or C reads from a state: [l p].
-  __aicore__ inline void read_state(int64_t offset, const Matrix<T>& rows, GM_ADDR states, const Task& task,
-                                    int64_t head) {
-    of_head.open();
-    const Matrix<T> state = load_state(states, task, head);
-    of_head.hand_over();
-    cube.template multiply<kAsStored, kTransposed>(scratch, offset, rows, state);
-    of_head.close();
   }
 };
 
@@ -147,7 +135,8 @@ struct TaskTiles {
   Skip skip;
   Tile room, ceiling, mixing_terms;
 
-  __aicore__ inline TaskTiles(const TaskTiling& t, GM_ADDR x_data, GM_ADDR D, GM_ADDR terms_data, GM_ADDR scratch_data)
+  __aicore__ inline TaskTiles(const TaskTiling& t, GM_ADDR x_data, GM_ADDR D, GM_ADDR terms_data, GM_ADDR scratch_data,
+                              int64_t first_terms)
       : shape(t.shape),
         x{x_data, t.x},
         terms{terms_data, kFloat32},
@@ -157,7 +146,7 @@ struct TaskTiles {
         skip(D, t.D, kHeaddim),
         room(allocate_spread(kSide)),
         ceiling(allocate(kSide, kSide)),
-        mixing_terms(allocate(kCoreHeads, kWritten * kChunk)) {
+        mixing_terms(allocate(kCoreHeads, first_terms * kChunk)) {
     // Far above any exponent for s <= t, and far below 0 for s > t.
     const Tile index = mixing_terms.part(0, kSide);
     AscendC::CreateVecIndex(index.data, 0.0f, kSide);
@@ -169,7 +158,7 @@ struct TaskTiles {
 
   __aicore__ inline Range heads_of(const Task& task) const { return half_of(task.heads, AscendC::GetSubBlockIdx()); }
 
-  // The first three terms, for each of the core's heads.
+  // The first few terms, for each of the core's heads.
   __aicore__ inline void load_mixing_terms(const Task& task, const Range& heads) {
     for (Steps some({0, heads.size()}, kCoreHeads / 2); some.next();) {
       reader.load(mixing_terms.slice(some.begin, some.size()), terms,
@@ -180,13 +169,13 @@ struct TaskTiles {
     return mixing_terms.row(place).part(term * kChunk + first, kSide);
   }
 
-  // The decay from token s to token t, times exp(low[s]), which kInput takes out again. 0 for s > t.
+  // The decay from token s to token t, times kOutput[s], which kInput takes out again. 0 for s > t.
   __aicore__ inline void find_decay(const Tile& decay, int64_t place, int32_t tile) const {
     const int32_t row = first_row(tile), column = first_column(tile);
     sub(decay, spread(room, mixing_term(place, kHigh, row)), every_row(mixing_term(place, kHigh, column)));
-    add(decay, decay, spread(room, mixing_term(place, kLow, row)));
     if (row == column) minimum(decay, decay, ceiling.like(decay));
     exponential(decay, decay);
+    mul(decay, decay, spread(room, mixing_term(place, kOutput, row)));
   }
 
   // A whole tile of the scratch.
@@ -194,9 +183,8 @@ struct TaskTiles {
   __aicore__ inline void store(const Tile& tile, int64_t offset) { writer.store(tile.part(0, kTile), scratch, offset); }
 
   // The real tokens of a tile from `first`, to a contiguous [b T h p].
-  template <class Out>
   __aicore__ inline void store_tokens(const Tile& tile, GM_ADDR to, const Chunk& chunk, int64_t head, int32_t first) {
-    writer.store(tile.slice(0, clamp(chunk.tokens - first, 0, kSide)), {to, Operand<Out>::kDtype},
+    writer.store(tile.slice(0, clamp(chunk.tokens - first, 0, kSide)), {to, result_dtype<T>(shape)},
                  chunk.in_result(shape.heads, kHeaddim, head, first), shape.heads * kHeaddim);
   }
 };

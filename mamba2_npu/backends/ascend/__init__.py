@@ -4,10 +4,14 @@ from ..portable import quantized_linear_bwd
 from . import runtime
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
+from .fused_scan import new_kept
 from .gated_norm import gated_norm_bwd
 from .routing import (
     describe,
     fastest,
+    fused_scan_bwd,
+    fused_scan_fwd,
+    fuses_scan,
     gated_norm_fwd,
     linear_bwd,
     linear_fwd,
@@ -27,10 +31,14 @@ __all__ = [
     "chunk_cumsum_fwd",
     "describe",
     "fastest",
+    "fused_scan_bwd",
+    "fused_scan_fwd",
+    "fuses_scan",
     "gated_norm_bwd",
     "gated_norm_fwd",
     "linear_bwd",
     "linear_fwd",
+    "new_kept",
     "quantized_linear_bwd",
     "quantized_linear_fwd",
     "refusal",

@@ -26,11 +26,6 @@ def cache_statistics() -> CacheStatistics:
     return CacheStatistics(*runtime.binding().atb_cache_statistics())
 
 
-def check_name(operation: str, dtype: torch.dtype) -> str:
-    """ATB has other kernels for each dtype, so each is checked, and used, on its own."""
-    return f"atb_{operation}_{str(dtype).removeprefix('torch.')}"
-
-
 def _fit(*tensors: Tensor) -> bool:
     """A view that is not contiguous is copied, which aligns it."""
     return all(

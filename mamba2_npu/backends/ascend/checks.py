@@ -77,17 +77,19 @@ def _weight_quant_cases(bits: int) -> Iterator[Case]:
 
 CHECKS: dict[str, list[Case]] = {
     **{kernel: list(_kernel_cases(kernel, TOLERANCE)) for kernel in LAUNCHERS if not kernel.startswith("fused")},
-    **{atb.check_name("linear", dtype): list(_linear_cases(dtype)) for dtype in atb.DTYPES},
+    **{check_name("atb_linear", dtype): list(_linear_cases(dtype)) for dtype in atb.DTYPES},
     **{
-        atb.check_name("rms_norm", dtype): [Case(atb_norm, portable.gated_norm_fwd, Samples.plain_norm_fwd, dtype)]
+        check_name("atb_rms_norm", dtype): [Case(atb_norm, portable.gated_norm_fwd, Samples.plain_norm_fwd, dtype)]
         for dtype in atb.DTYPES
     },
-    **{weight_quant.check_name(bits): list(_weight_quant_cases(bits)) for bits in (8, 4)},
+    **{check_name("weight_quant", f"int{bits}"): list(_weight_quant_cases(bits)) for bits in (8, 4)},
 }
 # These come last: if their cores deadlocked, a driver that is slow to free them would fail the later checks too.
 CHECKS |= {
-    check_name(kernel, dtype): list(_kernel_cases(kernel, [dtype]))
-    for dtype in fused_scan.DTYPE_SUFFIXES
+    check_name(kernel, dtype): list(
+        _kernel_cases(kernel, [each for each in TOLERANCE if fused_scan.operand_dtype(each) == dtype])
+    )
+    for dtype in (torch.bfloat16, torch.float32)
     for kernel in LAUNCHERS
     if kernel.startswith("fused")
 }
@@ -118,12 +120,13 @@ def largest_error(case: Case, sizes: Sizes, device: torch.device) -> float:
     return relative_error(_outputs(native, case, sizes, device), _outputs(case.portable, case, sizes, device))
 
 
-def _sizes(check: str) -> list[Sizes]:
+def _sizes(check: str, dtype: torch.dtype) -> list[Sizes]:
     """Those that take a kernel through each way in which it cuts up its work."""
     if check.startswith(("atb", "weight_quant")):
         return [RAGGED, TYPICAL]
     if check.startswith("fused"):
-        return [LONG_RAGGED, TYPICAL, MANY_TASKS, CROWDED]
+        # fp16 differs from fp32 only in how the results are stored, in parts or whole.
+        return [TYPICAL, MANY_TASKS] if dtype == torch.float16 else [LONG_RAGGED, TYPICAL, MANY_TASKS, CROWDED]
     return [RAGGED, TYPICAL, *([MANY_HEADS] if check.startswith(("scan", "chunk_cumsum")) else [MANY_ROWS, WIDE_ROWS])]
 
 
@@ -135,7 +138,7 @@ def _difference(case: Case, sizes: Sizes, device: torch.device) -> str | None:
 
 def disagreement(check: str, device: torch.device) -> str | None:
     """How the first case that is out of tolerance differs, if one does."""
-    differences = (_difference(case, sizes, device) for case in CHECKS[check] for sizes in _sizes(check))
+    differences = (_difference(case, sizes, device) for case in CHECKS[check] for sizes in _sizes(check, case.dtype))
     return next(filter(None, differences), None)
 
 

@@ -1,7 +1,8 @@
 """Launches kernels/ascend/fused_scan: the scan on cube and vector cores together, for the sizes of published models.
 
-The forward is two launches and the backward three. bf16 activations are multiplied as they are. States and gradients
-can leave fp16's range, so fp16 activations are first copied to fp32. `blocks` keeps a call to that many of the chip's.
+The forward is two launches, and the backward three more if it is given the states that the forward kept. bf16 and fp32
+activations are multiplied as they are. States and gradients can leave fp16's range, so fp16 ones are first copied to
+fp32. `seq_idx` may be any int32 or int64 ids. `blocks` keeps a call to that many of the chip's.
 """
 
 from collections.abc import Sequence
@@ -24,13 +25,11 @@ _MOST_TASK_HEADS = 16
 _HEAD_TILE, _CAUSAL = CHUNK_LENGTH * HEADDIM, 3 * 64 * 64
 
 _MOST_PITCH = 65535  # of the rows that a cube core loads
-DTYPE_SUFFIXES = {torch.bfloat16: "bf16", torch.float16: "fp16"}  # of the kernels' names
+_SUFFIXES = {torch.bfloat16: "bf16", torch.float32: "fp32"}  # of the kernels' names
 
 
 def refusal(kernel: str, args: Sequence[Any]) -> str | None:
     x, dt, _, _, B = args[2:7] if kernel.endswith("bwd") else args[:5]
-    if x.dtype not in DTYPE_SUFFIXES:
-        return f"the fused scan takes bf16 and fp16, not {x.dtype}"
     for name, size, taken in (
         ("headdim", x.shape[3], (HEADDIM,)),
         ("d_state", B.shape[3], D_STATES),
@@ -41,6 +40,17 @@ def refusal(kernel: str, args: Sequence[Any]) -> str | None:
     if (width := max(x.shape[2] * x.shape[3], B.shape[2] * B.shape[3])) > _MOST_PITCH:
         return f"a token has {width} channels; the fused scan takes at most {_MOST_PITCH}"
     return dtype_refusal(tuple(args))
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+def new_kept(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for the state that enters each chunk, and for the per-token terms."""
+    chunks = x.shape[0] * ((x.shape[1] + CHUNK_LENGTH - 1) // CHUNK_LENGTH)
+    states = x.new_empty((chunks, x.shape[2], _HEAD_TILE), dtype=operand_dtype(x.dtype))
+    return states, empty_fp32(x, chunks, x.shape[2], _TERMS, CHUNK_LENGTH)
 
 
 def as_operand(activation: Tensor) -> Tensor:
@@ -65,7 +75,7 @@ def head_parts(group_heads: int, group_chunks: int, blocks: int) -> int:
 
 
 def block_heads(group_heads: int, groups: int, blocks: int) -> int:
-    """How many heads' states a block carries at once. `groups` counts those of all rows and directions."""
+    """How many heads' states a block carries at once. `groups` counts those of all rows."""
     # Two cores that share a head both find its decays, so they take more than half of the time of a pair of heads.
     pairs, singles = (ceil_div(groups * ceil_div(group_heads, heads), blocks) for heads in (2, 1))
     return 2 if pairs <= 0.65 * singles else 1
@@ -75,24 +85,32 @@ def scratch_elements(task_heads: int) -> int:
     return 4 * 3 * _CAUSAL + 2 * task_heads * (_CAUSAL + 3 * _HEAD_TILE)
 
 
+def _id_words(seq_idx: Tensor | None) -> int:
+    return 1 if seq_idx is None else seq_idx.element_size() // 4
+
+
 class _Call:
-    """What the launches of one direction share. `pass_states` comes first: it makes the terms and the states."""
+    """What the launches of one direction share. Unless they were `kept`, `find_states` makes the states and terms."""
 
     def __init__(
-        self, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, blocks: int | None
+        self,
+        x: Tensor,
+        dt: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        D: Tensor | None,
+        kept: Sequence[Tensor],
+        blocks: int | None,
     ) -> None:
-        self.suffix = DTYPE_SUFFIXES[x.dtype]
         self.x, self.B, self.C = map(as_operand, (x, B, C))
+        self.suffix = _SUFFIXES[self.x.dtype]
         self.dt, self.A, self.D = dt.contiguous(), A.contiguous(), contiguous(D)
         self.shape = shape = geometry(x, dt, B, self.x)._replace(chunk=CHUNK_LENGTH)
         self.blocks = blocks or runtime.vector_cores(x.device) // 2  # a block is a cube core and two vector cores
         self.chunks = shape.batch * shape.chunks
         self.parts = head_parts(shape.group_heads, self.chunks * shape.groups, self.blocks)
-        self.terms = empty_fp32(x, self.chunks, shape.heads, _TERMS, CHUNK_LENGTH)
-        self.entering = self.new_states()
-
-    def new_states(self) -> Tensor:
-        return self.x.new_empty(self.chunks, self.shape.heads, _HEAD_TILE)
+        self.entering, self.terms = map(Tensor.contiguous, kept) if kept else new_kept(x)
 
     def new_state(self) -> Tensor:
         return empty_fp32(self.x, self.shape.batch, self.shape.heads, HEADDIM, self.shape.d_state)
@@ -100,27 +118,24 @@ class _Call:
     def _launch(self, name: str, blocks: int, tensors: Sequence[Tensor | None], *tiling: int) -> None:
         runtime.launch(f"fused_scan/{name}", f"fused_{name}_{self.suffix}", blocks, tensors, [*self.shape, *tiling])
 
-    def pass_states(
-        self,
-        dacs: Tensor,
-        seq_idx: Tensor | None,
-        state: Tensor | None,
-        final_state: Tensor | None,
-        backwards: tuple[Tensor, Tensor | None, Tensor, Tensor | None] | None = None,
-    ) -> None:
-        """`backwards` is dy, and the gradients of the final state, of each chunk's last and of the first."""
-        dy, d_final, d_leaving, d_state = backwards or (self.x, None, None, None)
-        directions = 1 if backwards is None else 2
-        groups = directions * self.shape.batch * self.shape.groups
+    def _pass_states(self, tokens: Tensor, keys: Tensor, tensors: Sequence[Tensor | None], id_words: int) -> None:
+        groups = self.shape.batch * self.shape.groups
         heads = block_heads(self.shape.group_heads, groups, self.blocks)
-        streams = groups * ceil_div(self.shape.group_heads, heads)
-        tensors = [
-            *(self.x, self.B, contiguous(state), self.entering, final_state),
-            *(dy, self.C, contiguous(d_final), d_leaving, d_state),
-            *(self.dt, dacs.contiguous(), self.A, seq_idx, self.terms),
-        ]
-        strides = (stride for tensor in (self.x, self.B, dy, self.C) for stride in tensor.stride()[:3])
-        self._launch("states", min(streams, self.blocks), tensors, *strides, dtype_code(self.A), directions, heads)
+        blocks = min(groups * ceil_div(self.shape.group_heads, heads), self.blocks)
+        tiling = *tokens.stride()[:3], *keys.stride()[:3], dtype_code(self.A), id_words, heads
+        self._launch("states", blocks, [tokens, keys, *tensors, self.terms], *tiling)
+
+    def find_states(self, dacs: Tensor, seq_idx: Tensor | None, state: Tensor | None, final: Tensor | None) -> None:
+        tensors = [contiguous(state), self.entering, self.entering, final, None, None]
+        self._pass_states(self.x, self.B, [*tensors, self.dt, dacs.contiguous(), self.A, seq_idx], _id_words(seq_idx))
+
+    def find_state_gradients(self, dy: Tensor, d_final: Tensor | None, d_state: Tensor | None) -> list[Tensor]:
+        """The weighted dy, and the gradients of the state that leaves each chunk and of the chunk's decay."""
+        weighted, d_leaving = (self.entering.new_empty(self.entering.shape) for _ in range(2))
+        d_decay = empty_fp32(dy, self.chunks, 2, self.shape.heads)
+        tensors = [contiguous(d_final), weighted, d_leaving, d_state, self.entering, d_decay, *[None] * 4]
+        self._pass_states(dy, self.C, tensors, 1)
+        return [weighted, d_leaving, d_decay]
 
     def run_tasks(self, name: str, tensors: Sequence[Tensor | None], *tiling: int) -> None:
         task_heads = ceil_div(self.shape.group_heads, self.parts)
@@ -136,7 +151,7 @@ class _Call:
         )
 
 
-def fused_scan_fwd(
+def keeping_states(
     x: Tensor,
     dt: Tensor,
     dacs: Tensor,
@@ -146,13 +161,19 @@ def fused_scan_fwd(
     D: Tensor | None,
     state: Tensor | None,
     seq_idx: Tensor | None,
+    *,
     blocks: int | None = None,
-) -> tuple[Tensor, Tensor]:
-    call = _Call(x, dt, A, B, C, D, blocks)
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """y and the final state, and then what the backward takes as `kept`."""
+    call, seq_idx = _Call(x, dt, A, B, C, D, (), blocks), contiguous(seq_idx)
     y, final_state = x.new_empty(x.shape), call.new_state()
-    call.pass_states(dacs, seq_idx, state, final_state)
-    call.run_tasks("outputs", [y])
-    return y, final_state
+    call.find_states(dacs, seq_idx, state, final_state)
+    call.run_tasks("outputs", [seq_idx, y], _id_words(seq_idx))
+    return y, final_state, call.entering, call.terms
+
+
+def fused_scan_fwd(*args: Any, blocks: int | None = None) -> tuple[Tensor, Tensor]:
+    return keeping_states(*args, blocks=blocks)[:2]
 
 
 def fused_scan_bwd(
@@ -167,11 +188,14 @@ def fused_scan_bwd(
     D: Tensor | None,
     state: Tensor | None,
     seq_idx: Tensor | None,
+    *kept: Tensor,
     blocks: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    call, dy = _Call(x, dt, A, B, C, D, blocks), as_operand(dy)
-    d_leaving, d_state = call.new_states(), new_gradient(None, x) if state is None else call.new_state()
-    call.pass_states(dacs, seq_idx, state, None, (dy, d_final, d_leaving, None if state is None else d_state))
+    call, dy = _Call(x, dt, A, B, C, D, kept, blocks), as_operand(dy)
+    if not kept:
+        call.find_states(dacs, contiguous(seq_idx), state, None)
+    d_state = new_gradient(None, x) if state is None else call.new_state()
+    of_states = call.find_state_gradients(dy, d_final, None if state is None else d_state)
 
     dx = x.new_empty(x.shape)
     new_steps = dt.new_empty if call.shape.steps == call.shape.length else dt.new_zeros
@@ -182,7 +206,7 @@ def fused_scan_bwd(
     if call.parts > 1:
         parts |= {name: empty_fp32(x, call.parts, *B.shape) for name in "BC"}
     written = parts if call.parts > 1 else parts | {name: B.new_empty(B.shape) for name in "BC"}
-    tensors = [dy, d_leaving, call.dt, call.A, dx, d_dt, d_dacs, *map(written.get, "ABCD")]
+    tensors = [dy, *of_states, call.dt, call.A, dx, d_dt, d_dacs, *map(written.get, "ABCD")]
     call.run_tasks("gradients", tensors, *dy.stride()[:3], dtype_code(A))
 
     sums = sum_parts(list(parts.values()), [B.dtype if name in "BC" else torch.float32 for name in parts])

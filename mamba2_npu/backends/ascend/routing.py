@@ -2,9 +2,11 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from importlib import import_module
+from itertools import chain
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import activation_index, portable
-from . import atb, build, runtime, weight_quant
+from . import atb, build, fused_scan, runtime, weight_quant
 from .machine import Unavailable, mismatches
 from .timing import Timing, speed_up
 
@@ -26,9 +28,9 @@ LINEAR_OP_MS = 0.2
 _REMEMBERED_SIZES = 4096
 
 
-def check_name(kernel: str, dtype: torch.dtype) -> str:
-    """The fused scan has a kernel for each dtype, and one may fail without the other."""
-    return f"{kernel}_{str(dtype).removeprefix('torch.')}" if kernel.startswith("fused") else kernel
+def check_name(name: str, kind: torch.dtype | str | None = None) -> str:
+    """Where each kind of operand has kernels of its own, each is checked, and used, on its own."""
+    return name if kind is None else f"{name}_{str(kind).removeprefix('torch.')}"
 
 
 @cache
@@ -58,7 +60,7 @@ def unavailable() -> str | None:
 
 def forget() -> None:
     """Look at the build again, after it has been made or checked."""
-    for remembered in (verdicts, timings, unavailable, _warn_if_unbuilt, _winners, _atb_wins_gemm):
+    for remembered in (verdicts, timings, unavailable, _warn_if_unbuilt, _speed_up):
         remembered.cache_clear()
 
 
@@ -66,37 +68,81 @@ def _strided(values: Sequence[Any]) -> bool:
     return runtime.binding().all_strided.default([value for value in values if isinstance(value, Tensor)])
 
 
-def _atb_usable(operation: str, *tensors: Tensor | None, dtype: torch.dtype) -> bool:
-    return verdicts()[atb.check_name(operation, dtype)] is None and _strided(tensors)
+class Candidate(NamedTuple):
+    """One way to run a kernel. Its functions take the call's arguments."""
+
+    name: str
+    run: Callable[..., Any]
+    refusal: Callable[..., str | None]
+    kind: Callable[..., torch.dtype | str | None] = lambda *_: None
+    overhead_ms: float = 0  # on the host, beyond that of torch's op
+
+    def check(self, args: Sequence[Any]) -> str:
+        return check_name(self.name, self.kind(*args))
+
+
+def _ours(name: str, kind: Callable[..., torch.dtype | None] = lambda *_: None) -> Candidate:
+    def refusal(*args: Any) -> str | None:
+        if any(isinstance(arg, Tensor) and arg.dtype == torch.float64 for arg in args):
+            return "the vector cores have no float64"
+        return LAUNCHERS[name].refusal(name, args)
+
+    return Candidate(name, getattr(LAUNCHERS[name], name), refusal, kind)
+
+
+def _fused(kernel: str) -> Candidate:
+    return _ours(f"fused_{kernel}", lambda *args: fused_scan.operand_dtype(args[activation_index(kernel)].dtype))
+
+
+def _vendors(name: str, run: Any, takes: Callable[..., bool], kind: Any, overhead_ms: float = 0) -> Candidate:
+    return Candidate(name, run, lambda *args: None if takes(*args) else "it is past its limits", kind, overhead_ms)
+
+
+def atb_norm(x: Tensor, z: Tensor | None, weight: Any, eps: float, *_: Any) -> Tensor:
+    """ATB's RmsNorm with the arguments of `gated_norm_fwd`."""
+    return atb.rms_norm(x, weight, eps)
 
 
 def _atb_takes_norm(x: Tensor, z: Tensor | None, weight: Tensor | None, eps: float, group_size: int, _: bool) -> bool:
-    if z is not None or weight is None or group_size != x.shape[1]:
-        return False
-    return atb.takes_rms_norm(x, weight, eps) and _atb_usable("rms_norm", x, weight, dtype=x.dtype)
+    return z is None and weight is not None and group_size == x.shape[1] and atb.takes_rms_norm(x, weight, eps)
 
 
-def _atb_takes_product(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, transpose_b: bool) -> bool:
-    return atb.takes_product(a, b, bias, transpose_a, transpose_b) and _atb_usable("linear", a, b, bias, dtype=a.dtype)
+_ATB_LINEAR = _vendors("atb_linear", atb.product, atb.takes_product, lambda a, *_: a.dtype, LINEAR_OP_MS)
+# By kernel. Of those that were timed equal, the first is used. The kernel "product" is one GEMM of a projection.
+CANDIDATES: dict[str, list[Candidate]] = {
+    **{kernel: [_ours(kernel)] for kernel in LAUNCHERS if hasattr(portable, kernel)},
+    **{kernel: [_fused(kernel), _ours(kernel)] for kernel in ("scan_fwd", "scan_bwd")},
+    "gated_norm_fwd": [
+        _vendors("atb_rms_norm", atb_norm, _atb_takes_norm, lambda x, *_: x.dtype),
+        _ours("gated_norm_fwd"),
+    ],
+    "product": [_ATB_LINEAR],
+    "quantized_linear_fwd": [
+        _vendors(
+            "weight_quant",
+            weight_quant.quantized_linear_fwd,
+            lambda x, packed, *_: weight_quant.takes(x, packed),
+            lambda x, packed, scales, *_: f"int{packed.shape[1] // scales.shape[1]}",
+        )
+    ],
+}
+
+
+def _refusal(candidate: Candidate, args: Sequence[Any], whatever_the_format: bool = False) -> str | None:
+    if (reason := candidate.refusal(*args)) is not None:
+        return reason
+    if (failure := verdicts()[candidate.check(args)]) is not None:
+        return f"it failed its self-check: {failure}"
+    return None if whatever_the_format or _strided(args) else "a tensor is in one of the chip's private formats"
 
 
 def refusal(kernel: str, args: Sequence[Any]) -> str | None:
-    if "linear" in kernel or (kernel == "gated_norm_fwd" and _atb_takes_norm(*args)):
+    if kernel in _PROJECTIONS:
         return None
-    if kernel.startswith("scan") and _kernel_refusal(f"fused_{kernel}", args) is None:
-        return None
-    return _kernel_refusal(kernel, args)
-
-
-def _kernel_refusal(kernel: str, args: Sequence[Any]) -> str | None:
-    dtype = args[activation_index(kernel.removeprefix("fused_"))].dtype
-    if (failure := verdicts().get(check_name(kernel, dtype))) is not None:
-        return f"it failed its self-check: {failure}"
-    if any(isinstance(arg, Tensor) and arg.dtype == torch.float64 for arg in args):
-        return "the vector cores have no float64"
-    if not _strided(args):
-        return "a tensor is in one of the chip's private formats"
-    return LAUNCHERS[kernel].refusal(kernel, args)
+    for candidate in CANDIDATES[kernel]:
+        if (reason := _refusal(candidate, args)) is None:
+            break
+    return reason
 
 
 class Workload(NamedTuple):
@@ -117,7 +163,6 @@ def _gemm_variant(bias: bool, transpose_a: bool, transpose_b: bool) -> str:
 
 
 def workload(kernel: str, args: Sequence[Any]) -> Workload:
-    """The kernel "product" is `atb.product`."""
     if kernel == "product":
         a, b, bias, transpose_a, transpose_b = args
         multiplications = a.numel() * b.shape[0 if transpose_b else 1]
@@ -131,6 +176,7 @@ def workload(kernel: str, args: Sequence[Any]) -> Workload:
     return Workload(activation.dtype, variant, activation.numel())
 
 
+@lru_cache(_REMEMBERED_SIZES)
 def _speed_up(check: str, work: Workload, overhead_ms: float = 0) -> float:
     """Over torch's ops; 0 for what failed its check, or has no timings of this form."""
     if verdicts().get(check, "not checked") is not None:
@@ -141,21 +187,26 @@ def _speed_up(check: str, work: Workload, overhead_ms: float = 0) -> float:
     return speed_up(measured, work.elements, overhead_ms) if measured else 0
 
 
-@lru_cache(_REMEMBERED_SIZES)
-def _winners(kernel: str, work: Workload) -> list[Callable[..., Any]]:
-    """The candidates that passed their check and beat torch, fastest first."""
-    speed_ups: dict[Callable[..., Any], float] = {}
-    if kernel == "gated_norm_fwd":
-        speed_ups[atb_norm] = _speed_up(atb.check_name("rms_norm", work.dtype), work)
-    for name in (f"fused_{kernel}", kernel):
-        if name in LAUNCHERS:
-            speed_ups[getattr(LAUNCHERS[name], name)] = _speed_up(check_name(name, work.dtype), work)
-    return sorted((winner for winner in speed_ups if speed_ups[winner] > 1), key=lambda winner: -speed_ups[winner])
+def _ranked(kernel: str, args: Sequence[Any], work: Workload, only_if_faster: bool) -> list[Candidate]:
+    """Fastest first."""
+    timed = [(_speed_up(each.check(args), work, each.overhead_ms), each) for each in CANDIDATES[kernel]]
+    return [each for ratio, each in sorted(timed, key=lambda pair: -pair[0]) if ratio > 1 or not only_if_faster]
 
 
-@lru_cache(_REMEMBERED_SIZES)
+def _choose(kernel: str, args: Sequence[Any], only_if_faster: bool) -> Callable[..., Any]:
+    """The fastest candidate that passed its check and takes this call, or else torch's ops."""
+    for candidate in _ranked(kernel, args, workload(kernel, args), only_if_faster):
+        if _refusal(candidate, args) is None:
+            return candidate.run
+    return torch_product if kernel == "product" else getattr(portable, kernel)
+
+
+def _run(kernel: str, *args: Any, only_if_faster: bool = False) -> Any:
+    return _choose(kernel, args, only_if_faster)(*args)
+
+
 def _atb_wins_gemm(dtype: torch.dtype, variant: str, elements: int) -> bool:
-    return _speed_up(atb.check_name("linear", dtype), Workload(dtype, variant, elements), LINEAR_OP_MS) > 1
+    return _speed_up(check_name(_ATB_LINEAR.name, dtype), Workload(dtype, variant, elements), LINEAR_OP_MS) > 1
 
 
 def _usable() -> bool:
@@ -167,19 +218,34 @@ def _usable() -> bool:
 
 def fastest(kernel: str, args: Sequence[Any]) -> Callable[..., Any]:
     """What `auto` runs: of the candidates that passed and take this call, the one that was timed fastest."""
-    if _usable():
-        if kernel.startswith("linear"):
-            return partial(linear_fwd if kernel == "linear_fwd" else linear_bwd, only_if_faster=True)
-        if kernel.startswith("quantized"):
-            return (
-                partial(quantized_linear_fwd, only_if_faster=True)
-                if kernel.endswith("fwd")
-                else portable.quantized_linear_bwd
-            )
-        for winner in _winners(kernel, workload(kernel, args)):
-            if _atb_takes_norm(*args) if winner is atb_norm else _kernel_refusal(winner.__name__, args) is None:
-                return winner
-    return getattr(portable, kernel)
+    if not _usable():
+        return getattr(portable, kernel)
+    return _PROJECTIONS.get(kernel) or _choose(kernel, args, only_if_faster=True)
+
+
+def fuses_scan(operands: Sequence[Any], only_if_faster: bool) -> bool:
+    """Whether the fused scan is the choice in both directions. A length that is symbolic counts as a long one."""
+    if unavailable() is not None:
+        return False
+    x = operands[0]
+    work = Workload(x.dtype, "", elements if isinstance(elements := x.numel(), int) else sys.maxsize)
+    for kernel, args in (("scan_fwd", operands), ("scan_bwd", (x, None, *operands))):
+        ranked = _ranked(kernel, args, work, only_if_faster)
+        chosen = next((each for each in ranked if _refusal(each, args, whatever_the_format=True) is None), None)
+        if chosen is not CANDIDATES[kernel][0]:
+            return False
+    return True
+
+
+def _with_strided(launcher: Callable[..., Any], *args: Any) -> Any:
+    """`fuses_scan` may have been asked before the tensors existed, so those in a private format are copied."""
+
+    def strided(value: Any) -> Any:
+        if _strided([value]):
+            return value
+        return torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
+
+    return launcher(*(args if _strided(args) else map(strided, args)))
 
 
 def speeds_up_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
@@ -210,7 +276,7 @@ def _describe_check(check: str, failure: str | None) -> str:
     if failure is not None:
         return f"{check}: not used: {failure}"
     measured = [timing for (name, _), rows in timings().items() if name == check for timing in rows]
-    overhead = LINEAR_OP_MS if check.startswith("atb_linear") else 0
+    overhead = max(each.overhead_ms for each in chain(*CANDIDATES.values()) if check.startswith(each.name))
     wins = sum(timing.milliseconds + overhead < timing.torch_milliseconds for timing in measured)
     return f"{check}: passed" + (f", faster than torch in {wins} of {len(measured)} timings" if measured else "")
 
@@ -222,28 +288,6 @@ def describe() -> list[str]:
     return lines
 
 
-def atb_norm(x: Tensor, z: Tensor | None, weight: Any, eps: float, *_: Any) -> Tensor:
-    """ATB's RmsNorm with the arguments of `gated_norm_fwd`."""
-    return atb.rms_norm(x, weight, eps)
-
-
-def gated_norm_fwd(*args: Any) -> Tensor:
-    return (atb_norm if _atb_takes_norm(*args) else LAUNCHERS["gated_norm_fwd"].gated_norm_fwd)(*args)
-
-
-def _scan(kernel: str, *args: Any) -> Any:
-    """The fused scan, unless it refuses the call, or the staged one takes it and was timed faster."""
-    fused, work = f"fused_{kernel}", workload(kernel, args)
-    takes_it = _kernel_refusal(fused, args) is None
-    is_slower = _speed_up(check_name(fused, work.dtype), work) < _speed_up(kernel, work)
-    loses = takes_it and is_slower and _kernel_refusal(kernel, args) is None
-    chosen = fused if takes_it and not loses else kernel
-    return getattr(LAUNCHERS[chosen], chosen)(*args)
-
-
-scan_fwd, scan_bwd = partial(_scan, "scan_fwd"), partial(_scan, "scan_bwd")
-
-
 def torch_product(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, transpose_b: bool) -> Tensor:
     """Torch's op with the arguments of `atb.product`."""
     a = a.T if transpose_a else a
@@ -252,9 +296,7 @@ def torch_product(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, 
     return a.mm(b) if bias is None else bias.addmm(a, b)
 
 
-def _product(*args: Any, only_if_faster: bool) -> Tensor:
-    wanted = not only_if_faster or _atb_wins_gemm(*workload("product", args))
-    return (atb.product if wanted and _atb_takes_product(*args) else torch_product)(*args)
+_product = partial(_run, "product")
 
 
 def linear_fwd(x: Tensor, weight: Tensor, bias: Tensor | None, only_if_faster: bool = False) -> Tensor:
@@ -270,13 +312,15 @@ def linear_bwd(
     return gradient(need_dx, weight, False), gradient(need_dweight, x, True)
 
 
-def quantized_linear_fwd(
-    x: Tensor, packed: Tensor, scales: Tensor, *others: Any, only_if_faster: bool = False
-) -> Tensor:
-    """The vendor's GEMM where it passed its check and takes the call, and otherwise torch's on dequantised slabs."""
-    args: Any = (x, packed, scales, *others)
-    check = weight_quant.check_name(packed.shape[1] // scales.shape[1])
-    usable = verdicts()[check] is None and weight_quant.takes(x, packed) and _strided(args)
-    if usable and (not only_if_faster or _speed_up(check, workload("quantized_linear_fwd", args)) > 1):
-        return weight_quant.quantized_linear_fwd(*args)
-    return portable.quantized_linear_fwd(*args)
+scan_fwd, scan_bwd = partial(_run, "scan_fwd"), partial(_run, "scan_bwd")
+gated_norm_fwd, quantized_linear_fwd = partial(_run, "gated_norm_fwd"), partial(_run, "quantized_linear_fwd")
+fused_scan_fwd = partial(_with_strided, fused_scan.keeping_states)
+fused_scan_bwd = partial(_with_strided, fused_scan.fused_scan_bwd)
+
+# What `auto` runs for the kernels that refuse no call, since torch's GEMMs are the vendor's too.
+_PROJECTIONS: dict[str, Callable[..., Any]] = {
+    "linear_fwd": partial(linear_fwd, only_if_faster=True),
+    "linear_bwd": partial(linear_bwd, only_if_faster=True),
+    "quantized_linear_fwd": partial(quantized_linear_fwd, only_if_faster=True),
+    "quantized_linear_bwd": portable.quantized_linear_bwd,
+}

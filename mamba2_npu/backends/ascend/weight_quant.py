@@ -10,10 +10,6 @@ _MOST_INPUTS = 65535
 _OUTPUTS_PER_CALL = 65280  # it takes at most 65,535
 
 
-def check_name(bits: int) -> str:
-    return f"weight_quant_int{bits}"
-
-
 def takes(x: Tensor, packed: Tensor) -> bool:
     """Its group must be shorter than a row."""
     return x.dtype in DTYPES and is_in_rows(packed) and GROUP < x.shape[1] <= _MOST_INPUTS

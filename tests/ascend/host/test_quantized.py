@@ -25,12 +25,12 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_the_vendors_gemm_takes_16_bit_calls_once_it_has_passed(bits, calls, monkeypatch):
-    assert checks.disagreement(weight_quant.check_name(bits), torch.device("npu", 0)) is None
+    assert checks.disagreement(f"weight_quant_int{bits}", torch.device("npu", 0)) is None
     monkeypatch.setattr(weight_quant, "_OUTPUTS_PER_CALL", 32)
     for dtype, inputs in ((torch.float16, 64), (torch.bfloat16, 96), (torch.float32, 64), (torch.float16, 32)):
         check_linear(ASCEND, bits, dtype, 3, inputs, 70)
     assert len(calls) == 2
-    monkeypatch.setitem(routing.verdicts(), weight_quant.check_name(bits), "differs")
+    monkeypatch.setitem(routing.verdicts(), f"weight_quant_int{bits}", "differs")
     check_linear(ASCEND, bits, torch.float16, 3, 64, 70)
     assert len(calls) == 2
 

@@ -1,4 +1,3 @@
-import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -63,7 +62,9 @@ def test_more_chunks_than_a_flag_counts(dtype):
     check(arguments(length=length, per_group=1, dtype=dtype, seq_idx=documents(length, [1024, 1030, 2176])))
 
 
-@pytest.mark.parametrize(("dtype", "d_state"), list(itertools.product(DTYPES, fused_scan.D_STATES)))
+@pytest.mark.parametrize(
+    ("dtype", "d_state"), [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float16, 64), (torch.float32, 128)]
+)
 def test_dtypes_and_state_sizes(dtype, d_state):
     A, D = (-0.05 - torch.rand(3)).to(dtype), torch.randn(3, 64).to(dtype)
     check(arguments(per_group=3, d_state=d_state, dtype=dtype, A=A, D=D))
@@ -91,9 +92,28 @@ def test_steps_past_the_last_token_get_no_gradient():
     assert not d_dt.flatten(1, 2)[:, 21:].any() and not d_dacs.flatten(1, 2)[:, 21:].any()
 
 
-@pytest.mark.parametrize("starts", [[0], [1, 64], [127], [128], [70, 71, 72], range(129)], ids=str)
+@pytest.mark.parametrize("starts", [[1, 64], [127], [128], [70, 71, 72], range(1, 129)], ids=str)
 def test_documents(starts):
     check(arguments(length=129, per_group=1, seq_idx=documents(129, starts)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ids"), [(torch.int32, [-(2**31), 0, -(2**31), 2**31 - 1]), (torch.int64, [7, 7 + 2**32, 7, -(2**63)])]
+)
+def test_any_ids_mark_documents_and_the_backward_may_take_the_forward_s_states(dtype, ids):
+    numbers = documents(131, [5, 128, 130]) // 3
+    args = list(arguments(length=131, per_group=1, dtype=torch.bfloat16, seq_idx=numbers).values())
+    expected = run(FUSED, args)
+    args[-1] = torch.tensor(ids, dtype=dtype)[numbers.long()]
+    y, final_state, *kept = fused_scan.keeping_states(*args[2:])
+    assert_identical([y, final_state, *fused_scan.fused_scan_bwd(*args, *kept)], expected)
+
+
+def test_a_later_document_reads_nothing_from_the_state():
+    args = arguments(length=20, per_group=1, dtype=torch.bfloat16, seq_idx=documents(20, [7]))
+    args["x"].zero_()
+    y, _ = FUSED.scan_fwd(*list(args.values())[2:])
+    assert y[:, :7].all() and not y[:, 7:].any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -174,7 +194,7 @@ def test_a_bf16_run_carries_its_state_in_fp32():
 
 
 def test_bf16_errors_against_the_staged_scan():
-    """Chance moves each by some percent. d_dacs has one rounding more: it takes the state's gradient in bf16."""
+    """Chance moves each by some percent."""
     args = list(arguments(length=384, per_group=4, d_state=128, dtype=torch.bfloat16).values())
     exact = run(portable, in_fp64(args))
     fused, staged = (
@@ -183,9 +203,8 @@ def test_bf16_errors_against_the_staged_scan():
         )
         for kernels in (FUSED, scan)
     )
-    d_dacs, others = 4, [0, 1, 2, 3, 6, 7, 9]  # all but dA and dD, which are four numbers each
+    others = [0, 1, 2, 3, 4, 6, 7, 9]  # all but dA and dD, which are four numbers each
     assert (fused[others] < 1.05 * staged[others]).all() and fused[others].sum() < staged[others].sum()
-    assert fused[d_dacs] < 1.25 * staged[d_dacs]
 
 
 @pytest.mark.parametrize("name", ["dy", "x", "dt", "B", "C", "state"])
@@ -202,7 +221,7 @@ def test_nan_stays_in_its_row(name):
 @pytest.mark.parametrize(
     ("sizes", "reason"),
     [
-        ({"dtype": torch.float32}, "not torch.float32"),
+        ({"dtype": torch.float64}, "not torch.float64"),
         ({"headdim": 32}, "headdim is 32"),
         ({"d_state": 256}, "d_state is 256"),
         ({"chunk": 64}, "chunk length is 64"),
@@ -233,18 +252,18 @@ def test_published_models_take_it_without_a_copy(chip, heads, groups, d_state):
     assert all(fused_scan.as_operand(tensor) is tensor for tensor in (x, B))
     with emulator.counting(compute=False) as launches:
         run(FUSED, args)
-    assert len(launches) == 2 + 3
+    assert len(launches) == 2 + 4  # this backward was given no states
 
 
 @pytest.mark.parametrize("blocks", [20, 24])
 def test_the_self_check_cuts_up_the_work_as_a_real_call_does(blocks):
     """Nothing else compares the kernels on a device."""
     found = []
-    for sizes in checks._sizes("fused_scan_bwd"):
+    for sizes in checks._sizes("fused_scan_bwd_float32", torch.float32):
         chunks, group_heads = -(-sizes.length // 128), sizes.heads // sizes.groups
         parts = fused_scan.head_parts(group_heads, sizes.batch * chunks * sizes.groups, blocks)
         tasks = sizes.batch * chunks * sizes.groups * parts
-        heads = fused_scan.block_heads(group_heads, 2 * sizes.batch * sizes.groups, blocks)
+        heads = fused_scan.block_heads(group_heads, sizes.batch * sizes.groups, blocks)
         found.append(
             (heads == 1, heads == 2, chunks > 8, parts > 1, parts == 1, tasks > 2 * blocks, group_heads > 2 * parts)
         )
@@ -254,7 +273,10 @@ def test_the_self_check_cuts_up_the_work_as_a_real_call_does(blocks):
 def test_one_case_of_the_self_check_has_all_that_a_real_model_s_call_has():
     sizes, blocks = CROWDED, CROWDED_BLOCKS
     chunks = -(-sizes.length // 128)
-    assert sizes in checks._sizes("fused_scan_fwd_bfloat16") and (sizes.d_state, sizes.extras) == (128, True)
+    assert sizes in checks._sizes("fused_scan_fwd_bfloat16", torch.bfloat16) and (sizes.d_state, sizes.extras) == (
+        128,
+        True,
+    )
     assert fused_scan.head_parts(sizes.heads, chunks, blocks) == 1 and sizes.heads >= 8
     assert fused_scan.block_heads(sizes.heads, 1, blocks) == 2
     assert chunks > 8 and chunks // blocks > 4  # several runs of chunks, and the scratch's four slots go round
