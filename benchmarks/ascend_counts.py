@@ -73,23 +73,20 @@ def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, d
         "batch 1": (count_block(alone, dtype, "ascend").both, count_decode(alone, dtype, "ascend")),
     }
 
-    fused = dtype == torch.bfloat16  # fp16 takes the same kernels after copies to fp32
+    copies = dtype == torch.float16  # of x, B, C and dy, to fp32
+    packed = count_scan(shape, dtype, "ascend", packed=True).forward
     figures = [
-        Figure("launches, scan forward with cumsum", *map(len, forward), 3 if fused else 12),
-        Figure(
-            "launches, the same with packed documents",
-            len(count_scan(shape, dtype, "ascend", packed=True).forward),
-            None,
-            3 if fused else 12,
-        ),
-        Figure(f"launches, the same at batch 1, length {ragged.length}", *map(len, ragged_forward), 12),
-        Figure("launches, scan backward with cumsum", *map(len, backward), 6 if fused else 28),
+        Figure("launches, scan forward with cumsum", *map(len, forward), 6 if copies else 3),
+        Figure("launches, the same with packed documents", len(packed), None, 6 if copies else 3),
+        Figure(f"launches, the same at batch 1, length {ragged.length}", *map(len, ragged_forward), 7 if copies else 4),
+        Figure("launches, scan backward with cumsum", *map(len, backward), 10 if copies else 6),
         Figure("launches, block forward and backward", *map(len, training)),
-        Figure("launches, block decode", *map(len, decode), 5),
+        Figure("launches, block decode", *map(len, decode), 7 if copies else 5),
     ]
+    in_bf16 = dtype == torch.bfloat16
     for what, pair, most in (
-        ("scan forward", forward, (380, 135) if fused else (None, None)),  # 356 on 40 cores, 374 on 48
-        ("scan backward", backward, (850, 235) if fused else (None, None)),
+        ("scan forward", forward, (335, 135) if in_bf16 else (None, None)),  # 314 on 40 cores
+        ("scan backward", backward, (610, 235) if in_bf16 else (None, None)),
         ("block decode", decode, (None, None)),
         ("block forward and backward", training, (None, None)),
     ):

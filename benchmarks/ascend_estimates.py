@@ -18,7 +18,7 @@ from mamba2_npu.backends.ascend import checks, routing
 from mamba2_npu.backends.ascend.samples import Samples
 from mamba2_npu.cli import ascend_report
 
-from . import ascend_scalar
+from . import ascend_peer, ascend_scalar
 from .ascend_workloads import (
     DTYPES,
     Cost,
@@ -70,6 +70,20 @@ def print_scans(shape: Shape, dtype: torch.dtype) -> None:
     print_table(["the scan with its cumsum", "forward, est. us", "backward, est. us"], rows)
 
 
+def print_peer(shape: Shape) -> None:
+    """Each side has its cumsum, D and a gate. In fp32 the tensors are alike too, but our products are the wider."""
+    theirs = {"its least": ascend_peer.least_microseconds(shape)}
+    if shape == Shape():
+        theirs["its replay"] = ascend_peer.REPLAYED_US
+    rows = []
+    for name in ("fp32", "bf16"):
+        costs = count_scan(shape, DTYPES[name], "ascend", gated=True).forward
+        ours = microseconds(costs)
+        rows.append([name, len(costs), f"{ours:.0f}", *(f"{ours / time:.2f}" for time in theirs.values())])
+    ratios = (f"over {name}, {time:.0f} us" for name, time in theirs.items())
+    print_table(["the gated forward, against So-cean's in fp32", "launches", "est. us", *ratios], rows)
+
+
 def report_estimate(check: str, dtype: torch.dtype) -> float:
     """In milliseconds, of the call that the report times."""
     case = ascend_report.cases(check)[dtype]
@@ -106,6 +120,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print_launches("block backward", backward)
         print_launches("block decode", count_decode(shape, dtype, "ascend"))
         print_scans(shape, dtype)
+    print_peer(shape)
 
 
 if __name__ == "__main__":

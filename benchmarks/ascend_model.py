@@ -26,6 +26,7 @@ FROM_MEMORY = {"vector": 42_000, "cube": 135_000}  # with all cores copying
 TO_MEMORY = {"vector": 43_000, "cube": 70_000}
 FROM_L2 = {"vector": 137_000, "cube": 221_000}
 TO_L2 = {"vector": 93_000, "cube": 70_000}
+SHORT_ROWS = 12_061  # M's fit for packets under 64 bytes; we take it for rows that short with gaps between them
 TO_L0A, TO_L0B = 441_000, 220_500
 
 # M's default table allows for bank conflicts, which double the cycles of an instruction that reads two tensors.
@@ -64,6 +65,7 @@ def _durations(steps: np.ndarray) -> np.ndarray:
         Work.LOAD_RIGHT: amount / TO_L0B,
         Work.FILL: amount / FROM_L2["cube"],
         Work.COPY: new / rate(FROM_MEMORY, TO_MEMORY) + (amount - new) / rate(FROM_L2, TO_L2),
+        Work.COPY_SHORT_ROWS: amount / SHORT_ROWS,
         Work.BARRIER: np.full_like(amount, BARRIER_CYCLES / CYCLES_PER_US),
     }
     return np.select([work == kind for kind in by_work], list(by_work.values()))

@@ -162,16 +162,17 @@ def _leaf(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 
 def count_scan(
-    shape: Shape, dtype: torch.dtype, backend: str, chunk: int | None = None, packed: bool = False
+    shape: Shape, dtype: torch.dtype, backend: str, chunk: int | None = None, packed: bool = False, gated: bool = False
 ) -> Passes:
     """The forward and the backward of `ops.ssd`, which is the cumsum and the scan. Documents have 300 tokens."""
     seq_idx = (torch.arange(shape.length) // 300).repeat(shape.batch, 1).to("npu") if packed else None
     tokens = shape.batch, shape.length
     x, dt = _leaf(*tokens, shape.heads, shape.headdim, dtype=dtype), _leaf(*tokens, shape.heads, dtype=dtype)
     B, C = (_leaf(*tokens, shape.groups, shape.d_state, dtype=dtype) for _ in "BC")
+    z = torch.empty_like(x) if gated else None
     A, D, dt_bias = (_leaf(shape.heads) for _ in range(3))
     return _count_both_ways(
-        lambda: ops.ssd(x, dt, A, B, C, D, dt_bias=dt_bias, seq_idx=seq_idx, chunk_size=chunk, backend=backend)[0],
+        lambda: ops.ssd(x, dt, A, B, C, D, z=z, dt_bias=dt_bias, seq_idx=seq_idx, chunk_size=chunk, backend=backend)[0],
         [x, dt, A, B, C, D, dt_bias],
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from . import ops
 from .backends.portable.indexing import take_tokens
-from .backends.precision import state_dtype
+from .backends.precision import cast, state_dtype
 from .layers import Projection, RMSNorm, is_plain, is_plain_conv
 from .layout import SeqLayout, is_readable
 from .ops.checks import check_tensor
@@ -101,17 +101,22 @@ def _skip(parts: MixerParts) -> Tensor:
     return parts.D if parts.D.shape == parts.A_log.shape else parts.D.view(-1, parts.headdim)
 
 
-def project(parts: MixerParts, x: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    """x [..., d] -> the MLP part's output (if there is one), z, xBC and dt."""
+def _split_projection(parts: MixerParts, projected: Tensor) -> tuple[Tensor, ...]:
+    """The MLP's gate and value (if there is one), z, xBC and dt."""
     heads = parts.A_log.shape[0]
     sizes = [heads * parts.headdim, conv_dim(parts), heads]
-    projected = parts.in_proj(x)
     d_mlp = (projected.shape[-1] - sum(sizes)) // 2
-    if d_mlp == 0:
-        z, xBC, dt = projected.split(sizes, dim=-1)
-        return None, z, xBC, dt
-    gate, value, z, xBC, dt = projected.split([d_mlp, d_mlp, *sizes], dim=-1)
-    return ops.gated_norm(value, gate, backend=parts.backend), z, xBC, dt
+    return projected.split(sizes if d_mlp == 0 else [d_mlp, d_mlp, *sizes], dim=-1)
+
+
+def _mlp(parts: MixerParts, gate_and_value: list[Tensor]) -> Tensor | None:
+    return ops.gated_norm(gate_and_value[1], gate_and_value[0], backend=parts.backend) if gate_and_value else None
+
+
+def project(parts: MixerParts, x: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+    """x [..., d] -> the MLP part's output (if there is one), z, xBC and dt."""
+    *of_mlp, z, xBC, dt = _split_projection(parts, parts.in_proj(x))
+    return _mlp(parts, of_mlp), z, xBC, dt
 
 
 def widened(values: Tensor) -> Tensor:
@@ -119,8 +124,10 @@ def widened(values: Tensor) -> Tensor:
     return values.float() if values.dtype == torch.float16 else values
 
 
-def output(parts: MixerParts, mlp: Tensor | None, y: Tensor, z: Tensor) -> Tensor:
-    y = parts.norm(y, z) if y.dtype == z.dtype else parts.norm(y, z.to(y.dtype)).to(z.dtype)
+def output(parts: MixerParts, mlp: Tensor | None, y: Tensor, z: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`dtype` is that of the projection, if z has been widened already."""
+    dtype = dtype or z.dtype
+    y = parts.norm(y, z) if y.dtype == dtype else parts.norm(y, cast(z, y.dtype)).to(dtype)
     return parts.out_proj(y if mlp is None else torch.cat([mlp, y], dim=-1))
 
 
@@ -234,10 +241,13 @@ def decode(parts: MixerParts, x: Tensor, state: Mamba2State, slots: Tensor | Non
     check_state(parts, state, x.shape[0] if slots is None else "slots", x)
     if not is_plain_conv(parts.conv1d):
         return _decode_by_prefill(parts, x, state, slots)
-    mlp, z, xBC, dt = project(parts, x)
+    projected = parts.in_proj(x)
+    *of_mlp, z, xBC, dt = _split_projection(parts, projected)
+    if (wide := widened(projected)) is not projected:  # one launch for all three
+        z, xBC, dt = _split_projection(parts, wide)[-3:]
     y = ops.step(
-        widened(xBC),
-        widened(dt),
+        xBC,
+        dt,
         state.conv,
         state.ssm,
         parts.conv1d.weight.squeeze(1),
@@ -249,4 +259,4 @@ def decode(parts: MixerParts, x: Tensor, state: Mamba2State, slots: Tensor | Non
         dt_limit=parts.dt_limit,
         backend=parts.backend,
     )
-    return output(parts, mlp, y, z)
+    return output(parts, _mlp(parts, of_mlp), y, z, projected.dtype)

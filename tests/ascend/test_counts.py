@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import ascend_counts, ascend_estimates, ascend_scalar
+from benchmarks import ascend_counts, ascend_estimates, ascend_peer, ascend_scalar
 from benchmarks.ascend_workloads import Cost, Shape, count, count_block, count_scan, microseconds, staged_scan
 from mamba2_npu.backends import CHUNK_LENGTH
 from mamba2_npu.backends.ascend import runtime
@@ -27,6 +27,11 @@ def test_the_counts_do_not_grow(monkeypatch, dtype, cores):
 def test_launches_do_not_grow_with_the_length(length):
     forward, backward = count_scan(replace(Shape(), batch=1, length=length), torch.bfloat16, "ascend")
     assert len(forward) <= 4 and len(backward) <= 9
+
+
+def test_the_gated_forward_is_estimated_well_ahead_of_the_fastest_public_one():
+    ours = microseconds(count_scan(Shape(), torch.float32, "ascend", gated=True).forward)
+    assert ascend_peer.least_microseconds(Shape()) < ascend_peer.REPLAYED_US and ours <= 0.7 * ascend_peer.REPLAYED_US
 
 
 def test_the_default_chunk_length_has_the_best_estimate():
@@ -60,9 +65,8 @@ def test_the_scalar_unit_keeps_ahead_of_the_other_pipes():
     costs = [cost for cost in count_block(Shape(), torch.bfloat16, "ascend").both if cost.kernel]
     assert ascend_estimates.instructions_per_operation(costs) <= 25
     assert all(cost.estimate.bound_by != "scalar" for cost in costs if cost.name != "sum_parts")
-    # In a shorter kernel, starting up is much of the count.
-    long = [cost for cost in costs if cost.estimate.microseconds > 20]
-    assert len(long) == 8 and all(ascend_estimates.instructions_per_operation([cost]) <= 25 for cost in long)
+    long = [cost for cost in costs if cost.name != "sum_parts"]  # which has a dozen ops, so starting up is its count
+    assert len(long) == 10 and all(ascend_estimates.instructions_per_operation([cost]) <= 25 for cost in long)
 
 
 def test_every_kernel_fits_the_instruction_cache():

@@ -45,22 +45,39 @@ enum class Towards { kLastRow, kFirstRow };
 namespace detail {
 
 // Counted in `direction`, row `first` and every (2 << level)th after it take the row (1 << level) before them.
+template <bool narrow>
 __aicore__ inline void add_earlier_rows(const Tile& x, Towards direction, int32_t first, int32_t level) {
-  if (first >= x.rows) return;
   const int32_t distance = 1 << level, later = x.rows - 1 - first, count = (later >> (level + 1)) + 1;
   const bool down = direction == Towards::kLastRow;
   const int32_t top = down ? first : later & (2 * distance - 1), pitch = 2 * distance * x.pitch;
-  const View target{x.at(top, 0), count, x.cols, pitch};
-  add(target, target, View{x.at(down ? top - distance : top + distance, 0), count, x.cols, pitch});
+  const View target{x.at(top, 0), count, x.cols, pitch},
+      earlier{x.at(down ? top - distance : top + distance, 0), count, x.cols, pitch};
+  if constexpr (narrow) {
+    AscendC::Add(target.data, target.data, earlier.data, static_cast<uint64_t>(x.cols), static_cast<uint8_t>(count),
+                 strides(target, target, earlier, true));
+    AscendC::PipeBarrier<PIPE_V>();
+  } else {
+    add(target, target, earlier);
+  }
+}
+
+// No repeat may read what an earlier one wrote, hence Brent and Kung's tree.
+template <bool narrow>
+__aicore__ inline void cumsum_rows(const Tile& x, Towards direction) {
+  int32_t level = 0;
+  for (; 2 << level <= x.rows; ++level) add_earlier_rows<narrow>(x, direction, (2 << level) - 1, level);
+  while (level > 0 && 3 << (level - 1) > x.rows) --level;
+  while (level-- > 0) add_earlier_rows<narrow>(x, direction, (3 << level) - 1, level);
 }
 
 }  // namespace detail
 
-// The running sum of the rows, in place. No repeat may read what an earlier one wrote, hence Brent and Kung's tree.
+// The running sum of the rows, in place. In a narrow tile each level is one instruction, since a stride that overflows
+// its 8 bits is never stepped.
 __aicore__ inline void cumsum_rows(const Tile& x, Towards direction) {
-  int32_t level = 0;
-  for (; 2 << level <= x.rows; ++level) detail::add_earlier_rows(x, direction, (2 << level) - 1, level);
-  while (level-- > 0) detail::add_earlier_rows(x, direction, (3 << level) - 1, level);
+  if (x.cols <= kLanes && x.rows * x.pitch <= (kMaxRepeats + 1) * kBlock)
+    return detail::cumsum_rows<true>(x, direction);
+  detail::cumsum_rows<false>(x, direction);
 }
 
 }  // namespace mamba2

@@ -55,6 +55,7 @@ class Work(enum.IntEnum):
     SET = 7
     WAIT = 8  # the index of the SET step that it waits for
     BARRIER = 9
+    COPY_SHORT_ROWS = 10  # as COPY, for rows of under 64 bytes with gaps between them
 
 
 # `new_bytes` are those of a copy that the launch has not touched before.

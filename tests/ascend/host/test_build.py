@@ -371,14 +371,22 @@ def test_the_staged_scan_takes_what_the_fused_one_refuses_failed_or_lost(cache, 
 
     plant()
     assert scan_kernels(backend) == scan_kernels(backend, torch.float16) == ["fused", "fused"]
-    assert scan_kernels(backend, torch.float32) == scan_kernels(backend, headdim=32) == ["staged", "staged"]
-    plant(failed="fused_scan_bwd_float16")
-    assert scan_kernels(backend, torch.float16) == ["fused", "staged"] and scan_kernels(backend) == ["fused", "fused"]
+    assert scan_kernels(backend, headdim=32) == ["staged", "staged"]
+    plant(failed="fused_scan_bwd_float32")
+    assert scan_kernels(backend, torch.float16) == scan_kernels(backend, torch.float32) == ["fused", "staged"]
+    assert scan_kernels(backend) == ["fused", "fused"]
     plant(failed="scan_fwd")
     assert scan_kernels(backend) == ["fused", "fused"]
     milliseconds = {"fused_scan_fwd_bfloat16": 3, "scan_fwd": 2, "fused_scan_bwd_bfloat16": 2, "scan_bwd": 3}
     plant(timings={check: [Timing("bfloat16", 1, time, 9)] for check, time in milliseconds.items()})
     assert scan_kernels(backend) == ["staged", "fused"]
+
+
+def test_a_missing_verdict_is_no_pass(monkeypatch):
+    monkeypatch.delitem(routing.verdicts(), "gated_norm_fwd")
+    x = torch.ones(1, 16).npu()
+    with pytest.raises(KeyError, match="gated_norm_fwd"):
+        ops.gated_norm(x, x, backend="ascend")
 
 
 def test_the_report_prints_the_estimate_beside_the_time(monkeypatch, capsys):

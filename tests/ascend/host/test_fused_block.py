@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from mamba2_npu import ops
 from tests.ascend.standin import launches
 from tests.block.blocks import check_against_recurrence, make_block, make_input, make_state
+from tests.closeness import assert_close, with_gradients
 
 from .helpers import ASCEND, names
 
@@ -19,6 +21,32 @@ def test_against_the_recurrence(dtype, layout):
     with launches.recording() as log:
         # The gradients of dt_bias and A_log are sums that cancel, of terms that the block rounds on every back end.
         check_against_recurrence(block, make_input(block, 2, 140), mask, seq_idx, make_state(block, 2), times=2)
-    # A block scans fp16 in fp32, whose range its output can need, and so takes the staged scan.
-    expected = {"fused_outputs_bf16", "fused_gradients_bf16"} if dtype == torch.bfloat16 else {"scan_mixing_bwd"}
-    assert expected <= set(names(log, "ascendc"))
+    operands = "bf16" if dtype == torch.bfloat16 else "fp32"  # the scan's output can leave fp16's range
+    scans = [name.removesuffix(f"_{operands}") for name in names(log, "ascendc") if name.startswith(("fused", "scan"))]
+    assert scans == ["fused_states", "fused_outputs", "fused_states", "fused_gradients"]
+
+
+def scan_operands(length):
+    x, B, C = (torch.randn(1, length, 1, 64) for _ in range(3))
+    return [value.npu().requires_grad_() for value in (x, torch.randn(1, length, 1), -torch.ones(1), B, C)]
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_ids_that_come_back_start_new_documents(create_graph):
+    operands, ids = scan_operands(9), torch.tensor([[5, 5, -1, -1, 5, 5, 2**32 + 5, 5, 5]]).npu()
+
+    def gradients(backend):
+        y, _ = ops.ssd(*operands, seq_idx=ids, backend=backend)
+        return [y, *torch.autograd.grad(y.square().sum(), operands, create_graph=create_graph)]
+
+    assert_close(gradients("ascend"), gradients("portable"))
+
+
+def test_a_compiled_scan_of_any_length_keeps_its_states():
+    compiled = torch.compile(lambda *args: ops.ssd(*args, backend="ascend")[0], backend="aot_eager", dynamic=True)
+    for length in (9, 130):
+        operands = scan_operands(length)
+        with launches.recording() as log:
+            actual = with_gradients(compiled(*operands), operands)
+        assert names(log, "ascendc").count("fused_states_fp32") == 2
+        assert_close(actual, with_gradients(ops.ssd(*operands, backend="portable")[0], operands))

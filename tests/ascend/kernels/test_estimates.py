@@ -36,6 +36,10 @@ def test_new_bytes_come_from_memory():
     assert microseconds((0, Pipe.MTE2, Work.COPY, size, size)) == 1
 
 
+def test_short_rows_are_slow_even_from_the_cache():
+    assert microseconds((0, Pipe.MTE2, Work.COPY_SHORT_ROWS, model.SHORT_ROWS, 0)) == 1
+
+
 def test_a_slow_scalar_unit_starves_the_pipes():
     assert microseconds(*[VECTOR_MICROSECOND] * 4, instructions=(12 * model.CYCLES_PER_US, 0, 0)) == 12 + 1
 

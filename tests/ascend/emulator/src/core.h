@@ -121,7 +121,19 @@ struct Counts {
 };
 
 // What a cost model needs to know of an instruction. `Work` and `Step` in __init__.py explain them.
-enum class Work { kVector, kVectorOfTwo, kMultiply, kLoadLeft, kLoadRight, kFill, kCopy, kSet, kWait, kBarrier };
+enum class Work {
+  kVector,
+  kVectorOfTwo,
+  kMultiply,
+  kLoadLeft,
+  kLoadRight,
+  kFill,
+  kCopy,
+  kSet,
+  kWait,
+  kBarrier,
+  kCopyShortRows
+};
 struct Step {
   int64_t block, core, pipe, work, amount, new_bytes;
 };

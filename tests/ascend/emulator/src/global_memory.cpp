@@ -94,7 +94,8 @@ void Core::access_global(const Global& at, uint64_t rows, uint64_t bytes, uint64
     if (launch->computes) access(*this, first, last, is_write);
     if (launch->traces) new_bytes += first_touches(*launch, first, last);
   }
-  if (pipe != Pipe::S) trace(Work::kCopy, rows * ceil_div(bytes, kBlockBytes) * kBlockBytes, new_bytes);
+  const Work work = rows > 1 && !one_run && bytes < 2 * kBlockBytes ? Work::kCopyShortRows : Work::kCopy;
+  if (pipe != Pipe::S) trace(work, rows * ceil_div(bytes, kBlockBytes) * kBlockBytes, new_bytes);
 }
 
 }  // namespace emulator
