@@ -120,7 +120,7 @@ CANDIDATES: dict[str, list[Candidate]] = {
     "quantized_linear_fwd": [
         _vendors(
             "weight_quant",
-            weight_quant.quantized_linear_fwd,
+            lambda *args: weight_quant.quantized_linear_fwd(*args),
             lambda x, packed, *_: weight_quant.takes(x, packed),
             lambda x, packed, scales, *_: f"int{packed.shape[1] // scales.shape[1]}",
         )
