@@ -121,21 +121,6 @@ class Reader {
     release();
   }
 
-  // row[i] = from[offset + i] - base, for int32 values. If `delayed`, they come one place later, after a 0.
-  __aicore__ inline void load_ints(const Tile& row, GM_ADDR from, int64_t offset, int32_t base, bool delayed) {
-    if (delayed && row.cols == 1) return fill(row, 0.0f);
-    const uint8_t delay = delayed ? 1 : 0;
-    const AscendC::LocalTensor<int32_t> staged = acquire().ReinterpretCast<int32_t>();
-    const AscendC::DataCopyExtParams rows{1, static_cast<uint32_t>((row.cols - delay) * sizeof(int32_t)), 0, 0, 0};
-    AscendC::DataCopyPad(staged, tensor_at<int32_t>(from, offset), rows,
-                         AscendC::DataCopyPadExtParams<int32_t>{delayed, delay, 0, base});
-    ring_.hand_over();
-    AscendC::Adds(staged, staged, -base, row.cols);
-    AscendC::PipeBarrier<PIPE_V>();
-    AscendC::Cast(row.data, staged, AscendC::RoundMode::CAST_NONE, row.cols);
-    release();
-  }
-
   // row[i] is 0 where the int32 from[offset + i] equals the one `lag` before it, and else at least 1. With `starts`,
   // the first `lag` have none before them and give 0; the row must be longer than that. It takes twice its room.
   __aicore__ inline void load_changes(const Tile& row, GM_ADDR from, int64_t offset, int32_t lag, bool starts) {
