@@ -50,8 +50,9 @@ def is_fused(operands: tuple[Any, ...], backend: str) -> bool:
 
 
 def _plain(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    numbered: tuple[Any, ...] = (*others[:-1], document_numbers(others[-1], x))
     with torch.autocast(x.device.type, enabled=False):
-        return plain.scan_fwd(x, *others[:-1], document_numbers(others[-1], x))
+        return plain.scan_fwd(x, *numbered)
 
 
 class FusedScan(torch.autograd.Function):
