@@ -121,19 +121,21 @@ class Reader {
     release();
   }
 
-  // row[i] = from[offset + i] - base, for int32 values. If `delayed`, they come one place later, after a 0.
-  __aicore__ inline void load_ints(const Tile& row, GM_ADDR from, int64_t offset, int32_t base, bool delayed) {
-    if (delayed && row.cols == 1) return fill(row, 0.0f);
-    const uint8_t delay = delayed ? 1 : 0;
-    const AscendC::LocalTensor<int32_t> staged = acquire().ReinterpretCast<int32_t>();
-    const AscendC::DataCopyExtParams rows{1, static_cast<uint32_t>((row.cols - delay) * sizeof(int32_t)), 0, 0, 0};
-    AscendC::DataCopyPad(staged, tensor_at<int32_t>(from, offset), rows,
-                         AscendC::DataCopyPadExtParams<int32_t>{delayed, delay, 0, base});
+  // row[i] is 0 where the int32 from[offset + i] equals the one `lag` before it, and else at least 1. With `starts`,
+  // the first `lag` have none before them and give 0; the row must be longer than that. It takes twice its room.
+  __aicore__ inline void load_changes(const Tile& row, GM_ADDR from, int64_t offset, int32_t lag, bool starts) {
+    const uint8_t skipped = static_cast<uint8_t>(starts ? lag : 0);
+    const AscendC::LocalTensor<int32_t> values = acquire().ReinterpretCast<int32_t>(), earlier = values[row.pitch];
+    const AscendC::DataCopyExtParams rows{1, static_cast<uint32_t>((row.cols - skipped) * sizeof(int32_t)), 0, 0, 0};
+    const AscendC::DataCopyPadExtParams<int32_t> padding{starts, skipped, 0, 0};
+    AscendC::DataCopyPad(values, tensor_at<int32_t>(from, offset + skipped), rows, padding);
+    AscendC::DataCopyPad(earlier, tensor_at<int32_t>(from, offset + skipped - lag), rows, padding);
     ring_.hand_over();
-    AscendC::Adds(staged, staged, -base, row.cols);
+    AscendC::Sub(values, values, earlier, row.cols);
     AscendC::PipeBarrier<PIPE_V>();
-    AscendC::Cast(row.data, staged, AscendC::RoundMode::CAST_NONE, row.cols);
+    AscendC::Cast(row.data, values, AscendC::RoundMode::CAST_NONE, row.cols);
     release();
+    absolute(row, row);
   }
 
  private:
