@@ -107,7 +107,7 @@ class QuantizedWeight(Tensor):
 
     def _check_frozen(self) -> None:
         if torch.is_grad_enabled() and self.requires_grad:
-            raise RuntimeError("a quantised weight has requires_grad set, but cannot be trained; use LoRA")
+            raise RuntimeError("a quantised weight has requires_grad set, but cannot be trained; use LoRA on it")
 
     def _with(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         return QuantizedWeight(change(self.packed), change(self.scales), self.outputs, self.dtype, self.backend)
@@ -130,7 +130,18 @@ class QuantizedWeight(Tensor):
         if func is Tensor.__getitem__:
             return args[0]._index(args[1])
         if func == _SET_DATA:  # torch's own would keep the old integers
-            return torch.utils.swap_tensors(args[0], nn.Parameter(args[1], requires_grad=False))
+            return torch.utils.swap_tensors(args[0], nn.Parameter(args[1], args[0].requires_grad))
+        if func is Tensor.share_memory_:  # torch's own would crash on the storage, which has no memory
+            args[0].packed.share_memory_()
+            args[0].scales.share_memory_()
+            return args[0]
+        if func is Tensor.is_shared:
+            return args[0].packed.is_shared()
+        if func is Tensor.storage:  # safetensors asks for it
+            raise RuntimeError(
+                "a quantised weight has no storage of its own; save it with torch.save, or with save_pretrained of "
+                "one of our models or a converted hybrid. Save an adapter with save_embedding_layers=False"
+            )
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
@@ -138,7 +149,8 @@ class QuantizedWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if func in (aten.detach.default, aten.alias.default):
-            return first._with(Tensor.detach)
+            with torch.inference_mode(first.is_inference()):  # a view is of its base's kind, whatever the mode
+                return first._with(Tensor.detach)
         if func is aten.clone.default:
             return first._with(Tensor.clone)
         if func is aten._to_copy.default and kwargs.get("dtype", first.dtype) in FLOATS:

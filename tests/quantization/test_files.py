@@ -76,6 +76,8 @@ def test_transformers_opens_the_files_with_compressed_tensors(name, tmp_path):
         (lambda t, key: t.pop(f"{key}_scale"), r"lacks .*out_proj.weight_scale"),
         (lambda t, key: t.update({f"{key}_packed": t[f"{key}_packed"][:, :3].clone()}), "expected int32 words"),
         (lambda t, key: t.pop(f"{key}_packed"), r"missing: .*out_proj.weight"),
+        (lambda t, key: t[f"{key}_scale"][3].fill_(torch.nan), "out_proj.weight_scale has values from nan"),
+        (lambda t, key: t.update({f"{key}_scale": t[f"{key}_scale"].float()}), "expected torch.float16"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(damage, message, tmp_path):
@@ -85,6 +87,24 @@ def test_a_damaged_checkpoint_is_refused(damage, message, tmp_path):
     save_file({key: value.clone() for key, value in tensors.items()}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=message):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tied", "bamba"])
+def test_float_embeddings_in_fp16_are_not_rounded_by_saving(name, tmp_path):
+    model = float_model(name).half()
+    quantize(model.base_model.layers, "int8")
+    model.save_pretrained(tmp_path)
+    loaded = load_model(tmp_path, dtype="auto")
+    assert quantized_weights(loaded).keys() == quantized_weights(model).keys()
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight) and loaded.lm_head.weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize("name", ["tied", "granite"])
+def test_saving_and_loading_in_inference_mode(name, tmp_path):
+    model, ids = quantize(float_model(name), "int8"), tokens(1, 5)
+    with torch.inference_mode():
+        model.save_pretrained(tmp_path)
+        assert torch.equal(load_model(tmp_path)(ids).logits, model(ids).logits)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import io
 
 import gguf
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -112,3 +113,21 @@ def test_a_write_is_refused_and_not_lost(write):
 def test_training_it_is_refused():
     with pytest.raises(RuntimeError, match="use LoRA"):
         F.linear(torch.ones(32), packed(torch.randn(20, 32), 8).requires_grad_())
+
+
+def test_assigning_data_does_not_hide_that_it_was_to_be_trained():
+    weight = nn.Parameter(packed(torch.randn(20, 32), 8))
+    weight.data = weight.data.double()
+    assert weight.requires_grad and weight.dtype == torch.float64
+
+
+def test_shared_memory():
+    weight = packed(torch.randn(20, 32), 8)
+    values = weight.dequantize()
+    assert not weight.is_shared() and weight.share_memory_().is_shared() and weight.scales.is_shared()
+    assert_identical(weight.dequantize(), values)
+
+
+def test_safetensors_is_refused_with_advice(tmp_path):
+    with pytest.raises(RuntimeError, match="no storage of its own"):
+        safetensors.torch.save_file({"weight": packed(torch.randn(20, 32), 8)}, tmp_path / "weights")

@@ -33,7 +33,7 @@ def is_ours(config: Any) -> bool:
         _WEIGHTS.items() <= (weights := group.get("weights") or {}).items()
         and weights.get("num_bits") in (4, 8)
         and not (weights.get("actorder") or group.get("input_activations") or group.get("output_activations"))
-        for group in config.get("config_groups", {}).values()
+        for group in (config.get("config_groups") or {}).values()
     )
 
 
@@ -76,6 +76,10 @@ def compressed_state_dict(model: Any, state_dict: Any) -> tuple[Any, dict[str, A
         return state_dict, None
     tensors = dict(model.state_dict() if state_dict is None else state_dict)
     weights = {name: value for name, value in tensors.items() if type(value) is QuantizedWeight}
+    widened: dict[int, Tensor] = {}  # by address, so that tied ones stay tied
+    for name, value in tensors.items():  # a loader takes fp16 embeddings for quantised ones
+        if name not in weights and is_vocabulary(name) and value.dtype == torch.float16:
+            tensors[name] = widened.setdefault(value.data_ptr(), value.float())
     saved = set()
     for name in sorted(weights, key=lambda name: name in model.all_tied_weights_keys):  # of tied ones, the source
         del tensors[name]
@@ -105,6 +109,11 @@ class StoredWeight:
         return QuantizedWeight.from_rows(self.shape, self.bits, self.dtype, self.read)[index]
 
 
+def _read_packed(words: StoredTensor, scales: StoredTensor, at: tuple) -> tuple[Tensor, Tensor]:
+    check_range(scales.name, values := scales.part(at))
+    return words.part(at), values
+
+
 def _packed_weight(name: str, stored: dict[str, Any], dtype: torch.dtype) -> StoredWeight:
     """Takes the weight's three tensors out of `stored`."""
     words, scales, size = (stored.pop(f"{name}_{part}", None) for part in ("packed", "scale", "shape"))
@@ -118,7 +127,9 @@ def _packed_weight(name: str, stored: dict[str, Any], dtype: torch.dtype) -> Sto
             f"{name}_packed is {words.dtype} {list(words.shape)} with scales {list(scales.shape)}; "
             f"expected int32 words of 4 or 8 bits, in groups of {GROUP}, that fit {name}_shape"
         )
-    return StoredWeight(name, shape, bits, dtype, lambda at: (words.part(at), scales.part(at)))
+    if scales.dtype != torch.float16:
+        raise ValueError(f"{name}_scale is {scales.dtype}; expected torch.float16")
+    return StoredWeight(name, shape, bits, dtype, partial(_read_packed, words, scales))
 
 
 def _round(name: str, tensor: StoredTensor, bits: int, dtype: torch.dtype, at: tuple) -> tuple[Tensor, Tensor]:
