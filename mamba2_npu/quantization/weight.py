@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..backends import checked_name, packing, select
 from ..backends.cpu import extension
@@ -168,7 +168,7 @@ class QuantizedWeight(Tensor):
             return cls(packed, scales, first[0].outputs, first[0].dtype)
         values = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         for argument in func._schema.arguments:  # a write to the float copy, or to a view of it, would be lost
-            if argument.alias_info is not None and isinstance(values.get(argument.name), cls):
+            if argument.alias_info is not None and cls in map(type, tree_leaves(values.get(argument.name))):
                 raise RuntimeError(f"{func} could change a quantised weight, which is frozen; use its dequantize()")
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)

@@ -107,6 +107,13 @@ def test_saving_and_loading_in_inference_mode(name, tmp_path):
         assert torch.equal(load_model(tmp_path)(ids).logits, model(ids).logits)
 
 
+def test_experts_that_transformers_would_misread_are_not_saved(tmp_path):
+    model = quantize(float_model("nemotron_h", moe_intermediate_size=24), "int8")
+    with pytest.raises(ValueError, match="down_proj is not quantised"):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 @pytest.fixture
 def source(tmp_path):
     float_model(vocab_size=257).save_pretrained(tmp_path / "float")

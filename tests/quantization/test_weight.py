@@ -103,7 +103,13 @@ def test_copies_and_casts_stay_quantised():
 
 @pytest.mark.parametrize(
     "write",
-    [lambda w: w.add_(1), lambda w: w.data.zero_(), lambda w: w.view(-1), lambda w: w.__setitem__(0, 1.0)],
+    [
+        lambda w: w.add_(1),
+        lambda w: w.data.zero_(),
+        lambda w: w.view(-1),
+        lambda w: w.__setitem__(0, 1.0),
+        lambda w: torch._foreach_mul_([w], 2.0),
+    ],
 )
 def test_a_write_is_refused_and_not_lost(write):
     with pytest.raises(RuntimeError, match="frozen"):

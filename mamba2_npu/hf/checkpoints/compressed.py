@@ -52,8 +52,13 @@ def _quantization_config(weights: Mapping[str, QuantizedWeight]) -> dict[str, An
     return _FORMAT | {"config_groups": {"group_0": group}, "ignore": []}
 
 
+def _is_nemotron_stack(name: str, weight: Tensor) -> bool:
+    """Nemotron-H's files have a weight for each expert."""
+    return ".mixer.experts." in name and weight.dim() == 3
+
+
 def _stored_form(name: str, weight: Any) -> dict[str, Tensor]:
-    if weight.dim() == 3 and ".mixer.experts." in name:  # Nemotron-H's files have a weight for each expert
+    if _is_nemotron_stack(name, weight):
         path, _, projection = name.rpartition(".")
         forms = (_stored_form(f"{path}.{i}.{projection}.weight", weight[i]) for i in range(len(weight)))
         return {key: value.clone() for form in forms for key, value in form.items()}
@@ -76,6 +81,14 @@ def compressed_state_dict(model: Any, state_dict: Any) -> tuple[Any, dict[str, A
         return state_dict, None
     tensors = dict(model.state_dict() if state_dict is None else state_dict)
     weights = {name: value for name, value in tensors.items() if type(value) is QuantizedWeight}
+    for name, value in tensors.items():
+        if name not in weights and _is_nemotron_stack(name, value):
+            path = name.rpartition(".")[0]
+            if any(other.startswith(f"{path}.") for other in weights):  # transformers would make up the float ones
+                raise ValueError(
+                    f"{name} is not quantised, but the experts' other weights are, which the format cannot store; "
+                    "keep the float folder, and quantise it while loading"
+                )
     widened: dict[int, Tensor] = {}  # by address, so that tied ones stay tied
     for name, value in tensors.items():  # a loader takes fp16 embeddings for quantised ones
         if name not in weights and is_vocabulary(name) and value.dtype == torch.float16:
