@@ -140,7 +140,8 @@ class QuantizedWeight(Tensor):
         if func is Tensor.storage:  # safetensors asks for it
             raise RuntimeError(
                 "a quantised weight has no storage of its own; save it with torch.save, or with save_pretrained of "
-                "one of our models or a converted hybrid. Save an adapter with save_embedding_layers=False"
+                "one of our models or a converted hybrid. An adapter cannot have one in modules_to_save, "
+                "and needs save_embedding_layers=False if it adapts the head or the embeddings"
             )
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
