@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..backends import checked_name, packing, select
 from ..backends.cpu import extension
@@ -107,7 +107,7 @@ class QuantizedWeight(Tensor):
 
     def _check_frozen(self) -> None:
         if torch.is_grad_enabled() and self.requires_grad:
-            raise RuntimeError("a quantised weight has requires_grad set, but cannot be trained; use LoRA")
+            raise RuntimeError("a quantised weight has requires_grad set, but cannot be trained; use LoRA on it")
 
     def _with(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         return QuantizedWeight(change(self.packed), change(self.scales), self.outputs, self.dtype, self.backend)
@@ -130,7 +130,19 @@ class QuantizedWeight(Tensor):
         if func is Tensor.__getitem__:
             return args[0]._index(args[1])
         if func == _SET_DATA:  # torch's own would keep the old integers
-            return torch.utils.swap_tensors(args[0], nn.Parameter(args[1], requires_grad=False))
+            return torch.utils.swap_tensors(args[0], nn.Parameter(args[1], args[0].requires_grad))
+        if func is Tensor.share_memory_:  # torch's own would crash on the storage, which has no memory
+            args[0].packed.share_memory_()
+            args[0].scales.share_memory_()
+            return args[0]
+        if func is Tensor.is_shared:
+            return args[0].packed.is_shared()
+        if func is Tensor.storage:  # safetensors asks for it
+            raise RuntimeError(
+                "a quantised weight has no storage of its own; save it with torch.save, or with save_pretrained of "
+                "one of our models or a converted hybrid. An adapter cannot have one in modules_to_save, "
+                "and needs save_embedding_layers=False if it adapts the head or the embeddings"
+            )
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
@@ -138,7 +150,8 @@ class QuantizedWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if func in (aten.detach.default, aten.alias.default):
-            return first._with(Tensor.detach)
+            with torch.inference_mode(first.is_inference()):  # a view is of its base's kind, whatever the mode
+                return first._with(Tensor.detach)
         if func is aten.clone.default:
             return first._with(Tensor.clone)
         if func is aten._to_copy.default and kwargs.get("dtype", first.dtype) in FLOATS:
@@ -156,7 +169,7 @@ class QuantizedWeight(Tensor):
             return cls(packed, scales, first[0].outputs, first[0].dtype)
         values = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         for argument in func._schema.arguments:  # a write to the float copy, or to a view of it, would be lost
-            if argument.alias_info is not None and isinstance(values.get(argument.name), cls):
+            if argument.alias_info is not None and cls in map(type, tree_leaves(values.get(argument.name))):
                 raise RuntimeError(f"{func} could change a quantised weight, which is frozen; use its dequantize()")
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)
