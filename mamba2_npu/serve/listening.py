@@ -2,9 +2,12 @@
 
 import asyncio
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 STALLED_SECONDS = 60
@@ -35,32 +38,70 @@ def url(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-class _Connection(H11Protocol):
-    """Closes if a request's headers are late. uvicorn has no setting for that: any byte ends its keep-alive timer."""
+class _Connection(asyncio.Protocol):
+    """uvicorn's protocol, closed if a request's headers are late. Any byte would end uvicorn's own keep-alive timer.
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+    by_ends: the open connections, by the client's and the server's host and port, as an ASGI scope names them.
+    """
 
-    def on_response_complete(self) -> None:
-        self._deadline.cancel()
-        self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
-        super().on_response_complete()
+    def __init__(self, by_ends: dict[Any, "_Connection"], **options: Any) -> None:
+        self._by_ends, self._http, self._requests = by_ends, H11Protocol(**options), 0
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._ends = tuple((transport.get_extra_info(end) or ())[:2] for end in ("peername", "sockname"))
+        self._by_ends[self._ends] = self
+        self._wait_for_headers()
+        self._http.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
-        super().connection_lost(exc)
+        self._by_ends.pop(self._ends, None)
+        self._http.connection_lost(exc)
 
-    def _close_if_idle(self) -> None:
-        if self.cycle is None or self.cycle.response_complete:
-            self.transport.close()
+    def data_received(self, data: bytes) -> None:
+        self._http.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+    def _wait_for_headers(self) -> None:
+        self._deadline = asyncio.get_running_loop().call_later(HEADER_SECONDS, self._transport.close)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        self._deadline.cancel()
+        self._requests += 1  # the next may start before the last one's handler has returned
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            if not self._requests and not self._transport.is_closing():
+                self._wait_for_headers()
 
 
 def http_server(app: ASGIApp, max_requests: int) -> uvicorn.Server:
     """It keeps no access log, since a mistaken client can put a prompt or a key in a URL."""
+    by_ends: dict[Any, _Connection] = {}
+
+    class Connection(_Connection):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(by_ends, **options)
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        connection = by_ends.get(tuple(tuple(scope[end] or ()) for end in ("client", "server")))
+        with nullcontext() if connection is None else connection.answering():  # the client may have left already
+            await app(scope, receive, send)
+
     config = uvicorn.Config(
-        app,
-        http=_Connection,
+        answer,
+        http=Connection,
         limit_concurrency=max_requests + _SPARE_CONNECTIONS + 1,  # it counts the newcomer
         lifespan="off",
         ws="none",

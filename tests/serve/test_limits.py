@@ -65,6 +65,18 @@ def test_a_connection_with_late_headers_is_closed(server, monkeypatch, earlier):
         assert reply.read().count(b"HTTP/1.1") <= bool(earlier)
 
 
+def test_an_answer_may_take_longer_than_the_headers(serve, monkeypatch):
+    monkeypatch.setattr(listening, "HEADER_SECONDS", 1)
+    server = serve()
+    server.engine.pause()
+    with closing(server.send({"prompt": "a", "max_tokens": 1})) as waiting:
+        wait_until(lambda: server.engine.status().queued == 1)
+        with socket.create_connection(("127.0.0.1", server.port), timeout=300) as silent:
+            assert silent.recv(1) == b""
+        server.engine.resume()
+        assert waiting.getresponse().status == 200
+
+
 def test_connections_past_the_limit_get_a_503(serve, monkeypatch):
     monkeypatch.setattr(listening, "_SPARE_CONNECTIONS", 0)
     server = serve(max_batch=1, max_queue=1)
