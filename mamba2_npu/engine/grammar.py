@@ -46,20 +46,27 @@ def grammar_vocabulary(tokenizer: Any, vocab_size: int) -> Any:
 
 
 class Calls(NamedTuple):
-    """In place of a schema: free text, in which each tool call is a JSON value of `schema`."""
+    """In place of a schema: free text, in which each tool call is a JSON value of `schema`.
+
+    parallel: whether the answer may go on after its first call.
+    """
 
     schema: Mapping[str, Any]
     form: CallFormat
+    parallel: bool = True
 
 
-def _calls_grammar(schema: dict[str, Any], form: CallFormat, vocabulary: Any, added: Mapping[str, int]) -> str:
+def _calls_grammar(schema: dict[str, Any], calls: Calls, vocabulary: Any, added: Mapping[str, int]) -> str:
     """In llguidance's Lark. Its patterns match no special token, so a tag may be either text or such a token."""
+    form = calls.form
     special = {text: f"<[{token}]>" for text, token in added.items() if vocabulary.is_special_token(token)}
     openings = ["spelled", *([f"TEXT {special.pop(form.open)}"] if form.open in special else [])]
     closings = [json.dumps(form.close), *([special[form.close]] if form.close in special else [])]
     others = ",".join(token[2:-2] for token in special.values())
+    marked, tagged = [f"TEXT <[{others}]>"] if others else [], ["opening body closing"]
+    repeated, last = (tagged + marked, ["TEXT"]) if calls.parallel else (marked, [*tagged, "TEXT"])
     rules = [
-        f"start: (opening body closing{f' | TEXT <[{others}]>' if others else ''})* TEXT",
+        "start: " + f"({' | '.join(repeated)})* " * bool(repeated) + f"({' | '.join(last)})",
         r"TEXT: /(.|\n)*/",
         f"spelled[lazy]: TEXT {json.dumps(form.open)}",
         f"opening: {' | '.join(openings)}",
@@ -85,17 +92,17 @@ class CompiledSchema:
     def __init__(self, schema: Any, vocabulary: Any, added: Mapping[str, int]) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        schema, form = schema if isinstance(schema, Calls) else (schema, None)
+        schema, calls = (schema.schema, schema) if isinstance(schema, Calls) else (schema, None)
         if not isinstance(schema, Mapping):
             raise TypeError(f"json_schema is of type {type(schema).__name__}; expected a dict")
         try:
             text = json.dumps(dict(schema), allow_nan=False)
             if (depth := _reference_depth(json.loads(text))) > MAX_REFERENCE_DEPTH:
                 raise ValueError(f"its $refs stand {depth:,} levels deep in all; the limit is {MAX_REFERENCE_DEPTH:,}")
-            if form is None:
+            if calls is None:
                 grammar = LLMatcher.grammar_from_json_schema(text, defaults=_SPACING)
             else:
-                grammar = LLMatcher.grammar_from_lark(_calls_grammar(json.loads(text), form, vocabulary, added))
+                grammar = LLMatcher.grammar_from_lark(_calls_grammar(json.loads(text), calls, vocabulary, added))
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema cannot be used: {error}") from None
         # The default limits bound the work of compiling, and that of each mask, which the whole batch waits for.

@@ -126,9 +126,9 @@ def start(service: Service, fields: ChatFields) -> Completion:
     opening = template.calls.open + template.calls.lead if forced and template.calls else ""
     prompt += service.tokenizer.encode(opening, add_special_tokens=False)
     limit = service.new_token_limit(len(prompt), _max_tokens(fields), service.limits.max_new_tokens, "messages")
-    stops = _stops(service, template, fields, None if forced else tools)
-    logprobs = fields.top_logprobs if fields.logprobs else None
     enforced = strict_calls(fields, template.calls) or schema
+    stops = _stops(service, template, fields, None if enforced else tools)  # a grammar ends the answer by itself
+    logprobs = fields.top_logprobs if fields.logprobs else None
     requests = service.submit(fields, [(prompt, limit)], stops, json_schema=enforced, logprobs=logprobs)
     choices = [
         ChatChoice(

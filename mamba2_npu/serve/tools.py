@@ -63,4 +63,4 @@ def strict_calls(fields: ChatFields, form: CallFormat | None) -> Calls | None:
     if form is None or fields.tool_choice.type != "auto" or not any(function.strict for function in functions):
         return None
     functions = [each if each.strict else Function(name=each.name, parameters={}) for each in functions]
-    return Calls(_any_call_schema(functions), form)
+    return Calls(_any_call_schema(functions), form, fields.parallel_tool_calls)

@@ -70,7 +70,8 @@ class Server:
     def _recording_submit(self, ids, **options):
         self.prompts.append(ids)
         if self.script is not None:
-            options["logits_processor"] = scripted(self.tokenizer.encode(self.script), len(ids))
+            tokens = self.tokenizer.encode(self.script) if isinstance(self.script, str) else self.script
+            options["logits_processor"] = scripted(tokens, len(ids))
         return self._submit(ids, **options)
 
     def chat(self, messages=HELLO, **fields):

@@ -44,3 +44,25 @@ def test_the_model_may_answer_in_text_or_call_but_cannot_break_a_strict_schema(s
     assert [each.function.arguments for each in message.tool_calls] == ['{"lamp": {"on": true}}', '{"any": 1}']
     message = answer(call("Switch", {"lamp": {"on": "maybe"}}))
     assert "maybe" not in message.model_dump_json()
+
+
+class Note(pydantic.BaseModel):
+    text: str
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("family", ["granite", "nemotron_nano_2"])
+def test_a_string_argument_may_hold_the_tags(serve, family, special):
+    server, form, (before, after) = serve(family, special=special), FAMILIES[family], TAGS[family]
+    arguments = json.dumps({"text": f"{after.strip()} and {before.strip()}{after.strip()}!"})
+    call = f'{before}{{"name": "Note", "arguments": {arguments}}}{after}'
+    encode, tools = server.tokenizer.encode, [openai.pydantic_function_tool(Note)]
+    head, _, tail = call.partition(arguments)
+    spelled = [token for character in arguments for token in encode(character)]
+    server.script = encode(form.reasoning) + (encode(head) + spelled + encode(tail)) * 2 + encode(form.end)
+    for parallel, count in ((True, 2), (False, 1)):
+        answer = server.chat(tools=tools, temperature=0, max_tokens=len(server.script), parallel_tool_calls=parallel)
+        choice = answer.choices[0]
+        assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+        assert [each.function.arguments for each in choice.message.tool_calls] == [arguments] * count
+        assert (answer.usage.completion_tokens == len(server.script)) == parallel

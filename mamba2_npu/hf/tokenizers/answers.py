@@ -1,11 +1,12 @@
 """Splits a model's answer into its reasoning, its content and its tool calls, as the tokens come."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .chat_encoder import END_THINK, THINK, ChatEncoder
 from .streaming import Detokenizer
-from .tool_calls import parse_calls
+from .tool_calls import ends_in_string, parse_calls
 
 
 class Part(NamedTuple):
@@ -55,12 +56,16 @@ class AnswerParser:
         text = self._text.add(token)
         if token in self._hidden_tags and self._text.stop_string is None:
             text += self._text.flush() + self._hidden_tags[token]
-        return list(self._parts(self._parser.feed(text))) if text else []
+        return list(self._feed(text))
 
     def finish(self) -> list[Part]:
-        parts = list(self._parts(self._parser.feed(self._text.flush())))
+        parts = list(self._feed(self._text.flush()))
         parts += self._parts(self._parser.finalize()[1], closed=False)
         return [*parts, Part("content", self._space)] if self._space else parts
+
+    def _feed(self, text: str) -> Iterator[Part]:
+        for piece in filter(None, re.split("(?<=>)", text)):  # so that a call can be opened again right after a tag
+            yield from self._parts(self._parser.feed(piece))
 
     def _parts(self, events: list[dict[str, Any]], closed: bool = True) -> Iterator[Part]:
         for event in events:
@@ -84,6 +89,10 @@ class AnswerParser:
             yield Part(kind, shown)
 
     def _calls(self, closed: bool) -> Iterator[Part]:
+        if closed and (tags := self._template.calls) and ends_in_string(self._call):  # the tag is an argument's text
+            self._call += tags.close
+            self._parser.feed(tags.open)
+            return
         text, self._call = self._call, ""
         calls = parse_calls(self._template.tokenizer, text, self._tools)
         if calls:

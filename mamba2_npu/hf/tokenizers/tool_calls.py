@@ -63,6 +63,15 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text)  # Falcon-H1's template shows the model a Python dict
 
 
+def ends_in_string(text: str) -> bool:
+    """Whether it is the start of a JSON value, cut inside a string."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        return str(error).startswith("Unterminated string")
+    return False
+
+
 def _call(value: Any) -> ToolCall:
     name, arguments = value["name"], value.get("arguments", value.get("parameters", {}))
     arguments = _literal(arguments) if isinstance(arguments, str) else arguments
