@@ -1,5 +1,6 @@
 """/v1/completions."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,10 +15,14 @@ _DEFAULT_NEW_TOKENS = 16  # OpenAI's
 
 
 class Echo(NamedTuple):
-    """A prompt's text, and where each of its tokens starts in it."""
+    """A prompt's text, and where each of its tokens starts in it.
+
+    is_open: its tokens end inside a character, which is left to the answer.
+    """
 
     text: str
     offsets: list[int]
+    is_open: bool = False
 
 
 def _echo(tokenizer: Any, given: str | list[int], ids: list[int]) -> Echo:
@@ -28,7 +33,7 @@ def _echo(tokenizer: Any, given: str | list[int], ids: list[int]) -> Echo:
         return Echo(given, [min(start, end) if stop else end for (start, stop), end in zip(spans, ends, strict=False)])
     text = Detokenizer(tokenizer, [], skip_special_tokens=False)
     pieces = [text.add(token) for token in ids]
-    return Echo("".join(pieces) + text.flush(), [0, *accumulate(map(len, pieces[:-1]))])
+    return Echo("".join(pieces), [0, *accumulate(map(len, pieces[:-1]))], is_open=bool(text.flush()))
 
 
 class TextChoice(Choice):
@@ -37,8 +42,8 @@ class TextChoice(Choice):
     ) -> None:
         super().__init__(request)
         self._prompt, self._echo, self._logprobs = prompt, echo, service.logprobs if scored else None
-        self._text = Detokenizer(service.tokenizer, prompt, stops.tokens, stops.strings)
-        self._uncut = Detokenizer(service.tokenizer, prompt, stops.tokens)  # holds nothing back for a stop string
+        text = partial(Detokenizer, service.tokenizer, prompt, stops.tokens, keep_open=bool(echo and echo.is_open))
+        self._text, self._uncut = text(stops.strings), text()  # the second holds nothing back for a stop string
         self._count, self._offset = 0, len(echo.text) if echo else 0
 
     def start(self) -> Json | None:

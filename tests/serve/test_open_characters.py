@@ -23,3 +23,14 @@ def test_the_answer_has_every_character_that_the_prompt_did_not_finish(make, tex
         expected = text[len(data[:cut].decode(errors="ignore")) :]
         # A replacement character that is cut in two looks the same before and after it is whole.
         assert answer == expected or (data[cut] in b"\xbf\xbd" and answer == expected[1:]), cut
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"), [("本".encode()[1:] + b"!", "日本!"), (b"!", "日\ufffd!"), (b"", "日\ufffd")]
+)
+def test_an_echo_shows_the_character_that_its_prompt_left_open_once(server, answer, expected):
+    by_byte = dict(zip("日本!".encode(), server.tokenizer.encode("日本!"), strict=True))
+    prompt, server.script = ([by_byte[byte] for byte in part] for part in ("日本".encode()[:4], answer))
+    fields = {"echo": True, "max_tokens": len(answer), "logprobs": 0}
+    assert server.complete(prompt, **fields).choices[0].text == expected
+    assert "".join(chunk.choices[0].text for chunk in server.complete(prompt, stream=True, **fields)) == expected

@@ -47,6 +47,7 @@ class Detokenizer:
     Text is held back until its last character is whole, and while it may be the start of a stop string. It ends
     before the first stop string to be completed, which `stop_string` then names. A stop string may name a special
     token, even if that is not shown.
+    keep_open: whether a character that the prompt leaves open is shown even if it never becomes whole.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Detokenizer:
         stop_ids: Iterable[int] = (),
         stop_strings: Iterable[str] = (),
         skip_special_tokens: bool = True,
+        keep_open: bool = False,
     ) -> None:
         self.tokenizer, self.stop_ids, self.stop_strings = tokenizer, set(stop_ids), tuple(stop_strings)
         self.skip_special_tokens = skip_special_tokens
@@ -71,7 +73,8 @@ class Detokenizer:
                 break
         rest = self._decode(self.context + self.pending)[len(self._decode(self.context)) :]
         self._taken = len(rest.rstrip("\ufffd"))  # characters of the pending tokens
-        self._open = len(rest) - self._taken  # replacement characters that are the prompt's, unless they become whole
+        # Replacement characters that are the prompt's, unless they become whole.
+        self._open = 0 if keep_open else len(rest) - self._taken
 
     def _decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(
