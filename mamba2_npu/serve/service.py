@@ -14,7 +14,7 @@ from ..engine.grammar import Calls
 from ..engine.sampling import Sampler, token_limit
 from ..hf.tokenizers.chat_encoder import ChatEncoder
 from ..hf.tokenizers.streaming import token_stream
-from ..hf.tokenizers.tokenizer import stop_strings, stop_token_ids
+from ..hf.tokenizers.tokenizer import stop_strings, stop_token_ids, turn_off_word_cache
 from .body import check_schema_size
 from .errors import ApiError
 from .fields import MAX_CHOICES, CommonFields
@@ -39,6 +39,7 @@ class Service:
         self, model: Any, tokenizer: Any, name: str, limits: Limits, max_batch: int, **engine_options: Any
     ) -> None:
         self.name, self.tokenizer, self.limits, self.created = name, tokenizer, limits, int(time.time())
+        turn_off_word_cache(tokenizer)  # or memory would grow with every new prompt
         self.template = ChatEncoder(tokenizer) if tokenizer.chat_template else None
         self.logprobs = LogprobFormatter(tokenizer)
         self._model, self._config = model, model.generation_config

@@ -1,5 +1,6 @@
 """Finding a checkpoint's tokenizer, and turning prompts into token ids."""
 
+import json
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -39,6 +40,15 @@ def byte_tokenizer() -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT, pad_token=END_OF_TEXT
     )
+
+
+def turn_off_word_cache(tokenizer: Any) -> None:
+    """BPE keeps thousands of the words that it has split, and without a pre-tokenizer's splits a whole text is one."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None and isinstance(backend.model, models.BPE):
+        stored = json.loads(backend.to_str())["model"]
+        options = {key: value for key, value in stored.items() if key != "type" and value is not None}
+        backend.model = models.BPE(**options | {"merges": list(map(tuple, stored["merges"]))}, cache_capacity=0)
 
 
 def _sentencepiece_tokenizer(path: str) -> PreTrainedTokenizerBase:
