@@ -74,8 +74,8 @@ def _copy_tree(module: nn.Module, rewired: set[nn.Module]) -> nn.Module:
 
 
 def _is_projection(module: nn.Module) -> bool:
-    """An nn.Linear, or what wraps or replaces one."""
-    return hasattr(module, "in_features")
+    """An nn.Linear, or what wraps or replaces one. LoRA's wrapper around all the experts has `in_features` too."""
+    return hasattr(module, "in_features") and not hasattr(module, "num_experts")
 
 
 def _reads_values(module: nn.Module) -> bool:
