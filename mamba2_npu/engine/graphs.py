@@ -17,8 +17,9 @@ logger = logging.getLogger(__name__)
 GRAPH_CLASSES = {"npu": "NPUGraph", "cuda": "CUDAGraph"}
 _IDLE = -1
 _MOST_CPU_ROWS = 16  # each size has its own graph and logits, and a larger batch's Python hardly counts
+_MOST_CPU_BYTES = 2**28  # of all graphs together. DoRA, for one, would keep copies of the weights in each
 # Code that only computes. Any other may count its calls or look at its values, which a replay would leave out.
-_KNOWN_MODULES = ("mamba2_npu.", "peft.", "torch.nn.modules.", "transformers.")
+_KNOWN_MODULES = ("kernels.", "mamba2_npu.", "peft.", "torch.nn.modules.", "torch.utils.", "transformers.")
 _KNOWN_HOOKS = ("mamba2_npu.hf.", "transformers.")
 _one_capture_at_a_time = threading.Lock()
 
@@ -67,7 +68,10 @@ class CapturedSteps:
 
 
 def _is_from(code: object, packages: tuple[str, ...]) -> bool:
-    return str(getattr(code, "__module__", "")).startswith(packages)
+    """A decorator copies a function's `__module__`, but not its globals."""
+    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
+    inner = getattr(code, "__wrapped__", None)
+    return str(home).startswith(packages) and (inner is None or _is_from(inner, packages))
 
 
 def only_computes(module: nn.Module) -> bool:
@@ -82,7 +86,7 @@ class CpuSteps:
     def __init__(self, step: Callable[..., tuple[Tensor, Tensor]], kv: KvCache) -> None:
         self._step, self._kv = step, kv
         self._graphs: dict[int, tuple[CpuGraph, Tensor]] = {}
-        self._can_capture = True
+        self._most_rows = _MOST_CPU_ROWS
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -90,18 +94,20 @@ class CpuSteps:
 
     def replay(self, token_ids: Sequence[int], slots: Sequence[int]) -> tuple[Tensor, Tensor] | None:
         """The step's outputs, valid until the next replay, or None if it has no graph."""
-        if not self._can_capture or len(slots) > _MOST_CPU_ROWS or not may_skip_ops():
+        if not (len(slots) in self._graphs or len(slots) <= self._most_rows) or not may_skip_ops():
             return None
         sequences = [self._kv.sequences[slot] for slot in slots]
         held = [layer for sequence in sequences for layer in sequence.layers]
         values = [token_ids, slots, [sequence.length for sequence in sequences]]
         if len(slots) not in self._graphs:
             inputs = torch.tensor(values, dtype=torch.int32, device="cpu")
+            room = _MOST_CPU_BYTES - sum(graph.bytes for graph, _ in self._graphs.values())
             try:
-                self._graphs[len(slots)] = CpuGraph(lambda: self._step(*inputs, slots), held), inputs
+                with _one_capture_at_a_time:  # torch's modes save and restore flags that all threads share
+                    self._graphs[len(slots)] = CpuGraph(lambda: self._step(*inputs, slots), held, room), inputs
             except CannotCapture as reason:
-                logger.info("The decode step runs without graphs: %s", reason)
-                self._can_capture = False
+                logger.info("The decode step gets no graph for %d rows or more: %s", len(slots), reason)
+                self._most_rows = len(slots) - 1
                 return None
         graph, inputs = self._graphs[len(slots)]
         inputs.numpy()[:] = values

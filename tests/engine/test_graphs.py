@@ -1,9 +1,13 @@
 """The decode step's graphs on a CPU. They are on by default, so the other tests hold their answers to stock models'."""
 
+import functools
+
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from mamba2_npu import quantize
+from mamba2_npu.engine import graphs
 from mamba2_npu.engine.kv_cache import GROWTH
 
 from .support import HYBRIDS, WAIT, hybrid, prompt, submit_together, tiny_model
@@ -35,6 +39,32 @@ def test_a_replay_follows_keys_and_values_that_have_moved_to_grow(start):
     assert logprobs(start(model), [3], GROWTH + 4) == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+def test_lora_may_adapt_the_experts(start):
+    config = LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    model = get_peft_model(hybrid("granite"), config).eval()
+    expected = model(torch.tensor([prompt(3) + [5] * 3])).logits[0, 2:].log_softmax(-1)[:, 5]
+    assert logprobs(start(model), [3]) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_graphs_do_not_keep_copies_of_the_weights(start, monkeypatch):
+    model = tiny_model(torch.float32, hidden_size=64)
+    monkeypatch.setattr(graphs, "_MOST_CPU_BYTES", model.backbone.layers[0].mixer.in_proj.weight.nbytes)
+    logprobs(engine := start(model))
+    assert 2 in engine.status().graph_batch_sizes
+    dora = get_peft_model(model, LoraConfig(r=2, target_modules=["in_proj"], use_dora=True, init_lora_weights=False))
+    assert logprobs(engine := start(dora)) == logprobs(start(dora, graphs=False))
+    assert engine.status().graph_batch_sizes == ()
+
+
+def test_engines_take_turns_to_capture(start, monkeypatch):
+    turns, capture = [], graphs.CpuGraph
+    monkeypatch.setattr(
+        graphs, "CpuGraph", lambda *args: turns.append(graphs._one_capture_at_a_time.locked()) or capture(*args)
+    )
+    logprobs(start(tiny_model(torch.float32)))
+    assert turns and all(turns)
+
+
 class Counting(torch.nn.Identity):
     calls = 0
 
@@ -43,8 +73,8 @@ class Counting(torch.nn.Identity):
         return x
 
 
-@pytest.mark.parametrize("kind", ["hook", "global hook", "module", "forward"])
-def test_a_users_code_runs_for_every_token(start, kind, request):
+@pytest.mark.parametrize("kind", ["hook", "global hook", "module", "forward", "decorator"])
+def test_a_users_code_runs_for_every_token(start, kind, request, monkeypatch):
     model, count = hybrid("falcon_h1"), Counting()
     mlp, Counting.calls = model.model.layers[0].feed_forward, 0
     if kind == "hook":
@@ -56,6 +86,12 @@ def test_a_users_code_runs_for_every_token(start, kind, request):
         request.addfinalizer(hook.remove)
     elif kind == "module":
         mlp.act_fn = count
+    elif kind == "decorator":
+        forward, weight = type(mlp).forward, mlp.up_proj.weight
+        counted = functools.wraps(forward)(
+            lambda self, x: forward(self, count(x) if self.up_proj.weight is weight else x)
+        )
+        monkeypatch.setattr(type(mlp), "forward", counted)
     else:
         mlp.act_fn.forward = count.forward
     logprobs(engine := start(model), [5], 6)

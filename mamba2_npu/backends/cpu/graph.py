@@ -4,6 +4,7 @@ Decoding streams the weights, which flushes the caches, so Python between the ke
 otherwise would. A hybrid's own code would take most of a token's time.
 """
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -49,7 +50,8 @@ class _NativeCalls:
 class _Recorder:
     """Notes calls in place of running them, so that capturing changes no state."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], max_bytes: float) -> None:
+        self.bytes, self._max_bytes = 0, max_bytes
         self.parts: list[Callable[[Sequence[Tensor]], None]] = []
         self.memory: dict[int, object] = {}  # all that the calls point to, by address
         self._written: set[int] = set()  # the part of it that each replay fills anew
@@ -57,9 +59,15 @@ class _Recorder:
         self._inputs = {id(tensor): index for index, tensor in enumerate(inputs)}
         self._input_addresses = set(map(_address, inputs))
 
+    def _count(self, size: int) -> None:
+        self.bytes += size
+        if self.bytes > self._max_bytes:
+            raise CannotCapture("its intermediate results take too much memory")
+
     def scratch(self, like: Tensor) -> Tensor:
         """Its memory goes to another tensor once the step has dropped this one, so a replay stays in the cache."""
         free = self._free[like.nbytes]
+        self._count(0 if free else like.nbytes)
         block = free.pop() if free else torch.zeros(like.nbytes, dtype=torch.uint8, device="cpu").numpy()
         self.memory[block.ctypes.data] = block
         self._written.add(block.ctypes.data)
@@ -94,6 +102,7 @@ class _Recorder:
         with extension.recording(None):
             results = function(*args, **kwargs)
         places = list(tensors_in([results]))
+        self._count(sum(place.nbytes for place in places))
         self._written.update(map(_address, places))
 
         def call_again(_: Sequence[Tensor]) -> None:
@@ -167,13 +176,14 @@ class CpuGraph(Generic[Result]):
     """`step()`, which is not run yet. A replay reads the memory that it would have read, and fills `outputs`.
 
     inputs: tensors that go straight to kernels, and in whose place each replay brings others.
+    max_bytes: the limit of `bytes`, the memory that it keeps for intermediate results.
     """
 
-    def __init__(self, step: Callable[[], Result], inputs: Sequence[Tensor] = ()) -> None:
-        recorder = _Recorder(inputs)
+    def __init__(self, step: Callable[[], Result], inputs: Sequence[Tensor] = (), max_bytes: float = math.inf) -> None:
+        recorder = _Recorder(inputs, max_bytes)
         with torch.no_grad(), extension.recording(recorder), _NoValues(), _Ops():
             self.outputs = step()
-        self._parts, self._memory = recorder.parts, recorder.memory
+        self._parts, self._memory, self.bytes = recorder.parts, recorder.memory, recorder.bytes
 
     def replay(self, inputs: Sequence[Tensor] = ()) -> Result:
         with torch.no_grad():
