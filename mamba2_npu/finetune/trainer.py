@@ -23,6 +23,7 @@ from ..hf import Mamba2ForCausalLM
 from ..hf.checkpoints.adapters import base_digest, record_base
 from ..hf.model.loss import summed_cross_entropy
 from ..hf.upstream import ResumesLoadedModel
+from ..quantization import QuantizedWeight
 from ..weight_decay import takes_weight_decay
 from .data import Data
 from .folder import RunFolder
@@ -37,7 +38,8 @@ def _save_weights(model: Any, folder: Path, state_dict: Any) -> None:
     base, options = model, {"state_dict": state_dict}
     if isinstance(model, PeftModel):
         base = model.get_base_model()
-        if getattr(model.active_peft_config, "trainable_token_indices", None):  # their rows are all that changed
+        has_new_rows = getattr(model.active_peft_config, "trainable_token_indices", None)  # and nothing else changed
+        if has_new_rows or type(base.get_input_embeddings().weight) is QuantizedWeight:
             options["save_embedding_layers"] = False
     if not base.can_generate():
         model.save_pretrained(folder, **options)

@@ -19,6 +19,7 @@ def _scan(x: Any, dt: Any, dacs: Any, A: Any, B: Any, *_: Any) -> int:
 # Each takes its kernel's arguments, with shapes in place of tensors, and how many gradients its backward takes first.
 _FORWARDS: dict[str, tuple[Callable[..., int], int]] = {
     "scan": (_scan, 2),
+    "fused_scan": (_scan, 2),
     "causal_conv": (lambda x, weight, *_: 2 * prod(x) * weight[1], 2),
     "chunk_cumsum": (lambda A, dt, *_: 2 * prod(dt), 3),
     "gated_norm": (lambda x, z, weight, *_: prod(x) * ((z is not None) + 4 * (weight is not None)), 1),

@@ -140,8 +140,8 @@ def test_the_commands(source, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tied", "granite"])
-def test_lora_trains_on_a_quantised_folder(name, tmp_path):
+@pytest.mark.parametrize(("name", "lora"), [("tied", {"target_modules": ["in_proj", "lm_head"]}), ("granite", {})])
+def test_lora_trains_on_a_quantised_folder(name, lora, tmp_path):
     base, run = tmp_path / "base", tmp_path / "run"
     quantize(float_model(name, vocab_size=257), "int4").save_pretrained(base)
     byte_tokenizer().save_pretrained(base)
@@ -149,7 +149,7 @@ def test_lora_trains_on_a_quantised_folder(name, tmp_path):
     with pytest.raises(ValueError, match="is quantized, so the run needs lora"):
         train(corpus, run, model=base)
     held_out = write_jsonl(tmp_path / "new.jsonl", [{"text": "state space model"}])
-    results = train(corpus, run, model=base, lora={"r": 2}, eval_data=held_out)
+    results = train(corpus, run, model=base, lora={"r": 2, **lora}, eval_data=held_out)
     assert results["loss_after"] < results["loss_before"] - 0.05
     model, ids = load_model(run), torch.tensor([[*b"state space model", 256]])
     assert quantized_weights(model)

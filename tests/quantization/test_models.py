@@ -35,12 +35,13 @@ def test_logits_and_generation(name, kind, monkeypatch):
 
 
 @torch.no_grad()
-def test_one_answer_however_it_is_split_or_padded():
+def test_one_answer_however_it_is_split_padded_or_packed():
     model, ids = quantize(float_model(), "int4"), tokens(40)
     whole, first = model(ids[None]).logits[0], model(ids[None, :37], use_cache=True)
     steps = [model(ids[None, t : t + 1], cache=first.cache).logits[0] for t in range(37, 40)]
     close(torch.cat([first.logits[0], *steps]), whole, TOLERANCE)
     close(model(*padded([ids[:9], ids], "left")).logits[0, -9:], whole[:9], TOLERANCE)
+    close(model(torch.cat([ids[:9], ids])[None], cu_seqlens=[0, 9, 49]).logits[0, 9:], whole, TOLERANCE)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from mamba2_npu import ops
 from tests.ascend.standin import launches
@@ -40,6 +41,14 @@ def test_ids_that_come_back_start_new_documents(create_graph):
         return [y, *torch.autograd.grad(y.square().sum(), operands, create_graph=create_graph)]
 
     assert_close(gradients("ascend"), gradients("portable"))
+
+
+def test_its_operations_are_counted():
+    with FlopCounterMode(display=False) as counter:
+        ops.ssd(*scan_operands(9), backend="ascend")[0].sum().backward()
+    counts, forward = counter.get_flop_counts()["Global"], 2 * 9 * (9 * 128 + 2 * 64 * 64)
+    assert counts[torch.ops.mamba2_npu.fused_scan_fwd] == forward
+    assert counts[torch.ops.mamba2_npu.fused_scan_bwd] == 2 * forward
 
 
 def test_a_compiled_scan_of_any_length_keeps_its_states():
