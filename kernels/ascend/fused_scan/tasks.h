@@ -128,6 +128,7 @@ struct TaskProducts {
 template <class T>
 struct TaskTiles {
   const Geometry& shape;
+  const int64_t first_core_heads;
   Activation<T> x;
   Global terms, scratch;
   Reader reader;
@@ -138,6 +139,7 @@ struct TaskTiles {
   __aicore__ inline TaskTiles(const TaskTiling& t, GM_ADDR x_data, GM_ADDR D, GM_ADDR terms_data, GM_ADDR scratch_data,
                               int64_t first_terms)
       : shape(t.shape),
+        first_core_heads(greatest(1, t.task_heads / 2)),
         x{x_data, t.x},
         terms{terms_data, kFloat32},
         scratch{scratch_data, Operand<T>::kDtype},
@@ -156,7 +158,11 @@ struct TaskTiles {
     mul(ceiling, ceiling, 1e4f);
   }
 
-  __aicore__ inline Range heads_of(const Task& task) const { return half_of(task.heads, AscendC::GetSubBlockIdx()); }
+  // No flag orders the two vector cores, so a head's place in the scratch belongs to the same one in every task.
+  __aicore__ inline Range heads_of(const Task& task) const {
+    const int64_t middle = task.heads.begin + first_core_heads;
+    return AscendC::GetSubBlockIdx() == 0 ? Range{task.heads.begin, middle} : Range{middle, task.heads.end};
+  }
 
   // The first few terms, for each of the core's heads.
   __aicore__ inline void load_mixing_terms(const Task& task, const Range& heads) {

@@ -82,6 +82,11 @@ def test_groups_and_cores(chip, batch, groups, per_group, cores, parts):
         check(arguments(batch, 20, groups, per_group))
 
 
+def test_parts_of_unequal_size_do_not_hand_scratch_to_the_other_core(monkeypatch):
+    monkeypatch.setattr(fused_scan, "head_parts", lambda *_: 3)  # of 2, 3 and 3 heads
+    check(arguments(2, 20, per_group=8))
+
+
 @pytest.mark.parametrize("absent", [["D"], ["state"], ["d_final"]])
 def test_absent_arguments(absent):
     check(arguments(length=20, **dict.fromkeys(absent)))
