@@ -50,6 +50,13 @@ def check_skip(D: Tensor | None, heads: int, headdim: int, device: torch.device)
         check_tensor("D", D, (heads, headdim) if isinstance(D, Tensor) and D.dim() == 2 else (heads,), device=device)
 
 
+def check_steps(x: Tensor, dt: Tensor, *_: object) -> None:
+    """For a scan's kernel, since symbolic sizes cannot settle it."""
+    chunks, size = dt.shape[1:3]
+    if x.shape[1] > chunks * size:
+        raise ValueError(f"dt has {chunks} chunks of {size} steps; expected at least {x.shape[1]} steps, as x has")
+
+
 def check_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not torch.jit.is_tracing() and (not isinstance(size, (int, torch.SymInt, Integral)) or size < 1):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..backends import load, outputs
 from . import plain
+from .checks import check_steps
 from .documents import document_numbers
 from .library import Gradients, input_gradients, is_backward_differentiated, recomputed_gradients
 
@@ -21,6 +22,8 @@ _LIBRARY = torch.library.Library("mamba2_npu", "FRAGMENT")
 
 
 def _run(name: str, *args: Any) -> Any:
+    if name == "fused_scan_fwd":
+        check_steps(*args)
     return getattr(load("ascend"), name)(*args)
 
 
@@ -43,8 +46,8 @@ _backward = _define(
 
 def is_fused(operands: tuple[Any, ...], backend: str) -> bool:
     """Whether `FusedScan` runs a scan of these operands, which need not have values."""
-    x, dt = operands[:2]
-    if x.device.type != "npu" or backend not in ("auto", "ascend") or not 0 < x.shape[1] <= dt.shape[1] * dt.shape[2]:
+    x = operands[0]
+    if x.device.type != "npu" or backend not in ("auto", "ascend") or x.shape[1] == 0:
         return False
     return x.shape[0] > 0 and load("ascend").fuses_scan(operands, only_if_faster=backend == "auto")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backends import checked_name
 from ..backends.precision import state_dtype
-from .checks import check_positive, check_skip, check_tensor, is_transformed
+from .checks import check_positive, check_skip, check_steps, check_tensor, is_transformed
 from .documents import DocumentNumbers, document_numbers
 from .fused_scan import SCAN_ARGUMENTS, FusedScan, is_fused
 from .library import Gradients, define_differentiable, define_kernel, input_gradients, twice_differentiable
@@ -15,13 +15,7 @@ from .library import Gradients, define_differentiable, define_kernel, input_grad
 _RETURNS = "(Tensor, Tensor)"
 
 
-def _check_steps(x: Tensor, dt: Tensor, *_: Any) -> None:
-    chunks, size = dt.shape[1:3]
-    if chunks * size < x.shape[1]:
-        raise ValueError(f"dt has {chunks} chunks of {size} steps; expected at least {x.shape[1]} steps, as x has")
-
-
-_forward = define_kernel("scan_fwd", SCAN_ARGUMENTS, _RETURNS, _check_steps)
+_forward = define_kernel("scan_fwd", SCAN_ARGUMENTS, _RETURNS, check_steps)
 _backward = define_kernel("scan_bwd", f"Tensor dy, Tensor? d_final, {SCAN_ARGUMENTS}", f"({', '.join(['Tensor'] * 8)})")
 
 
