@@ -140,7 +140,9 @@ def test_the_commands(source, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "lora"), [("tied", {"target_modules": ["in_proj", "lm_head"]}), ("granite", {})])
+@pytest.mark.parametrize(
+    ("name", "lora"), [("untied", {"target_modules": ["in_proj", "lm_head"]}), ("tied", {}), ("granite", {})]
+)
 def test_lora_trains_on_a_quantised_folder(name, lora, tmp_path):
     base, run = tmp_path / "base", tmp_path / "run"
     quantize(float_model(name, vocab_size=257), "int4").save_pretrained(base)
