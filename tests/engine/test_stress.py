@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import einops
 import pytest
 
 from mamba2_npu import Engine
@@ -166,6 +167,8 @@ def test_memory_is_flat_over_10_000_requests(start, model):
             list(pool.map(submit_some, range(turn * THREADS, (turn + 1) * THREADS)))
             if turn in (0, 4):
                 engine.pause()
+                for function in vars(einops.einops).values():  # it keeps its last 1,024 shapes, which timing decides
+                    getattr(function, "cache_clear", lambda: None)()
                 gc.collect()
                 usage.append((sys.getallocatedblocks(), resident_bytes()))
                 engine.resume()

@@ -230,9 +230,11 @@ def fuses_scan(operands: Sequence[Any], only_if_faster: bool) -> bool:
     x = operands[0]
     work = Workload(x.dtype, "", elements if isinstance(elements := x.numel(), int) else sys.maxsize)
     for kernel, args in (("scan_fwd", operands), ("scan_bwd", (x, None, *operands))):
-        ranked = _ranked(kernel, args, work, only_if_faster)
-        chosen = next((each for each in ranked if _refusal(each, args, whatever_the_format=True) is None), None)
-        if chosen is not CANDIDATES[kernel][0]:
+        # The staged scan is not asked, since its refusal would fix a symbolic length.
+        fused = CANDIDATES[kernel][0]
+        if _refusal(fused, args, whatever_the_format=True) or _ranked(kernel, args, work, only_if_faster)[:1] != [
+            fused
+        ]:
             return False
     return True
 
