@@ -39,7 +39,7 @@ def _save_weights(model: Any, folder: Path, state_dict: Any) -> None:
     if isinstance(model, PeftModel):
         base = model.get_base_model()
         has_new_rows = getattr(model.active_peft_config, "trainable_token_indices", None)  # and nothing else changed
-        if has_new_rows or type(base.get_input_embeddings().weight) is QuantizedWeight:
+        if has_new_rows or type(base.get_input_embeddings().weight) is QuantizedWeight:  # type: ignore[operator]
             options["save_embedding_layers"] = False
     if not base.can_generate():
         model.save_pretrained(folder, **options)

@@ -63,7 +63,7 @@ class _Connection(asyncio.Protocol):
         self._http.data_received(data)
 
     def eof_received(self) -> bool | None:
-        return self._http.eof_received()
+        return self._http.eof_received()  # type: ignore[func-returns-value]
 
     def pause_writing(self) -> None:
         self._http.pause_writing()
