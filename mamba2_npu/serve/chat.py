@@ -1,13 +1,17 @@
 """/v1/chat/completions."""
 
 import json
+import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
+from torch import Tensor
+
 from ..engine import Request
+from ..engine.processors import LogitsProcessor
 from ..hf.tokenizers.answers import AnswerParser, Part
-from ..hf.tokenizers.chat_encoder import ChatEncoder
 from ..hf.tokenizers.messages import Message, checked_text, read_messages
 from .body import check_depth
 from .completion import Choice, Completion, Json
@@ -103,10 +107,16 @@ def _max_tokens(fields: ChatFields) -> int | None:
     return given.pop() if given else None
 
 
-def _stops(service: Service, template: ChatEncoder, fields: ChatFields, tools: Any) -> Stops:
-    """Without parallel calls, the answer ends with the tag that closes the first."""
-    closing = [template.calls.close] if tools and template.calls and not fields.parallel_tool_calls else []
-    return service.stops(fields, template.end_tokens, closing)
+def _one_call_only(parser: AnswerParser, prompt_length: int, end_token: int) -> LogitsProcessor:
+    """Ends the answer after its first call. A stop string would also end it at a closing tag inside an argument."""
+
+    def process(input_ids: Tensor, scores: Tensor) -> Tensor:
+        parts = parser.add(int(input_ids[0, -1])) if input_ids.shape[1] > prompt_length else []
+        if any(part.kind == "tool_calls" for part in parts):
+            scores.fill_(-math.inf)[0, end_token] = 0
+        return scores
+
+    return process
 
 
 def start(service: Service, fields: ChatFields) -> Completion:
@@ -127,13 +137,11 @@ def start(service: Service, fields: ChatFields) -> Completion:
     prompt += service.tokenizer.encode(opening, add_special_tokens=False)
     limit = service.new_token_limit(len(prompt), _max_tokens(fields), service.limits.max_new_tokens, "messages")
     enforced = strict_calls(fields, template.calls) or schema
-    stops = _stops(service, template, fields, None if enforced else tools)  # a grammar ends the answer by itself
-    logprobs = fields.top_logprobs if fields.logprobs else None
-    requests = service.submit(fields, [(prompt, limit)], stops, json_schema=enforced, logprobs=logprobs)
-    choices = [
-        ChatChoice(
-            request, service, fields, AnswerParser(template, prompt, stops.tokens, stops.strings, tools, opening), stops
-        )
-        for request in requests
-    ]
+    stops = service.stops(fields, template.end_tokens)
+    new_parser = partial(AnswerParser, template, prompt, stops.tokens, stops.strings, tools, opening)
+    options: dict[str, Any] = {"json_schema": enforced, "logprobs": fields.top_logprobs if fields.logprobs else None}
+    if tools and stops.tokens and not (fields.parallel_tool_calls or enforced):  # a grammar ends the answer by itself
+        options["new_processor"] = lambda: _one_call_only(new_parser(), len(prompt), stops.tokens[0])
+    requests = service.submit(fields, [(prompt, limit)], stops, **options)
+    choices = [ChatChoice(request, service, fields, new_parser(), stops) for request in requests]
     return Completion(fields, service.name, ("chat.completion", "chat.completion.chunk"), choices, len(prompt))

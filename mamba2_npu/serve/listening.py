@@ -62,8 +62,8 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._http.data_received(data)
 
-    def eof_received(self) -> bool | None:
-        return self._http.eof_received()  # type: ignore[func-returns-value]
+    def eof_received(self) -> None:
+        self._http.eof_received()
 
     def pause_writing(self) -> None:
         self._http.pause_writing()

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from ..engine import Engine, Request
 from ..engine.arguments import checked_tokens
 from ..engine.grammar import Calls
+from ..engine.processors import LogitsProcessor
 from ..engine.sampling import Sampler, token_limit
 from ..hf.tokenizers.chat_encoder import ChatEncoder
 from ..hf.tokenizers.streaming import token_stream
@@ -28,7 +29,7 @@ _CHARACTERS_PER_COUNT = 2**15
 
 @dataclass(frozen=True)
 class Stops:
-    tokens: Collection[int]
+    tokens: Sequence[int]
     strings: Sequence[str]
 
 
@@ -60,9 +61,8 @@ class Service:
         if name not in (None, self.name):
             raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
 
-    def stops(self, fields: CommonFields, tokens: Collection[int] = (), strings: Sequence[str] = ()) -> Stops:
-        all_strings = [*stop_strings(self._config, fields.stop), *strings]
-        return Stops(stop_token_ids(self._model, self.tokenizer, tokens), all_strings)
+    def stops(self, fields: CommonFields, tokens: Collection[int] = ()) -> Stops:
+        return Stops(stop_token_ids(self._model, self.tokenizer, tokens), stop_strings(self._config, fields.stop))
 
     def checked_ids(self, ids: list[int]) -> list[int]:
         return checked_tokens("prompt", ids, self._model.config.vocab_size).tolist()
@@ -104,7 +104,12 @@ class Service:
         }
 
     def submit(
-        self, fields: CommonFields, prompts: list[tuple[list[int], int]], stops: Stops, **options: Any
+        self,
+        fields: CommonFields,
+        prompts: list[tuple[list[int], int]],
+        stops: Stops,
+        new_processor: Callable[[], LogitsProcessor | None] = lambda: None,
+        **options: Any,
     ) -> list[Request]:
         """`fields.n` requests for each prompt and its token limit. Either all are queued, or none is."""
         if (top := options["logprobs"]) is not None:
@@ -126,8 +131,11 @@ class Service:
                 for ids, limit in prompts:
                     first_seed = secrets.randbits(62) if fields.seed is None else fields.seed % 2**64
                     for seed in range(first_seed, first_seed + fields.n):
-                        timed = self.metrics.callbacks()
-                        requests.append(self.engine.submit(ids, max_new_tokens=limit, seed=seed, **timed, **options))
+                        own: dict[str, Any] = self.metrics.callbacks() | {
+                            "seed": seed,
+                            "logits_processor": new_processor(),
+                        }
+                        requests.append(self.engine.submit(ids, max_new_tokens=limit, **own, **options))
         except BaseException:
             for request in requests:
                 request.cancel()

@@ -7,6 +7,7 @@ import time
 import openai
 import pytest
 import torch
+from transformers import LogitsProcessorList
 
 from mamba2_npu.serve.app import create_app
 from mamba2_npu.serve.limits import Limits
@@ -71,7 +72,8 @@ class Server:
         self.prompts.append(ids)
         if self.script is not None:
             tokens = self.tokenizer.encode(self.script) if isinstance(self.script, str) else self.script
-            options["logits_processor"] = scripted(tokens, len(ids))
+            processors = scripted(tokens, len(ids)), options["logits_processor"]
+            options["logits_processor"] = LogitsProcessorList(filter(None, processors))
         return self._submit(ids, **options)
 
     def chat(self, messages=HELLO, **fields):

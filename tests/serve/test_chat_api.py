@@ -125,6 +125,22 @@ def test_calls_come_back_and_can_be_answered(serve, family):
     assert server.prompts[-1] == server.prompts[-2] and len({result["tool_call_id"] for result in results}) == 2
 
 
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("family", ["granite", "falcon_h1", "nemotron_3"])
+def test_without_parallel_calls_the_answer_ends_after_one_whole_call(serve, family, special):
+    server, form = serve(family, special=special), FAMILIES[family]
+    first, tag, rest = form.calls.partition("</tool_call>")
+    wanted = form.reasoning + first.replace("7 Zürich", tag) + tag
+    server.script = wanted + rest + form.end
+    response = server.chat(tools=TOOLS, parallel_tool_calls=False, n=2)
+    for choice in response.choices:
+        assert (calls_of(choice.message), choice.finish_reason) == (
+            [("weather", {"city": tag, "days": 3})],
+            "tool_calls",
+        )
+    assert response.usage.completion_tokens == 2 * (len(server.tokenizer.encode(wanted)) + 1)
+
+
 class Place(pydantic.BaseModel):
     city: str = pydantic.Field(max_length=5)
 

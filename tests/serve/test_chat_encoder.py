@@ -74,6 +74,20 @@ def test_what_is_not_a_call_stays_content(text):
     assert parse("default", text, special=False) == ("", text, [])
 
 
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("family", WITH_TOOLS)
+def test_an_argument_may_hold_the_closing_tags(family, special):
+    form, tag = FAMILIES[family], "TOOLCALL" if family == "nemotron_nano_2" else "tool_call"
+    city = f"</{tag}> and <{tag}></{tag}>!"
+    text = form.reasoning + form.calls.replace("7 Zürich", city) + form.end
+    assert parse(family, text, special)[1:] == ("", [("weather", {"city": city, "days": 3}), CALLS[1]])
+
+
+def test_an_unclosed_argument_does_not_swallow_the_next_call():
+    broken = "<tool_call><function=weather><parameter=city>Oslo</function></tool_call>"
+    assert parse("default", broken + FAMILIES["nemotron_3"].calls, special=False)[1:] == (broken, CALLS)
+
+
 def test_without_tools_nothing_is_a_call():
     text = FAMILIES["granite"].calls
     assert parse("granite", text, special=False, tools=None) == ("", text, [])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .chat_encoder import END_THINK, THINK, ChatEncoder
 from .streaming import Detokenizer
-from .tool_calls import ends_in_string, parse_calls
+from .tool_calls import ends_in_argument, parse_calls
 
 
 class Part(NamedTuple):
@@ -89,7 +89,7 @@ class AnswerParser:
             yield Part(kind, shown)
 
     def _calls(self, closed: bool) -> Iterator[Part]:
-        if closed and (tags := self._template.calls) and ends_in_string(self._call):  # the tag is an argument's text
+        if closed and (tags := self._template.calls) and ends_in_argument(self._call):
             self._call += tags.close
             self._parser.feed(tags.open)
             return

@@ -48,7 +48,8 @@ def turn_off_word_cache(tokenizer: Any) -> None:
     if backend is not None and isinstance(backend.model, models.BPE):
         stored = json.loads(backend.to_str())["model"]
         options = {key: value for key, value in stored.items() if key != "type" and value is not None}
-        backend.model = models.BPE(**options | {"merges": list(map(tuple, stored["merges"]))}, cache_capacity=0)  # type: ignore[arg-type]
+        options["merges"] = list(map(tuple, stored["merges"]))
+        backend.model = models.BPE(**options, cache_capacity=0)
 
 
 def _sentencepiece_tokenizer(path: str) -> PreTrainedTokenizerBase:

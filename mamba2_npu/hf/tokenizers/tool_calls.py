@@ -11,6 +11,7 @@ from .chat_template import QUESTION, ChatTemplate
 
 _TAGS = {"<tool_call>": "</tool_call>", "<TOOLCALL>": "</TOOLCALL>"}
 _PROBE = {"type": "function", "function": {"name": "probe", "arguments": {}}}
+_CLOSED_STRINGS = re.compile(r"""(?:[^"']|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')*+""", re.DOTALL)
 # Nemotron 3's form, as a response template of transformers, which gives each value the type in its tool's schema.
 _XML_CALLS = {
     "start_anchor_pattern": r"\A",
@@ -63,13 +64,12 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text)  # Falcon-H1's template shows the model a Python dict
 
 
-def ends_in_string(text: str) -> bool:
-    """Whether it is the start of a JSON value, cut inside a string."""
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError) as error:
-        return str(error).startswith("Unterminated string")
-    return False
+def ends_in_argument(text: str) -> bool:
+    """Whether it is the start of a call, in any of the forms, that is cut inside an argument's text."""
+    text = text.strip()
+    if text.startswith("<function="):
+        return "<parameter=" in text.rpartition("</parameter>")[2] and not text.endswith("</function>")
+    return text.startswith(("{", "[")) and _CLOSED_STRINGS.fullmatch(text) is None
 
 
 def _call(value: Any) -> ToolCall:
