@@ -52,7 +52,8 @@ def _language_model(model: Any) -> Any:
 class Engine:
     """Generates for many requests at once, on one worker thread. Every method may be called from any thread.
 
-    model: a `Mamba2ForCausalLM` or a hybrid, run in eval mode, or a checkpoint to load with `device` and `dtype`.
+    model: a `Mamba2ForCausalLM` or a hybrid, run in eval mode, or a checkpoint to load with `load_model`'s `device`,
+        `dtype` and `quantize`.
     tokenizer: needed for `stop_strings` and `json_schema`. A checkpoint brings its own.
     frozen: the caller will not change the model, so cached prefixes and captured graphs outlive idle time and
         pauses. A checkpoint that the engine loads is always frozen.
@@ -80,6 +81,7 @@ class Engine:
         graphs: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | str | None = None,
+        quantize: str | None = None,
     ) -> None:
         if not isinstance(frozen, bool):
             raise TypeError(f"frozen is {frozen!r}; expected True or False")
@@ -96,10 +98,12 @@ class Engine:
         self._text = TextTools(tokenizer, checkpoint)
         self._inbox = inbox = Inbox(checked_integer("max_queue", max_queue, 1))
         if checkpoint is not None:
-            model = load_model(checkpoint, device=device, dtype=dtype)
+            model = load_model(checkpoint, device=device, dtype=dtype, quantize=quantize)
             frozen = True  # nobody else holds this model
         elif device is not None or dtype is not None:
             raise ValueError("device and dtype are for loading a checkpoint; move a loaded model with model.to(...)")
+        elif quantize is not None:
+            raise ValueError("quantize is for loading a checkpoint; give a loaded model to mamba2_npu.quantize")
         language_model = _language_model(model)
         self._model, self._generation_config = weakref.ref(language_model), generation_config  # the worker owns it
 

@@ -109,6 +109,7 @@ class RunFolder:
         manifest = self.manifest()
         if manifest is not None:
             manifest["identity"]["trainer"].pop("fsdp_config", None)  # older runs stored it, but it may change
+            manifest["identity"].setdefault("quantize", None)  # older runs lack it
             # Only the keys that both have count, so that a later release can add or drop some.
             changed = [key for key, value in manifest["identity"].items() if identity.get(key, value) != value]
             if changed and self._contents() != {MANIFEST}:

@@ -14,6 +14,7 @@ from transformers.utils import CONFIG_NAME, logging
 from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
 from ..hf.checkpoints.sources import checked_source, first_file, read_config
 from ..hf.loading import HYBRIDS, load_model, model_config, new_model
+from ..hf.model.pretrained import quantized_on_load
 from ..quantization import is_quantized
 from .folder import manifest_of_model
 from .lora import add_adapters
@@ -50,16 +51,19 @@ def _new_model(spec: str | dict[str, Any], tokenizer: PreTrainedTokenizerBase) -
     return convert(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
 
 
-def load_trained(name: str, dtype: torch.dtype | None = None, revision: str | None = None) -> Any:
+def load_trained(
+    name: str, dtype: torch.dtype | None = None, revision: str | None = None, quantize: str | None = None
+) -> Any:
     """A language model, a classifier or an adapter of either, on the CPU."""
     source = checked_source(name)
     config = first_file(source, (CONFIG_NAME,), {"revision": revision})
     if config and json.loads(Path(config).read_bytes()).get("architectures") == [_OURS[1].__name__]:
-        return _OURS[1].from_pretrained(source, dtype=dtype, revision=revision or "main")
+        with quantized_on_load(quantize):
+            return _OURS[1].from_pretrained(source, dtype=dtype, revision=revision or "main")
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # transformers would report a classifier's head as new, before its adapter fills it
     try:
-        model = load_model(name, dtype=dtype, device="cpu", revision=revision)
+        model = load_model(name, dtype=dtype, device="cpu", revision=revision, quantize=quantize)
     finally:
         logging.set_verbosity(verbosity)
     if not model.can_generate() and (labels := manifest_of_model(name).get("results", {}).get("labels")):
@@ -105,7 +109,7 @@ def _base_model(recipe: Recipe, inputs: Inputs, checkpoint: Path | None, dtype: 
         assert recipe.architecture is not None
         model = _new_model(recipe.architecture, inputs.tokenizer)
     else:
-        model = load_trained(recipe.model, dtype, recipe.revision)
+        model = load_trained(recipe.model, dtype, recipe.revision, recipe.quantize)
         if not (inputs.labels or model.can_generate()):
             raise ValueError(f"{recipe.model} is not a language model, so the data needs text and label columns")
         if getattr(model, "peft_config", None):

@@ -35,6 +35,9 @@ class Recipe(BaseModel):
         None, description="a Jinja file, a model whose chat template to borrow, or 'default'; by default the model's"
     )
     lora: dict[str, Any] | None = Field(None, description="train adapters only: the arguments of peft.LoraConfig")
+    quantize: Literal["int8", "int4"] | None = Field(
+        None, description="int8 or int4: quantise the model while loading it, and train the adapters on top"
+    )
     merge: bool = Field(False, description="also save the model with its adapters merged, in OUTPUT_DIR/merged")
 
     data: Strings = Field([], description="files, folders or patterns to train on")
@@ -100,6 +103,8 @@ class Recipe(BaseModel):
             "revision needs --model with a hub id": self.revision and (not self.model or Path(self.model).exists()),
             "encoding is for files, so it needs --data or --eval-data": self.encoding != "utf-8"
             and not (self.data or self.eval_data),
+            "quantised weights are frozen, so quantize needs lora": self.quantize and self.lora is None,
+            "quantize cannot go with merge or fsdp": self.quantize and (self.merge or self.fsdp),
             "merge needs lora": self.merge and self.lora is None,
             "eval_split and dataset_config need --dataset": (self.eval_split or self.dataset_config)
             and not self.dataset,

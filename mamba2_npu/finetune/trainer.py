@@ -35,11 +35,12 @@ from .report import ProgressBar, perplexity
 
 def _save_weights(model: Any, folder: Path, state_dict: Any) -> None:
     """The generation config is written apart: PEFT leaves it out, and transformers refuses some that it has loaded."""
-    base, options = model, {"state_dict": state_dict}
+    base: Any = model
+    options = {"state_dict": state_dict}
     if isinstance(model, PeftModel):
         base = model.get_base_model()
         has_new_rows = getattr(model.active_peft_config, "trainable_token_indices", None)  # and nothing else changed
-        if has_new_rows or type(base.get_input_embeddings().weight) is QuantizedWeight:  # type: ignore[operator]
+        if has_new_rows or type(base.get_input_embeddings().weight) is QuantizedWeight:
             options["save_embedding_layers"] = False
     if not base.can_generate():
         model.save_pretrained(folder, **options)
@@ -195,7 +196,8 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         if self.args.should_save:
             _save_weights(self.model, Path(output_dir), state_dict)
             staged = Path(output_dir)
-            record_base(staged, self.folder.path / staged.relative_to(self.folder.staging), self._base_digest)
+            destination = self.folder.path / staged.relative_to(self.folder.staging)
+            record_base(staged, destination, self.model, self._base_digest)
             self.processing_class.save_pretrained(output_dir)
 
     def try_saving(self) -> None:

@@ -28,7 +28,7 @@ from .hybrids import convert, mamba2_mixers
 from .model.backbone import Mamba2Model
 from .model.config import Mamba2Config
 from .model.heads import Mamba2ForCausalLM, Mamba2ForSequenceClassification
-from .model.pretrained import quantize_on_load
+from .model.pretrained import quantized_on_load
 from .tokenizers.tokenizer import byte_tokenizer, load_tokenizer
 
 __all__ = ["byte_tokenizer", "load_model", "load_tokenizer", "model_config", "new_model", "pick_device"]
@@ -140,17 +140,13 @@ def load_model(
     if adapter is not None and ours is Mamba2ForSequenceClassification and (shape := adapter.shape_of("score")):
         options["num_labels"] = shape[0]
 
-    def load(source: str, revision: str | None) -> Any:
-        on_load = quantize if adapter is None else None
+    def load(source: str, revision: str | None, kind: str | None) -> Any:
         if read_config(source, revision=revision)[0].get("model_type") in HYBRIDS:
-            return _load_hybrid(auto_class, source, on_load, revision=revision or "main", **options)
-        token = quantize_on_load.set(on_load)
-        try:
+            return _load_hybrid(auto_class, source, kind, revision=revision or "main", **options)
+        with quantized_on_load(kind):
             return ours.from_pretrained(source, revision=revision or "main", **options)
-        finally:
-            quantize_on_load.reset(token)
 
-    model = load(source, revision) if adapter is None else adapter.apply(adapter.load_base(load))
+    model = load(source, revision, quantize) if adapter is None else adapter.apply(adapter.load_base(load))
     return (model if quantize is None else quantization.quantize(model, quantize)).to(device)
 
 

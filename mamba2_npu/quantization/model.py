@@ -43,6 +43,12 @@ def is_quantized(model: Any) -> bool:
     return getattr(model, "is_quantized", False) or any(type(p) is QuantizedWeight for p in model.parameters())
 
 
+def quantized_kind(model: Any) -> str | None:
+    """The type that `quantize` gave the model, if any."""
+    bits = min((weight.bits for weight in model.parameters() if type(weight) is QuantizedWeight), default=None)
+    return next((kind for kind in QUANTIZED_BITS if QUANTIZED_BITS[kind] == bits), None)
+
+
 def prepare(model: Model) -> Model:
     """Freeze the model's quantised weights, and have its experts take theirs one at a time."""
     weights: list[Any] = [weight for weight in model.parameters() if type(weight) is QuantizedWeight]

@@ -62,7 +62,7 @@ def test_a_relative_base_is_found_from_any_working_folder(load, base, tmp_path, 
 def test_a_recorded_base_may_move_and_another_is_refused(load, base, tmp_path):
     adapter = base.parent / "adapter"
     expected = adapt(load_model(base), adapter)
-    record_base(adapter, adapter, lambda: weights_digest(str(base)))
+    record_base(adapter, adapter, torch.nn.Module(), lambda: weights_digest(str(base)))
     (base / "generation_config.json").write_text('{"max_new_tokens": 3}')
     byte_tokenizer().save_pretrained(base)
     base.parent.rename(tmp_path / "moved")

@@ -8,11 +8,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mamba2_npu import load_model, quantize
+from mamba2_npu import Engine, Mamba2ForCausalLM, load_model, quantize
 from mamba2_npu.backends import packing
 from mamba2_npu.cli import main
 from mamba2_npu.hf.checkpoints.weights import StoredTensor
 from mamba2_npu.hf.loading import byte_tokenizer
+from mamba2_npu.quantization import quantized_kind
 from tests.finetune.runs import contents, sentences, train, write_jsonl
 from tests.hf.tiny import close, save_state_spaces, tokens
 
@@ -156,3 +157,34 @@ def test_lora_trains_on_a_quantised_folder(name, lora, tmp_path):
     model, ids = load_model(run), torch.tensor([[*b"state space model", 256]])
     assert quantized_weights(model)
     assert model(ids, labels=ids).loss.item() == pytest.approx(results["loss_after"], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tied", "granite"])
+def test_finetune_quantises_a_float_folder_and_the_adapter_remembers_it(name, tmp_path):
+    base, run = tmp_path / "base", tmp_path / "run"
+    float_model(name, vocab_size=257).save_pretrained(base)
+    byte_tokenizer().save_pretrained(base)
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", ({"text": text} for text in sentences(20)))
+    for keys, message in (({}, "needs lora"), ({"lora": {}, "merge": True}, "cannot go with merge")):
+        with pytest.raises(ValueError, match=message):
+            train(corpus, run, model=base, quantize="int4", **keys)
+    held_out = write_jsonl(tmp_path / "new.jsonl", [{"text": "state space model"}])
+    keys = {"model": base, "lora": {"r": 2}, "eval_data": held_out}
+    results, ids = train(corpus, run, quantize="int4", **keys), torch.tensor([[*b"state space model", 256]])
+    for model in [load_model(run)] + ([Mamba2ForCausalLM.from_pretrained(run)] if name == "tied" else []):
+        assert quantized_kind(model) == "int4"
+        assert model(ids, labels=ids).loss.item() == pytest.approx(results["loss_after"], rel=1e-4)
+    with pytest.raises(FileExistsError, match="quantize was int4 and is now None"):
+        train(corpus, run, **keys)
+
+
+def test_the_engine_quantises_a_checkpoint_that_it_loads(tmp_path):
+    (model := float_model()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quantize is for loading a checkpoint"):
+        Engine(model, quantize="int4")
+    with Engine(tmp_path, quantize="int4") as engine:
+        request = engine.submit([1, 2, 3], max_new_tokens=1, logprobs=0)
+        (token,) = request.result()
+    expected = quantize(model, "int4")(torch.tensor([[1, 2, 3]])).logits[0, -1].log_softmax(-1)[token]
+    assert request.logprobs[0].logprob == pytest.approx(expected.item(), abs=1e-4)

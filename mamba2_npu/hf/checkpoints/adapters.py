@@ -18,8 +18,8 @@ from transformers.utils import (
     GENERATION_CONFIG_NAME,
 )
 
-from ...quantization import is_quantized
-from .sources import checked_source, first_file, hub_options
+from ...quantization import is_quantized, quantize, quantized_kind
+from .sources import checked_source, first_file, hub_options, read_config
 from .weights import open_weights, refuse_misfit, weight_files
 
 BASE_RECORD = "base_model.json"
@@ -64,17 +64,22 @@ def base_digest(model: Any) -> str | None:
     return weights_digest(folder) if stamps and os.path.isdir(folder) and _stamps(folder) == stamps else None
 
 
-def record_base(staging: Path, destination: Path, digest: Callable[[], str | None]) -> None:
-    """If `staging` holds an adapter of a local base, record how to recognise and find that from `destination`."""
-    config = staging / ADAPTER_CONFIG_NAME
-    base = json.loads(config.read_bytes()).get("base_model_name_or_path") if config.exists() else None
-    if not base or not os.path.isabs(base):
+def record_base(staging: Path, destination: Path, model: Any, digest: Callable[[], str | None]) -> None:
+    """If `staging` holds an adapter of `model`, record what PEFT does not.
+
+    That is the base's quantised type, and how to recognise a local base and find it from `destination`.
+    """
+    if not (config := staging / ADAPTER_CONFIG_NAME).exists():
         return
-    relative = os.path.relpath(os.path.realpath(base), os.path.realpath(destination))
-    if relative == "." and not (destination / CONFIG_NAME).exists():
-        raise ValueError(f"{base} holds the adapter that this one was trained on; save it in another folder")
-    record = {"weights_sha256": digest(), "relative_path": relative, "adapter_sha256": weights_digest(str(staging))}
-    (staging / BASE_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+    record: dict[str, Any] = {"quantize": kind} if (kind := quantized_kind(model)) else {}
+    if os.path.isabs(base := json.loads(config.read_bytes()).get("base_model_name_or_path") or ""):
+        relative = os.path.relpath(os.path.realpath(base), os.path.realpath(destination))
+        if relative == "." and not (destination / CONFIG_NAME).exists():
+            raise ValueError(f"{base} holds the adapter that this one was trained on; save it in another folder")
+        record |= {"weights_sha256": digest(), "relative_path": relative}
+    if record:
+        record["adapter_sha256"] = weights_digest(str(staging))
+        (staging / BASE_RECORD).write_text(json.dumps(record, indent=2) + "\n")
 
 
 class Adapter:
@@ -133,7 +138,7 @@ class Adapter:
             raise ValueError(f"{named} names itself as its base: it was saved over the adapter that it was trained on")
         advice = "if the base has moved, give its folder as `base` (--base in a command)"
         digest = self.record.get("weights_sha256")
-        if self.record and digest is None and self.moved_to is None:
+        if "weights_sha256" in self.record and digest is None and self.moved_to is None:
             raise ValueError(f"{named} had changed when {self.source} was saved, so it is not its base; {advice}")
         if digest is None:
             if os.path.isabs(named) and not os.path.isdir(named):
@@ -146,18 +151,20 @@ class Adapter:
         found = "holds other weights" if os.path.isdir(named) else "is not a folder"
         raise ValueError(f"the base that {self.source} was trained on was not found: {named} {found}; {advice}")
 
-    def load_base(self, load: Callable[[str, str | None], Any], *seen: str) -> Any:
-        """The model that this adapter goes on. `load(source, revision)` opens a checkpoint that is no adapter."""
+    def load_base(self, load: Callable[[str, str | None, str | None], Any], *seen: str) -> Any:
+        """The model that this adapter goes on. `load(source, revision, quantize)` opens one that is no adapter."""
         if (identity := os.path.realpath(self.folder)) in seen:
             raise ValueError(f"{self.source} is in a circle of adapters that name each other as their base")
         source, revision = self.base()
-        options = self.hub_options | {"revision": revision, "subfolder": None}
+        options, kind = self.hub_options | {"revision": revision, "subfolder": None}, self.record.get("quantize")
         if (inner := Adapter.at(source, options, self.inner_moved_to)) is None:
-            model = load(source, revision)
+            is_packed = kind and "quantization_config" in read_config(source, **options)[0]
+            model = load(source, revision, None if is_packed else kind)
         else:
             model = inner.apply(inner.load_base(load, *seen, identity))
             if hasattr(model, "peft_config") and model.peft_config:
                 raise ValueError(f"{self.source} was trained on the adapter {source}, which cannot be merged")
+            model = model if kind is None else quantize(model, kind)
 
         rows = len(model.get_input_embeddings().weight)
         if shape := self.shape_of("embeddings", "embed_tokens", "lm_head"):

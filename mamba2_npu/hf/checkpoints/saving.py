@@ -33,7 +33,7 @@ def save_pretrained(save: Callable[..., None], model: Any, *args: Any, **kwargs:
         state_dict, quantization_config = compressed_state_dict(model, options.get("state_dict"))
         save(model, staging, **options | {"state_dict": state_dict}, **hub_options)
         record_config(staging / CONFIG_NAME, quantization_config)
-        record_base(staging, folder, lambda: base_digest(model))
+        record_base(staging, folder, model, lambda: base_digest(model))
         unmerged = next((name for name, module in model.named_modules() if hasattr(module, "base_layer")), None)
         if unmerged and options.get("state_dict") is None and (staging / CONFIG_NAME).exists():
             raise ValueError(

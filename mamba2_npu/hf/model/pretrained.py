@@ -3,7 +3,8 @@
 import math
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
@@ -31,7 +32,16 @@ from .layer import Mamba2Layer, Mamba2Mixer
 
 _LM_HEAD, _EMBEDDINGS, _SCORE = "lm_head.weight", "backbone.embeddings.weight", "score.weight"
 # The type to which weights are quantised as they are read. transformers passes no option of ours on to that stage.
-quantize_on_load: ContextVar[str | None] = ContextVar("quantize_on_load", default=None)
+_quantize_on_load: ContextVar[str | None] = ContextVar("quantize_on_load", default=None)
+
+
+@contextmanager
+def quantized_on_load(kind: str | None) -> Iterator[None]:
+    token = _quantize_on_load.set(kind)
+    try:
+        yield
+    finally:
+        _quantize_on_load.reset(token)
 
 
 class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrainedModel):
@@ -114,9 +124,12 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
         }
         if cls.__name__.endswith("SequenceClassification") and (shape := adapter.shape_of("score")):
             options.setdefault("num_labels", shape[0])
-        model = adapter.load_base(
-            lambda source, revision: cls.from_pretrained(source, *args, revision=revision or "main", **options)
-        )
+
+        def load(source: str, revision: str | None, quantize: str | None) -> Any:
+            with quantized_on_load(quantize):
+                return cls.from_pretrained(source, *args, revision=revision or "main", **options)
+
+        model = adapter.load_base(load)
         adapter.attach(model, name)
         if kwargs.get("generation_config") is not None:
             model.generation_config = kwargs["generation_config"]
@@ -147,7 +160,7 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
             unused = self.get_output_embeddings() is None
             if unused or (self.config.tie_word_embeddings and stored[_LM_HEAD].equals(stored[_EMBEDDINGS])):
                 del stored[_LM_HEAD]
-        tensors = with_quantized_weights(stored, load_config.dtype, quantize_on_load.get())
+        tensors = with_quantized_weights(stored, load_config.dtype, _quantize_on_load.get())
         for tensor in tensors.values():  # cast while reading, so that no large tensor exists in two dtypes
             if tensor.dtype.is_floating_point and len(tensor.shape) > 1:
                 tensor.dtype = load_config.dtype
