@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .backends import runs_on_cpu_kernels
 from .backends.cpu import extension, linear
 from .layers import RMSNorm, is_plain, is_plain_conv
 from .mixer import check_state
@@ -98,12 +99,12 @@ class NativeDecode(NamedTuple):
         cls, x: Tensor, layers: Iterable[tuple[Any, Any]], block_class: type, final_norm: Any, residual_in_fp32: bool
     ) -> "NativeDecode | None":
         """The step for x [B, d] through (norm, block) pairs, or None if only calling the modules would be right."""
-        if not x.is_cpu or type(x) is not Tensor or x.dtype == torch.float64 or not x.numel():
+        if type(x) is not Tensor or not x.numel():
             return None
         with torch.no_grad():
             if not may_skip_ops():
                 return None
-        if extension.unavailable():
+        if not runs_on_cpu_kernels(x.device, x.dtype, "auto"):  # each module's own back end is checked below
             return None
         (final_weight,) = _parameters(final_norm, RMSNorm, "weight")
         if type(final_weight) is not nn.Parameter or final_weight.dtype != x.dtype or final_norm.group_size is not None:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import mixer
+from .backends.portable.indexing import take_tokens
 from .backends.precision import state_dtype
 from .layout import SeqLayout
 from .mixer import MixerParts
@@ -86,14 +87,14 @@ def _conv_effect(xBC: Tensor, layout: SeqLayout, history: int) -> tuple[Tensor, 
     ends = torch.full((batch,), length, device=xBC.device) if layout.padding is None else layout.padding.lengths
     index = ends[:, None] + torch.arange(-history, 0, device=xBC.device)
     kept = (index >= 0) & _in_last_document(layout, xBC).gather(1, index.clamp(min=0))
-    added = xBC.take_along_dim(index.clamp(min=0)[..., None], dim=1).masked_fill(~kept[..., None], 0)
+    added = take_tokens(xBC, index.clamp(min=0)).masked_fill(~kept[..., None], 0)
     return added.to(state_dtype(xBC)), torch.where(_keeps_history(layout, xBC), ends.clamp(max=history), history)
 
 
 def _shifted(conv: Tensor, added: Tensor, places: Tensor) -> Tensor:
     history = conv.shape[1]
     index = places.long()[:, None] + torch.arange(history, device=conv.device)
-    return F.pad(conv, (0, 0, 0, history)).take_along_dim(index[..., None], dim=1) + added
+    return take_tokens(F.pad(conv, (0, 0, 0, history)), index) + added
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:

@@ -55,6 +55,12 @@ def activation_index(kernel: str) -> int:
     return next((index for index, name in enumerate(names) if name in ("x", "dt", "xBC")), 0)
 
 
+def runs_on_cpu_kernels(device: torch.device, dtype: torch.dtype, backend: str) -> bool:
+    """Whether `select` gives the native CPU kernels for such tensors, so that a caller may reach them directly."""
+    is_chosen = device.type == "cpu" and backend in ("auto", "cpu")
+    return is_chosen and dtype != torch.float64 and not load("cpu").unavailable()
+
+
 def select(kernel: str, args: Sequence[Any], device_type: str, backend: str) -> Callable[..., Any]:
     """The function that runs this call. Only `auto` falls back; a named back end raises."""
     if backend == "portable":

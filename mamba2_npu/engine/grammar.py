@@ -56,9 +56,9 @@ class Calls(NamedTuple):
     parallel: bool = True
 
 
-def _calls_grammar(schema: dict[str, Any], calls: Calls, vocabulary: Any, added: Mapping[str, int]) -> str:
+def _calls_grammar(schema: dict[str, Any], calls: Calls, vocabulary: Any, tokenizer: Any) -> str:
     """In llguidance's Lark. Its patterns match no special token, so a tag may be either text or such a token."""
-    form = calls.form
+    form, added = calls.form, tokenizer.get_added_vocab()
     special = {text: f"<[{token}]>" for text, token in added.items() if vocabulary.is_special_token(token)}
     openings = ["spelled", *([f"TEXT {special.pop(form.open)}"] if form.open in special else [])]
     closings = [json.dumps(form.close), *([special[form.close]] if form.close in special else [])]
@@ -87,9 +87,9 @@ def _check(matcher: Any) -> None:
 
 
 class CompiledSchema:
-    """A schema that any number of answers can follow. added: the tokenizer's added tokens."""
+    """A schema that any number of answers can follow."""
 
-    def __init__(self, schema: Any, vocabulary: Any, added: Mapping[str, int]) -> None:
+    def __init__(self, schema: Any, vocabulary: Any, tokenizer: Any) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
         schema, calls = (schema.schema, schema) if isinstance(schema, Calls) else (schema, None)
@@ -102,7 +102,7 @@ class CompiledSchema:
             if calls is None:
                 grammar = LLMatcher.grammar_from_json_schema(text, defaults=_SPACING)
             else:
-                grammar = LLMatcher.grammar_from_lark(_calls_grammar(json.loads(text), calls, vocabulary, added))
+                grammar = LLMatcher.grammar_from_lark(_calls_grammar(json.loads(text), calls, vocabulary, tokenizer))
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema cannot be used: {error}") from None
         # The default limits bound the work of compiling, and that of each mask, which the whole batch waits for.

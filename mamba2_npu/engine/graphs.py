@@ -87,18 +87,14 @@ class CpuSteps:
         self._step, self._kv = step, kv
         self._graphs: dict[int, tuple[CpuGraph, Tensor]] = {}
         self._most_rows = _MOST_CPU_ROWS
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return tuple(sorted(self._graphs))
+        self.sizes: tuple[int, ...] = ()
 
     def replay(self, token_ids: Sequence[int], slots: Sequence[int]) -> tuple[Tensor, Tensor] | None:
         """The step's outputs, valid until the next replay, or None if it has no graph."""
         if not (len(slots) in self._graphs or len(slots) <= self._most_rows) or not may_skip_ops():
             return None
-        sequences = [self._kv.sequences[slot] for slot in slots]
-        held = [layer for sequence in sequences for layer in sequence.layers]
-        values = [token_ids, slots, [sequence.length for sequence in sequences]]
+        held = [layer for slot in slots for layer in self._kv.sequences[slot].layers]
+        values = [token_ids, slots, self._kv.lengths(slots)]
         if len(slots) not in self._graphs:
             inputs = torch.tensor(values, dtype=torch.int32, device="cpu")
             room = _MOST_CPU_BYTES - sum(graph.bytes for graph, _ in self._graphs.values())
@@ -109,6 +105,7 @@ class CpuSteps:
                 logger.info("The decode step gets no graph for %d rows or more: %s", len(slots), reason)
                 self._most_rows = len(slots) - 1
                 return None
+            self.sizes = tuple(sorted(self._graphs))
         graph, inputs = self._graphs[len(slots)]
         inputs.numpy()[:] = values
         return graph.replay(held)

@@ -44,7 +44,6 @@ class HybridRunner(Runner):
 
     def prepare(self) -> None:
         self._make_twin()
-        self._native_attention = self._is_native()
         super().prepare()
 
     def decode(self, token_ids: Sequence[int], slots: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -86,8 +85,8 @@ class HybridRunner(Runner):
         self, token_ids: Tensor, pool: StatePool, rows: Tensor | None, slots: Sequence[int], lengths: Tensor | None
     ) -> Tensor:
         sequences = [self.kv.sequences[slot] for slot in slots]
-        if lengths is None and self._native_attention:
-            lengths = torch.tensor([each.length for each in sequences], dtype=torch.int32, device="cpu")
+        if lengths is None and self._is_native:
+            lengths = torch.tensor(self.kv.lengths(slots), dtype=torch.int32, device="cpu")
         batch = SlotBatch(sequences, [1] * len(slots), pool, slots=rows, pasts=lengths)
         return self._forward(token_ids[:, None], batch)[:, 0]
 

@@ -100,6 +100,9 @@ class KvCache:
         sequence.capacity = capacity
         return True
 
+    def lengths(self, slots: Sequence[int]) -> list[int]:
+        return [self.sequences[slot].length for slot in slots]
+
     def advance(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Count the tokens whose keys and values a forward has added."""
         for slot, count in zip(slots, counts, strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..backends.cpu import extension
+from ..backends import runs_on_cpu_kernels
 from ..pool import StatePool
 from ..state import Mamba2State
 from .arguments import TokenIds
@@ -35,16 +35,12 @@ class Runner:
         self.graphs: CapturedSteps | CpuSteps | None = None
         self._use_graphs = graphs
 
-    def _is_native(self) -> bool:
-        """Whether the model runs on the CPU's kernels."""
-        if self.device.type != "cpu" or self.model.dtype == torch.float64 or extension.unavailable():
-            return False
-        return all(vars(module).get("backend", "cpu") in ("auto", "cpu") for module in self._modules())
-
     def prepare(self) -> None:
         """Get ready for the model as it now is: capture its decode step, if the device can."""
-        self.graphs = None
-        if self._use_graphs and self._is_native() and all(map(only_computes, self._modules())):
+        self.graphs, modules = None, list(self._modules())
+        backends = {"auto"} | {vars(module).get("backend", "auto") for module in modules}
+        self._is_native = all(runs_on_cpu_kernels(self.device, self.model.dtype, backend) for backend in backends)
+        if self._use_graphs and self._is_native and all(map(only_computes, modules)):
             runner = weakref.proxy(self)  # or the graphs and states would wait for the garbage collector
             self.graphs = CpuSteps(
                 lambda token_ids, rows, lengths, slots: runner._decode(token_ids, runner.pool, rows, slots, lengths),

@@ -160,12 +160,15 @@ def choose_tokens(
     drawing: Callable[[int], AbstractContextManager[Any]] = nullcontext,
 ) -> list[int | None]:
     """`next_tokens`, from the logits [V] that each sampler has processed. Each draw runs inside `drawing(row)`."""
-    tokens: list[Any] = _likeliest(rows)
+    tokens, drawn = _likeliest(rows), {}
     for row, sampler in enumerate(samplers):
         if tokens[row] is not None and not sampler.greedy:
             with drawing(row):
-                tokens[row] = sampler.draw(rows[row])
-    return [token if token is None else int(token) for token in tokens]
+                drawn[row] = sampler.draw(rows[row])
+    if drawn:  # read together, since each read waits for the device
+        for row, token in zip(drawn, torch.stack(list(drawn.values())).tolist(), strict=True):
+            tokens[row] = token
+    return tokens
 
 
 def _likeliest(rows: Sequence[Tensor]) -> list[int | None]:

@@ -42,7 +42,7 @@ class TextTools:
             if self._vocabulary is None or self._vocabulary.vocab_size < vocab_size:
                 self._vocabulary = grammar_vocabulary(tokenizer, vocab_size)
         if not isinstance(schema, CompiledSchema):
-            return CompiledSchema(schema, self._vocabulary, tokenizer.get_added_vocab())
+            return CompiledSchema(schema, self._vocabulary, tokenizer)
         if schema.vocabulary is not self._vocabulary:
             raise ValueError("json_schema was compiled for another vocabulary; use this engine's compile_schema")
         return schema

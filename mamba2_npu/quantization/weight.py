@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..backends import checked_name, packing, select
-from ..backends.cpu import extension
+from ..backends import checked_name, packing, runs_on_cpu_kernels, select
 from ..backends.cpu.quantized_linear import embedding as native_embedding
 from ..backends.packing import GROUP, PANEL
 from ..ops import quantized_linear
@@ -100,10 +99,9 @@ class QuantizedWeight(Tensor):
         return packing.dequantize_rows(*packing.select_rows(self.packed, self.scales, ids), self.dtype)
 
     def _has_native_embedding(self, ids: Tensor) -> bool:
-        if not may_skip_ops() or self.backend not in ("auto", "cpu") or extension.unavailable():
+        if not may_skip_ops() or not runs_on_cpu_kernels(self.packed.device, self.dtype, self.backend):
             return False
-        is_plain = type(ids) is Tensor and ids.is_cpu and ids.dtype in (torch.int32, torch.int64) and ids.numel() > 0
-        return is_plain and self.packed.is_cpu and self.dtype != torch.float64
+        return type(ids) is Tensor and ids.is_cpu and ids.dtype in (torch.int32, torch.int64) and ids.numel() > 0
 
     def _check_frozen(self) -> None:
         if torch.is_grad_enabled() and self.requires_grad:

@@ -1,55 +1,29 @@
 """A second module tree over a hybrid's weights, which can be rewired while the model itself stays as it is."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ...backends import select
 from ...backends.cpu.graph import uncaptured
-from ...layers import Projection, is_plain
+from ...layers import Projection
 from .conversion import convert, mamba2_mixers
 
 
-class _ProjectionProxy(Projection):
-    """Stands where transformers' code expects the projection itself.
+class _Proxy:
+    """Stands where transformers' code expects `module`, and runs `call` in its place."""
 
-    On a CPU it finds a plain projection's kernel once. The weights flush the caches, so finding it for every token
-    would take a fifth as long as the GEMM.
-    """
-
-    def __init__(self, module: Any, backend: str) -> None:
-        super().__init__(module, backend)
-        self._kernel = None
-        if is_plain(module, nn.Linear) and type(weight := module.weight) is nn.Parameter:
-            self._operands = weight, module.bias
-            if weight.is_cpu and weight.layout == torch.strided:
-                self._kernel = select("linear_fwd", (weight, *self._operands), "cpu", backend)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._kernel is None or x.dtype != self._operands[0].dtype:
-            return super().__call__(x)
-        *rows, width = x.shape
-        return self._kernel(x.reshape(-1, width), *self._operands).view(*rows, -1)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
-
-
-class _UncapturedProxy:
-    """Stands for a module whose work depends on its inputs' values: it picks experts, or grows a table of positions."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        self._module, self._call = module, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return uncaptured(self.module, *args, **kwargs)
+        return self._call(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
+        return getattr(self._module, name)
 
 
 def _rebound(value: Any, module: nn.Module, twin: nn.Module) -> Any:
@@ -79,6 +53,7 @@ def _is_projection(module: nn.Module) -> bool:
 
 
 def _reads_values(module: nn.Module) -> bool:
+    """Whether its work depends on its inputs' values: it picks experts, or grows a table of positions."""
     return isinstance(getattr(module, "experts", None), nn.Module) or "RotaryEmbedding" in type(module).__name__
 
 
@@ -104,7 +79,7 @@ def converted_twin(backbone: Any, attention: str) -> Any:
     for module in copies.difference(mixers):
         for name, child in module.named_children():
             if _is_projection(child):
-                vars(module)[name] = _ProjectionProxy(child, mixers[0].backend)
+                vars(module)[name] = _Proxy(child, Projection(child, mixers[0].backend))
             elif _reads_values(child):
-                vars(module)[name] = _UncapturedProxy(child)
+                vars(module)[name] = _Proxy(child, partial(uncaptured, child))
     return twin
