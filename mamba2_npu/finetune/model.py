@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.utils import CONFIG_NAME, logging
 
+from .. import quantization
 from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
 from ..hf.checkpoints.sources import checked_source, first_file, read_config
 from ..hf.loading import HYBRIDS, load_model, model_config, new_model
@@ -59,7 +60,8 @@ def load_trained(
     config = first_file(source, (CONFIG_NAME,), {"revision": revision})
     if config and json.loads(Path(config).read_bytes()).get("architectures") == [_OURS[1].__name__]:
         with quantized_on_load(quantize):
-            return _OURS[1].from_pretrained(source, dtype=dtype, revision=revision or "main")
+            model = _OURS[1].from_pretrained(source, dtype=dtype, revision=revision or "main")
+        return model if quantize is None else quantization.quantize(model, quantize)  # refuses another type
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # transformers would report a classifier's head as new, before its adapter fills it
     try:

@@ -11,13 +11,15 @@ from safetensors.torch import load_file, save_file
 from mamba2_npu import Engine, Mamba2ForCausalLM, load_model, quantize
 from mamba2_npu.backends import packing
 from mamba2_npu.cli import main
+from mamba2_npu.finetune.model import load_trained
+from mamba2_npu.hf import Mamba2ForSequenceClassification
 from mamba2_npu.hf.checkpoints.weights import StoredTensor
 from mamba2_npu.hf.loading import byte_tokenizer
 from mamba2_npu.quantization import quantized_kind
 from tests.finetune.runs import contents, sentences, train, write_jsonl
-from tests.hf.tiny import close, save_state_spaces, tokens
+from tests.hf.tiny import close, save_state_spaces, tiny_model, tokens
 
-from .models import NAMES, assert_same_model, float_model, float_twin, quantized_weights
+from .models import NAMES, SIZES, assert_same_model, float_model, float_twin, quantized_weights
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -188,3 +190,20 @@ def test_the_engine_quantises_a_checkpoint_that_it_loads(tmp_path):
         (token,) = request.result()
     expected = quantize(model, "int4")(torch.tensor([[1, 2, 3]])).logits[0, -1].log_softmax(-1)[token]
     assert request.logprobs[0].logprob == pytest.approx(expected.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["untied", "granite"])
+def test_loading_gives_the_same_integers_in_every_dtype(name, tmp_path):
+    float_model(name).save_pretrained(tmp_path)
+    full, half = (quantized_weights(load_model(tmp_path, quantize="int4", dtype=each)) for each in ("fp32", "bf16"))
+    assert full and full.keys() == half.keys()
+    for key, weight in full.items():
+        assert torch.equal(half[key].packed, weight.packed) and torch.equal(half[key].scales, weight.scales), key
+
+
+def test_a_classifier_is_quantised_for_training_unless_it_has_another_type(tmp_path):
+    tiny_model(Mamba2ForSequenceClassification, **SIZES).save_pretrained(tmp_path / "float")
+    load_trained(str(tmp_path / "float"), quantize="int8").save_pretrained(tmp_path / "int8")
+    assert quantized_kind(load_trained(str(tmp_path / "int8"), quantize="int8")) == "int8"
+    with pytest.raises(ValueError, match="int8 already"):
+        load_trained(str(tmp_path / "int8"), quantize="int4")

@@ -145,8 +145,9 @@ def _packed_weight(name: str, stored: dict[str, Any], dtype: torch.dtype) -> Sto
     return StoredWeight(name, shape, bits, dtype, partial(_read_packed, words, scales))
 
 
-def _round(name: str, tensor: StoredTensor, bits: int, dtype: torch.dtype, at: tuple) -> tuple[Tensor, Tensor]:
-    rows = tensor.part(at).to(dtype)
+def _round(name: str, tensor: StoredTensor, bits: int, at: tuple) -> tuple[Tensor, Tensor]:
+    """From the stored values, so that an adapter meets the same integers in every dtype."""
+    rows = tensor.part(at).float()
     check_range(name, rows)
     return round_rows(rows, bits)
 
@@ -161,7 +162,7 @@ def with_quantized_weights(stored: Mapping[str, StoredTensor], dtype: torch.dtyp
         elif (
             is_packed and tensor.dtype == torch.float16 and is_vocabulary(name) and bits_for(name, tensor.shape, "int8")
         ):
-            tensors[name] = StoredWeight(name, tensor.shape, 8, dtype, partial(_round, name, tensor, 8, tensor.dtype))
+            tensors[name] = StoredWeight(name, tensor.shape, 8, dtype, partial(_round, name, tensor, 8))
         elif kind is not None and (bits := bits_for(name, tensor.shape, kind)):
-            tensors[name] = StoredWeight(name, tensor.shape, bits, dtype, partial(_round, name, tensor, bits, dtype))
+            tensors[name] = StoredWeight(name, tensor.shape, bits, dtype, partial(_round, name, tensor, bits))
     return tensors
