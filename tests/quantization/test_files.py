@@ -207,3 +207,17 @@ def test_a_classifier_is_quantised_for_training_unless_it_has_another_type(tmp_p
     assert quantized_kind(load_trained(str(tmp_path / "int8"), quantize="int8")) == "int8"
     with pytest.raises(ValueError, match="int8 already"):
         load_trained(str(tmp_path / "int8"), quantize="int4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rows"), [(None, 257), ("int4", 257), ("int4", 288)])
+def test_from_pretrained_opens_an_adapter_with_new_tokens_of_a_tied_model(kind, rows, tmp_path):
+    base, run, larger, tokenizer = tmp_path / "base", tmp_path / "run", tmp_path / "larger", byte_tokenizer()
+    float_model(vocab_size=rows).save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    tokenizer.add_tokens(["state"])
+    tokenizer.save_pretrained(larger)
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", ({"text": text} for text in sentences(20)))
+    train(corpus, run, model=base, tokenizer=larger, lora={"r": 2}, quantize=kind, max_steps=2)
+    ids = torch.tensor([[5, 257, 9]])
+    close(Mamba2ForCausalLM.from_pretrained(run)(ids).logits, load_model(run)(ids).logits, 1e-4)

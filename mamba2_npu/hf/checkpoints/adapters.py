@@ -213,6 +213,7 @@ class Adapter:
         stored = peft.load_peft_weights(self.source, device="cpu", **self.hub_options)
         weights = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
         result: Any = peft.set_peft_model_state_dict(model.eval(), weights, name)
-        refuse_misfit(
-            self.source, [key for key in result.missing_keys if name in key.split(".")], result.unexpected_keys, ()
-        )
+        # Trained tokens of a tied head are those of the embeddings, and are stored once.
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        missing = [key for key in result.missing_keys if name in key.split(".") and key not in tied]
+        refuse_misfit(self.source, missing, result.unexpected_keys, ())
