@@ -10,7 +10,6 @@ import argparse
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
@@ -23,6 +22,7 @@ from .ascend_workloads import (
     DTYPES,
     Cost,
     Shape,
+    Work,
     count,
     count_block,
     count_decode,
@@ -88,7 +88,9 @@ def report_estimate(check: str, dtype: torch.dtype) -> float:
     """In milliseconds, of the call that the report times."""
     case = ascend_report.cases(check)[dtype]
     arguments = case.arguments(Samples(ascend_report.SIZES, dtype, torch.device("npu")))
-    return round(microseconds(count(partial(case.native, *arguments))) / 1e3, 3)
+    calls: list[Work] = []
+    count(lambda: calls.extend(case.calls(arguments)))  # so that a forward which it needs does no arithmetic either
+    return round(microseconds(count(calls[0])) / 1e3, 3)
 
 
 def save() -> None:

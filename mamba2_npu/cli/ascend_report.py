@@ -44,8 +44,7 @@ def _kernel_rows(passed: Sequence[str], device: torch.device) -> Iterator[bool]:
     for name in passed:
         for dtype, case in cases(name).items():
             error = checks.largest_error(case, SIZES, device)
-            arguments = case.arguments(Samples(SIZES, dtype, device))
-            pair = [partial(function, *arguments) for function in (case.native, case.portable)]
+            pair = case.calls(case.arguments(Samples(SIZES, dtype, device)))
             yield _row(row_name(name, dtype), error, checks.TOLERANCE[dtype], pair, device)
 
 

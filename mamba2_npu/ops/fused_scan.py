@@ -1,55 +1,54 @@
-"""The scan where an NPU fuses both of its directions.
+"""The scan of a 16-bit model on an NPU, whose cube and vector cores can run it together.
 
 That forward keeps each chunk's entering state for the backward, and reads document ids without numbering them.
 """
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import load, outputs
+from ..backends import load
 from . import plain
 from .checks import check_steps
 from .documents import document_numbers
-from .library import Gradients, input_gradients, is_backward_differentiated, recomputed_gradients
+from .library import (
+    Gradients,
+    allows_kernels,
+    define_kernel,
+    input_gradients,
+    is_backward_differentiated,
+    needs_gradients,
+    recomputed_gradients,
+)
 
 SCAN_ARGUMENTS = (
     "Tensor x, Tensor dt, Tensor dacs, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? state, Tensor? seq_idx"
 )
-_LIBRARY = torch.library.Library("mamba2_npu", "FRAGMENT")
+SCAN_GRADIENTS = f"({', '.join(['Tensor'] * 8)})"
 
-
-def _run(name: str, *args: Any) -> Any:
-    if name == "fused_scan_fwd":
-        check_steps(*args)
-    return getattr(load("ascend"), name)(*args)
-
-
-def _define(name: str, arguments: str, results: int, fake: Any) -> Any:
-    _LIBRARY.define(f"{name}({arguments}) -> ({', '.join(['Tensor'] * results)})", tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, partial(_run, name), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"mamba2_npu::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.mamba2_npu, name).default
-
-
-def _fake_forward(x: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    return *outputs.scan_fwd(x, *others), *load("ascend").new_kept(x)
-
-
-_forward = _define("fused_scan_fwd", SCAN_ARGUMENTS, 4, _fake_forward)
-_backward = _define(
-    "fused_scan_bwd", f"Tensor dy, Tensor? d_final, {SCAN_ARGUMENTS}, Tensor states, Tensor terms", 8, outputs.scan_bwd
+_forward = define_kernel(
+    "fused_scan_fwd",
+    SCAN_ARGUMENTS,
+    "(Tensor, Tensor, Tensor, Tensor)",
+    check_steps,
+    like="scan_fwd",
+    more_outputs=lambda x: load("ascend").new_kept(x),
+)
+_backward = define_kernel(
+    "fused_scan_bwd",
+    f"Tensor dy, Tensor? d_final, {SCAN_ARGUMENTS}, Tensor states, Tensor terms",
+    SCAN_GRADIENTS,
+    like="scan_bwd",
 )
 
 
-def is_fused(operands: tuple[Any, ...], backend: str) -> bool:
-    """Whether `FusedScan` runs a scan of these operands, which need not have values."""
-    x = operands[0]
-    if x.device.type != "npu" or backend not in ("auto", "ascend") or x.shape[1] == 0:
+def is_fused(operands: Sequence[Any], backend: str) -> bool:
+    """Whether `FusedScan` is the way to scan these operands on an NPU. They need not have values."""
+    if backend not in ("auto", "ascend") or not allows_kernels():
         return False
-    return x.shape[0] > 0 and load("ascend").fuses_scan(operands, only_if_faster=backend == "auto")
+    return load("ascend").fuses_scan(operands, needs_gradients(operands), only_if_faster=backend == "auto")
 
 
 def _plain(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -62,7 +61,7 @@ class FusedScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        y, final, *kept = _forward(*operands)
+        y, final, *kept = _forward(*operands, "ascend")
         ctx.save_for_backward(*operands, *kept)
         return y, final
 
@@ -71,4 +70,5 @@ class FusedScan(torch.autograd.Function):
         saved = ctx.saved_tensors  # activation checkpointing allows one read
         if is_backward_differentiated():
             return recomputed_gradients(_plain, ctx, saved[:-2], (dy, d_final))
-        return input_gradients(ctx, _backward(torch.zeros_like(saved[0]) if dy is None else dy, d_final, *saved))
+        dy = torch.zeros_like(saved[0]) if dy is None else dy
+        return input_gradients(ctx, _backward(dy, d_final, *saved, "ascend"))

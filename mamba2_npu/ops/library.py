@@ -39,11 +39,19 @@ def _run_plain(name: str, *args: Any) -> Any:
 
 
 def define_kernel(
-    name: str, arguments: str, returns: str, check: Callable[..., None] | None = None
+    name: str,
+    arguments: str,
+    returns: str,
+    check: Callable[..., None] | None = None,
+    like: str | None = None,
+    more_outputs: Callable[[Tensor], Sequence[Tensor]] | None = None,
 ) -> Callable[..., Any]:
-    """An op that runs the chosen back end's function `name`, after a `check` that symbolic sizes could not settle."""
-    activation = backends.activation_index(name)
+    """An op that runs the chosen back end's function `name`, after a `check` that symbolic sizes could not settle.
 
+    like: for a kernel that only one back end has, the common one with the same leading arguments and outputs.
+    more_outputs: the further outputs of such a kernel, uninitialised, given its activation.
+    """
+    activation = backends.activation_index(like or name)
     contain = getattr(containment, name, None)
 
     def run(*args: Any) -> Any:
@@ -55,10 +63,38 @@ def define_kernel(
         kernel = backends.select(name, operands, device_type, "portable" if is_empty else args[-1])
         return _without_autocast(kernel if contain is None else partial(contain, kernel), device_type, operands)
 
+    def fake(*args: Any) -> Any:
+        common = getattr(outputs, like or name)(*args[:-1])
+        return common if more_outputs is None else (*common, *more_outputs(args[activation]))
+
     op = _define(name, arguments, returns)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"mamba2_npu::{name}", lambda *args: getattr(outputs, name)(*args[:-1]), lib=_LIBRARY)
+    torch.library.register_fake(f"mamba2_npu::{name}", fake, lib=_LIBRARY)
     return op
+
+
+def define_composite(
+    name: str, arguments: str, returns: str, run: Callable[..., Any], batched: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """An op that `run` builds from others, or `batched` under vmap. It may ask what a compiler could not follow."""
+    op = _define(name, arguments, returns)
+    _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+    _LIBRARY.impl(name, batched or run, "FuncTorchBatchedDecomposition")
+    _LIBRARY.impl(name, run, "Tracer")
+    return op
+
+
+def _is_for_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def allows_kernels() -> bool:
+    """ONNX, traces and transforms know only torch's own ops."""
+    return not (_is_for_onnx() or is_transformed() or torch.jit.is_tracing())
+
+
+def needs_gradients(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
 def define_differentiable(
@@ -68,19 +104,11 @@ def define_differentiable(
     kernel = getattr(torch.ops.mamba2_npu, f"{name}_fwd").default
 
     def run(*args: Any) -> Any:
-        if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():  # ONNX knows only torch's own ops
-            return getattr(backends.portable, f"{name}_fwd")(*args[:-1])
-        if is_transformed() or torch.jit.is_tracing():
-            return _run_plain(name, *args)
-        if torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
-            return function.apply(*args)
-        return kernel(*args)
+        if allows_kernels():
+            return function.apply(*args) if needs_gradients(args) else kernel(*args)
+        return getattr(backends.portable, f"{name}_fwd")(*args[:-1]) if _is_for_onnx() else _run_plain(name, *args)
 
-    op = _define(name, arguments, returns)
-    _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
-    _LIBRARY.impl(name, partial(_run_plain, name), "FuncTorchBatchedDecomposition")
-    _LIBRARY.impl(name, run, "Tracer")
-    return op
+    return define_composite(name, arguments, returns, run, partial(_run_plain, name))
 
 
 def is_backward_differentiated() -> bool:

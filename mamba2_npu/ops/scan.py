@@ -7,23 +7,26 @@ from torch import Tensor
 
 from ..backends import checked_name
 from ..backends.precision import state_dtype
-from .checks import check_positive, check_skip, check_steps, check_tensor, is_transformed
+from .checks import check_positive, check_skip, check_steps, check_tensor
 from .documents import DocumentNumbers, document_numbers
-from .fused_scan import SCAN_ARGUMENTS, FusedScan, is_fused
-from .library import Gradients, define_differentiable, define_kernel, input_gradients, twice_differentiable
+from .fused_scan import SCAN_ARGUMENTS, SCAN_GRADIENTS, FusedScan, is_fused
+from .library import (
+    Gradients,
+    define_composite,
+    define_differentiable,
+    define_kernel,
+    input_gradients,
+    twice_differentiable,
+)
 
 _RETURNS = "(Tensor, Tensor)"
 
 
 _forward = define_kernel("scan_fwd", SCAN_ARGUMENTS, _RETURNS, check_steps)
-_backward = define_kernel("scan_bwd", f"Tensor dy, Tensor? d_final, {SCAN_ARGUMENTS}", f"({', '.join(['Tensor'] * 8)})")
+_backward = define_kernel("scan_bwd", f"Tensor dy, Tensor? d_final, {SCAN_ARGUMENTS}", SCAN_GRADIENTS)
 
 
 class Scan(torch.autograd.Function):
-    @classmethod
-    def apply(cls, *args: Any) -> Any:
-        return FusedScan.apply(*args[:-1]) if is_fused(args[:-1], args[-1]) else super().apply(*args)
-
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -42,11 +45,22 @@ class Scan(torch.autograd.Function):
 _op = define_differentiable("scan", SCAN_ARGUMENTS, _RETURNS, Scan)
 
 
-def _has_readable_ids(seq_idx: Any, x: Tensor) -> bool:
-    """Whether the fused scan could take these ids as they are. A graph or a transform needs the public op."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed() or not isinstance(seq_idx, Tensor):
+def _scan_fused_if_better(*args: Any) -> tuple[Tensor, Tensor]:
+    *operands, ids, are_numbers, backend = args
+    if is_fused((*operands, ids), backend):
+        return FusedScan.apply(*operands, ids)
+    return _op(*operands, ids if are_numbers else document_numbers(ids, operands[0]), backend)
+
+
+_fusable_op = define_composite("fusable_scan", f"{SCAN_ARGUMENTS}, bool are_numbers", _RETURNS, _scan_fused_if_better)
+
+
+def _are_readable_ids(seq_idx: Any, x: Tensor) -> bool:
+    """Whether the fused scan could take these ids as they are."""
+    if not isinstance(seq_idx, Tensor) or seq_idx.dtype not in (torch.int32, torch.int64):
         return False
-    return seq_idx.dtype in (torch.int32, torch.int64) and (seq_idx.shape, seq_idx.device) == (x.shape[:2], x.device)
+    check_tensor("seq_idx", seq_idx, x.shape[:2], (seq_idx.dtype,), x.device)
+    return True
 
 
 def check_scan_operands(x: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None) -> None:
@@ -87,15 +101,37 @@ def scan(
 
     Returns y [batch, T, H, P] and the last state.
     """
+    return scan_of_precision(x, dt, dacs, A, B, C, D, state, seq_idx, checked_name(backend), in_16_bits=False)
+
+
+def scan_of_precision(
+    x: Tensor,
+    dt: Tensor,
+    dacs: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
+    seq_idx: Tensor | DocumentNumbers | None,
+    backend: str,
+    in_16_bits: bool,
+) -> tuple[Tensor, Tensor]:
+    """`scan`. in_16_bits: whether an input was rounded to 16 bits, even if x has more.
+
+    The fused scan's gradient of A loses about three of fp32's bits, so it is used only where that cannot show.
+    """
     check_scan_operands(x, B, C, D, state)
     batch, length, heads, headdim = x.shape
     check_tensor("dt", dt, (batch, "chunks", "chunk_length", heads), (state_dtype(x),), x.device)
     check_tensor("dacs", dacs, dt.shape, (dt.dtype,), x.device)
     check_tensor("A", A, (heads,), device=x.device)
-    operands, backend = (x, dt, dacs, A, B, C, D, state), checked_name(backend)
-    if _has_readable_ids(seq_idx, x) and is_fused((*operands, seq_idx), backend):
-        return FusedScan.apply(*operands, seq_idx)
-    documents = document_numbers(seq_idx, x)
+    operands = x, dt, dacs, A, B, C, D, state
     if not torch.jit.is_tracing() and (batch == 0 or length == 0):
+        document_numbers(seq_idx, x)  # for its checks
         return x.clone(), dt.new_zeros(batch, heads, headdim, B.shape[3]) if state is None else state.clone()
-    return _op(*operands, documents, backend)
+    if x.device.type != "npu" or not (in_16_bits or x.element_size() == 2):
+        return _op(*operands, document_numbers(seq_idx, x), backend)
+    if _are_readable_ids(seq_idx, x):
+        return _fusable_op(*operands, seq_idx, False, backend)
+    return _fusable_op(*operands, document_numbers(seq_idx, x), True, backend)

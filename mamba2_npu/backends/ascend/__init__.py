@@ -17,11 +17,10 @@ from .routing import (
     linear_fwd,
     quantized_linear_fwd,
     refusal,
-    scan_bwd,
-    scan_fwd,
     speeds_up_linear,
     unavailable,
 )
+from .scan import scan_bwd, scan_fwd
 from .step import step
 
 __all__ = [

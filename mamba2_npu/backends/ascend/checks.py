@@ -1,6 +1,6 @@
 """Each kernel and ATB operation, paired with the portable op that it must agree with and is timed against."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,6 +41,11 @@ class Case(NamedTuple):
     arguments: Callable[[Samples], Sequence[Any]]
     dtype: torch.dtype
     updated: tuple[int, ...] = ()  # the arguments that change in place
+    kept: Callable[..., Sequence[Tensor]] = lambda *_: ()  # what `native` takes from its forward, after the arguments
+
+    def calls(self, arguments: Sequence[Any]) -> list[Callable[..., Any]]:
+        """`native` and `portable`, each with all that it takes."""
+        return [partial(self.native, *arguments, *self.kept(*arguments)), partial(self.portable, *arguments)]
 
 
 def kernel_of(check: str) -> str:
@@ -52,13 +57,26 @@ def kernel_of(check: str) -> str:
     return check.removeprefix("fused_").rpartition("_")[0] if check.startswith("fused") else check
 
 
-def _kernel_cases(launcher: str, dtypes: Iterable[torch.dtype]) -> Iterator[Case]:
-    kernel = launcher.removeprefix("fused_")
+def _kernel_cases(kernel: str) -> Iterator[Case]:
     samples = dict.fromkeys(kernel.replace("gated_norm", variant) for variant in ("gated_norm", "plain_norm", "gate"))
-    native, updated = getattr(LAUNCHERS[launcher], launcher), (2, 3) if kernel == "step" else ()
-    for dtype in dtypes:
+    native, updated = getattr(LAUNCHERS[kernel], kernel), (2, 3) if kernel == "step" else ()
+    for dtype in TOLERANCE:
         for name in samples:
             yield Case(native, getattr(portable, kernel), getattr(Samples, name), dtype, updated)
+
+
+def _fused_cases(kernel: str, operands: torch.dtype) -> Iterator[Case]:
+    def forward(*args: Any, blocks: int | None = None) -> tuple[Tensor, ...]:
+        return fused_scan.fused_scan_fwd(*args, blocks=blocks)[:2]
+
+    def kept(dy: Tensor, d_final: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
+        return fused_scan.fused_scan_fwd(*args)[2:]
+
+    for dtype in (each for each in TOLERANCE if fused_scan.operand_dtype(each) == operands):
+        if kernel == "fused_scan_fwd":
+            yield Case(forward, portable.scan_fwd, Samples.scan_fwd, dtype)
+        else:
+            yield Case(fused_scan.fused_scan_bwd, portable.scan_bwd, Samples.scan_bwd, dtype, kept=kept)
 
 
 def _linear_cases(dtype: torch.dtype) -> Iterator[Case]:
@@ -76,7 +94,7 @@ def _weight_quant_cases(bits: int) -> Iterator[Case]:
 
 
 CHECKS: dict[str, list[Case]] = {
-    **{kernel: list(_kernel_cases(kernel, TOLERANCE)) for kernel in LAUNCHERS if not kernel.startswith("fused")},
+    **{kernel: list(_kernel_cases(kernel)) for kernel in LAUNCHERS if not kernel.startswith("fused")},
     **{check_name("atb_linear", dtype): list(_linear_cases(dtype)) for dtype in atb.DTYPES},
     **{
         check_name("atb_rms_norm", dtype): [Case(atb_norm, portable.gated_norm_fwd, Samples.plain_norm_fwd, dtype)]
@@ -86,18 +104,17 @@ CHECKS: dict[str, list[Case]] = {
 }
 # These come last: if their cores deadlocked, a driver that is slow to free them would fail the later checks too.
 CHECKS |= {
-    check_name(kernel, dtype): list(
-        _kernel_cases(kernel, [each for each in TOLERANCE if fused_scan.operand_dtype(each) == dtype])
-    )
+    check_name(kernel, dtype): list(_fused_cases(kernel, dtype))
     for dtype in (torch.bfloat16, torch.float32)
     for kernel in LAUNCHERS
     if kernel.startswith("fused")
 }
 
 
-def _outputs(function: Callable[..., Any], case: Case, sizes: Sizes, device: torch.device) -> list[Tensor]:
+def _outputs(case: Case, sizes: Sizes, device: torch.device, native: bool) -> list[Tensor]:
     arguments = case.arguments(Samples(sizes, case.dtype, device))
-    result = function(*arguments)
+    options = {"blocks": CROWDED_BLOCKS} if sizes == CROWDED else {}
+    result = case.calls(arguments)[0](**options) if native else case.portable(*arguments)
     return [*(result if isinstance(result, tuple) else [result]), *(arguments[index] for index in case.updated)]
 
 
@@ -115,9 +132,8 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
 
 
 def largest_error(case: Case, sizes: Sizes, device: torch.device) -> float:
-    native = partial(case.native, blocks=CROWDED_BLOCKS) if sizes == CROWDED else case.native
     # The kernel goes first, so that one which writes nothing cannot inherit the right answer from freed memory.
-    return relative_error(_outputs(native, case, sizes, device), _outputs(case.portable, case, sizes, device))
+    return relative_error(_outputs(case, sizes, device, native=True), _outputs(case, sizes, device, native=False))
 
 
 def _sizes(check: str, dtype: torch.dtype) -> list[Sizes]:
@@ -152,7 +168,7 @@ def timings(check: str, device: torch.device) -> list[Timing] | str:
                 if max(sizes.batch, sizes.length) >= CHUNK and (difference := _difference(case, sizes, device)):
                     return difference
                 arguments = case.arguments(Samples(sizes, case.dtype, device))
-                pair = [partial(function, *arguments) for function in (case.native, case.portable)]
+                pair = case.calls(arguments)
                 for warm_up in pair:
                     warm_up()
                 ours, torch_ops = median_milliseconds(pair, device, TIMED_ROUNDS, TIMED_BUDGET_MS)

@@ -1,6 +1,6 @@
 """Launches kernels/ascend/fused_scan: the scan on cube and vector cores together, for the sizes of published models.
 
-The forward is two launches, and the backward three more if it is given the states that the forward kept. bf16 and fp32
+The forward is two launches, and the backward, which takes the states that the forward kept, is three. bf16 and fp32
 activations are multiplied as they are. States and gradients can leave fp16's range, so fp16 ones are first copied to
 fp32. `seq_idx` may be any int32 or int64 ids. `blocks` keeps a call to that many of the chip's.
 """
@@ -90,7 +90,7 @@ def _id_words(seq_idx: Tensor | None) -> int:
 
 
 class _Call:
-    """What the launches of one direction share. Unless they were `kept`, `find_states` makes the states and terms."""
+    """What the launches of one direction share. `kept` is as `new_kept` makes it."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class _Call:
         self.blocks = blocks or runtime.vector_cores(x.device) // 2  # a block is a cube core and two vector cores
         self.chunks = shape.batch * shape.chunks
         self.parts = head_parts(shape.group_heads, self.chunks * shape.groups, self.blocks)
-        self.entering, self.terms = map(Tensor.contiguous, kept) if kept else new_kept(x)
+        self.entering, self.terms = map(Tensor.contiguous, kept)
 
     def new_state(self) -> Tensor:
         return empty_fp32(self.x, self.shape.batch, self.shape.heads, HEADDIM, self.shape.d_state)
@@ -125,7 +125,7 @@ class _Call:
         tiling = *tokens.stride()[:3], *keys.stride()[:3], dtype_code(self.A), id_words, heads
         self._launch("states", blocks, [tokens, keys, *tensors, self.terms], *tiling)
 
-    def find_states(self, dacs: Tensor, seq_idx: Tensor | None, state: Tensor | None, final: Tensor | None) -> None:
+    def find_states(self, dacs: Tensor, seq_idx: Tensor | None, state: Tensor | None, final: Tensor) -> None:
         tensors = [contiguous(state), self.entering, self.entering, final, None, None]
         self._pass_states(self.x, self.B, [*tensors, self.dt, dacs.contiguous(), self.A, seq_idx], _id_words(seq_idx))
 
@@ -151,7 +151,7 @@ class _Call:
         )
 
 
-def keeping_states(
+def fused_scan_fwd(
     x: Tensor,
     dt: Tensor,
     dacs: Tensor,
@@ -164,16 +164,12 @@ def keeping_states(
     *,
     blocks: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """y and the final state, and then what the backward takes as `kept`."""
-    call, seq_idx = _Call(x, dt, A, B, C, D, (), blocks), contiguous(seq_idx)
+    """y and the final state, and then what the backward takes after the same arguments."""
+    call, seq_idx = _Call(x, dt, A, B, C, D, new_kept(x), blocks), contiguous(seq_idx)
     y, final_state = x.new_empty(x.shape), call.new_state()
     call.find_states(dacs, seq_idx, state, final_state)
     call.run_tasks("outputs", [seq_idx, y], _id_words(seq_idx))
     return y, final_state, call.entering, call.terms
-
-
-def fused_scan_fwd(*args: Any, blocks: int | None = None) -> tuple[Tensor, Tensor]:
-    return keeping_states(*args, blocks=blocks)[:2]
 
 
 def fused_scan_bwd(
@@ -188,12 +184,12 @@ def fused_scan_bwd(
     D: Tensor | None,
     state: Tensor | None,
     seq_idx: Tensor | None,
-    *kept: Tensor,
+    entering: Tensor,
+    terms: Tensor,
+    *,
     blocks: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    call, dy = _Call(x, dt, A, B, C, D, kept, blocks), as_operand(dy)
-    if not kept:
-        call.find_states(dacs, contiguous(seq_idx), state, None)
+    call, dy = _Call(x, dt, A, B, C, D, (entering, terms), blocks), as_operand(dy)
     d_state = new_gradient(None, x) if state is None else call.new_state()
     of_states = call.find_state_gradients(dy, d_final, None if state is None else d_state)
 

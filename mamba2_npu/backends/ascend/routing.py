@@ -76,6 +76,7 @@ class Candidate(NamedTuple):
     refusal: Callable[..., str | None]
     kind: Callable[..., torch.dtype | str | None] = lambda *_: None
     overhead_ms: float = 0  # on the host, beyond that of torch's op
+    copies_private_formats: bool = False
 
     def check(self, args: Sequence[Any]) -> str:
         return check_name(self.name, self.kind(*args))
@@ -91,7 +92,8 @@ def _ours(name: str, kind: Callable[..., torch.dtype | None] = lambda *_: None) 
 
 
 def _fused(kernel: str) -> Candidate:
-    return _ours(f"fused_{kernel}", lambda *args: fused_scan.operand_dtype(args[activation_index(kernel)].dtype))
+    ours = _ours(f"fused_{kernel}", lambda *args: fused_scan.operand_dtype(args[activation_index(kernel)].dtype))
+    return ours._replace(copies_private_formats=True)
 
 
 def _vendors(name: str, run: Any, takes: Callable[..., bool], kind: Any, overhead_ms: float = 0) -> Candidate:
@@ -111,7 +113,7 @@ _ATB_LINEAR = _vendors("atb_linear", atb.product, atb.takes_product, lambda a, *
 # By kernel. Of those that were timed equal, the first is used. The kernel "product" is one GEMM of a projection.
 CANDIDATES: dict[str, list[Candidate]] = {
     **{kernel: [_ours(kernel)] for kernel in LAUNCHERS if hasattr(portable, kernel)},
-    **{kernel: [_fused(kernel), _ours(kernel)] for kernel in ("scan_fwd", "scan_bwd")},
+    **{f"fused_{kernel}": [_fused(kernel)] for kernel in ("scan_fwd", "scan_bwd")},
     "gated_norm_fwd": [
         _vendors("atb_rms_norm", atb_norm, _atb_takes_norm, lambda x, *_: x.dtype),
         _ours("gated_norm_fwd"),
@@ -128,12 +130,12 @@ CANDIDATES: dict[str, list[Candidate]] = {
 }
 
 
-def _refusal(candidate: Candidate, args: Sequence[Any], whatever_the_format: bool = False) -> str | None:
+def _refusal(candidate: Candidate, args: Sequence[Any]) -> str | None:
     if (reason := candidate.refusal(*args)) is not None:
         return reason
     if (failure := verdicts()[candidate.check(args)]) is not None:
         return f"it failed its self-check: {failure}"
-    return None if whatever_the_format or _strided(args) else "a tensor is in one of the chip's private formats"
+    return None if candidate.copies_private_formats or _strided(args) else "a tensor is in one of the chip's private formats"
 
 
 def refusal(kernel: str, args: Sequence[Any]) -> str | None:
@@ -223,20 +225,20 @@ def fastest(kernel: str, args: Sequence[Any]) -> Callable[..., Any]:
     return _PROJECTIONS.get(kernel) or _choose(kernel, args, only_if_faster=True)
 
 
-def fuses_scan(operands: Sequence[Any], only_if_faster: bool) -> bool:
-    """Whether the fused scan is the choice in both directions. A length that is symbolic counts as a long one."""
+def fuses_scan(operands: Sequence[Any], with_backward: bool, only_if_faster: bool) -> bool:
+    """Whether the fused scan is the choice in each direction. A length that is symbolic counts as a long one."""
     if unavailable() is not None:
         return False
     x = operands[0]
     work = Workload(x.dtype, "", elements if isinstance(elements := x.numel(), int) else sys.maxsize)
-    for kernel, args in (("scan_fwd", operands), ("scan_bwd", (x, None, *operands))):
+
+    def wins(kernel: str, args: Sequence[Any]) -> bool:
+        (fused,) = CANDIDATES[f"fused_{kernel}"]
         # The staged scan is not asked, since its refusal would fix a symbolic length.
-        fused = CANDIDATES[kernel][0]
-        if _refusal(fused, args, whatever_the_format=True) or _ranked(kernel, args, work, only_if_faster)[:1] != [
-            fused
-        ]:
-            return False
-    return True
+        ratio, of_staged = _speed_up(fused.check(args), work), _speed_up(kernel, work)
+        return _refusal(fused, args) is None and ratio >= of_staged and (ratio > 1 or not only_if_faster)
+
+    return wins("scan_fwd", operands) and (not with_backward or wins("scan_bwd", (x, None, *operands)))
 
 
 def _with_strided(launcher: Callable[..., Any], *args: Any) -> Any:
@@ -314,9 +316,8 @@ def linear_bwd(
     return gradient(need_dx, weight, False), gradient(need_dweight, x, True)
 
 
-scan_fwd, scan_bwd = partial(_run, "scan_fwd"), partial(_run, "scan_bwd")
 gated_norm_fwd, quantized_linear_fwd = partial(_run, "gated_norm_fwd"), partial(_run, "quantized_linear_fwd")
-fused_scan_fwd = partial(_with_strided, fused_scan.keeping_states)
+fused_scan_fwd = partial(_with_strided, fused_scan.fused_scan_fwd)
 fused_scan_bwd = partial(_with_strided, fused_scan.fused_scan_bwd)
 
 # What `auto` runs for the kernels that refuse no call, since torch's GEMMs are the vendor's too.

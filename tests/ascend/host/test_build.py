@@ -159,7 +159,7 @@ def test_the_checks_launch_every_kernel_and_operation():
         for check, cases in checks.CHECKS.items():
             sizes = LONG_RAGGED if check.startswith("fused") else RAGGED
             for case in (case for case in cases if case.dtype != torch.float32):
-                case.native(*case.arguments(Samples(sizes, case.dtype, DEVICE)))
+                case.calls(case.arguments(Samples(sizes, case.dtype, DEVICE)))[0]()
     assert set(names(log, "ascendc", "atb")) == entries | {"Linear", "RmsNorm"}
 
 
@@ -353,12 +353,14 @@ def test_info_names_releases_that_do_not_belong_together(cache, monkeypatch, cap
     assert "mismatch" not in info(capsys)
 
 
-def scan_kernels(backend, dtype=torch.bfloat16, headdim=64):
-    """Which scan runs a forward and which a backward."""
+def scan_kernels(backend, dtype=torch.bfloat16, headdim=64, trains=True):
+    """Which scan runs a forward, and then which a backward."""
     x, B = (torch.randn(1, 5, 1, width).to(DEVICE, dtype).requires_grad_() for width in (headdim, 64))
     A = -torch.ones(1, device=DEVICE)
-    with launches.recording() as log:
-        ops.ssd(x, x[..., 0], A, B, B, dt_bias=A, backend=backend)[0].sum().backward()
+    with launches.recording() as log, torch.set_grad_enabled(trains):
+        y, _ = ops.ssd(x, x[..., 0], A, B, B, dt_bias=A, backend=backend)
+        if trains:
+            y.sum().backward()
     ways = {"fused_outputs": "fused", "fused_gradients": "fused", "scan_output": "staged", "scan_head": "staged"}
     return [way for name in names(log, "ascendc") for start, way in ways.items() if name.startswith(start)]
 
@@ -371,15 +373,17 @@ def test_the_staged_scan_takes_what_the_fused_one_refuses_failed_or_lost(cache, 
 
     plant()
     assert scan_kernels(backend) == scan_kernels(backend, torch.float16) == ["fused", "fused"]
-    assert scan_kernels(backend, headdim=32) == ["staged", "staged"]
+    assert scan_kernels(backend, headdim=32) == scan_kernels(backend, torch.float32) == ["staged", "staged"]
+    assert scan_kernels(backend, torch.float32, trains=False) == ["staged"]
     plant(failed="fused_scan_bwd_float32")
-    assert scan_kernels(backend, torch.float16) == scan_kernels(backend, torch.float32) == ["fused", "staged"]
+    assert scan_kernels(backend, torch.float16) == ["staged", "staged"]
+    assert scan_kernels(backend, torch.float16, trains=False) == ["fused"]
     assert scan_kernels(backend) == ["fused", "fused"]
     plant(failed="scan_fwd")
     assert scan_kernels(backend) == ["fused", "fused"]
     milliseconds = {"fused_scan_fwd_bfloat16": 3, "scan_fwd": 2, "fused_scan_bwd_bfloat16": 2, "scan_bwd": 3}
     plant(timings={check: [Timing("bfloat16", 1, time, 9)] for check, time in milliseconds.items()})
-    assert scan_kernels(backend) == ["staged", "fused"]
+    assert scan_kernels(backend) == ["staged", "staged"]
 
 
 def test_a_missing_verdict_is_no_pass(monkeypatch):

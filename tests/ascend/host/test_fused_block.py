@@ -27,9 +27,34 @@ def test_against_the_recurrence(dtype, layout):
     assert scans == ["fused_states", "fused_outputs", "fused_states", "fused_gradients"]
 
 
+def scans_of(block, x):
+    with launches.recording() as log:
+        y = block(x)
+        y.backward(torch.ones_like(y))
+    return {name.split("_")[0] for name in names(log, "ascendc") if name.startswith(("fused", "scan"))}
+
+
+def test_an_fp32_block_takes_the_staged_scan_unless_it_is_autocast():
+    block = make_block(ASCEND, 32, torch.float32, headdim=64, d_state=64)
+    x = make_input(block, 1, 9)
+    assert scans_of(block, x) == {"scan"}
+    for dtype in (torch.float16, torch.bfloat16):
+        with torch.autocast("npu", dtype):
+            assert scans_of(block, x) == {"fused"}
+
+
+def test_an_fp16_block_s_fused_scan_may_leave_fp16_s_range():
+    block = make_block(ASCEND, 32, torch.float16, headdim=64, d_state=64)
+    x, peaks = make_input(block, 1, 9) * 200, []
+    block.norm.register_forward_pre_hook(lambda _, inputs: peaks.append(inputs[0].abs().max().item()))
+    assert scans_of(block, x) == {"fused"} and peaks[0] > torch.finfo(torch.float16).max
+    check_against_recurrence(block, x, times=2)
+
+
 def scan_operands(length):
+    """As an fp16 block gives them: only dt is still in 16 bits."""
     x, B, C = (torch.randn(1, length, 1, 64) for _ in range(3))
-    return [value.npu().requires_grad_() for value in (x, torch.randn(1, length, 1), -torch.ones(1), B, C)]
+    return [value.npu().requires_grad_() for value in (x, torch.randn(1, length, 1).half(), -torch.ones(1), B, C)]
 
 
 @pytest.mark.parametrize("create_graph", [False, True])

@@ -46,9 +46,13 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
     norm = (rows, rows, activation(inner), 1e-5, inner // groups, False)
     gate = (rows, rows, None, *norm[3:])
     token = (xBC[:, 0], activation(batch, heads), conv_state, ssm_state, weight, None, *[per_head] * 3, None, 0.0, 1e7)
+
+    def kept():
+        return [new(*room.shape, dtype=room.dtype) for room in fused_scan.new_kept(by_head.to("meta"))]
+
     fused = {
         "fused_scan_fwd": lambda: fused_scan.fused_scan_fwd(*ssd),
-        "fused_scan_bwd": lambda: fused_scan.fused_scan_bwd(by_head, ssm_state, *ssd),
+        "fused_scan_bwd": lambda: fused_scan.fused_scan_bwd(by_head, ssm_state, *ssd, *kept()),
     }
     return {
         **(fused if fused_scan.refusal("fused_scan_fwd", ssd) is None else {}),

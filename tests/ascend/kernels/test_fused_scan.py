@@ -15,8 +15,21 @@ from .compare import in_fp64
 from .test_scale import far_apart
 from .test_scan import run
 
-FUSED = SimpleNamespace(scan_fwd=fused_scan.fused_scan_fwd, scan_bwd=fused_scan.fused_scan_bwd)
 DTYPES = [torch.bfloat16, torch.float16]
+
+
+class Fused:
+    """As a back end, whose backward follows its forward."""
+
+    def scan_fwd(self, *args):
+        y, final_state, *self.kept = fused_scan.fused_scan_fwd(*args)
+        return y, final_state
+
+    def scan_bwd(self, *args):
+        return fused_scan.fused_scan_bwd(*args, *self.kept)
+
+
+FUSED = Fused()
 
 
 @pytest.fixture(autouse=True)
@@ -105,13 +118,12 @@ def test_documents(starts):
 @pytest.mark.parametrize(
     ("dtype", "ids"), [(torch.int32, [-(2**31), 0, -(2**31), 2**31 - 1]), (torch.int64, [7, 7 + 2**32, 7, -(2**63)])]
 )
-def test_any_ids_mark_documents_and_the_backward_may_take_the_forward_s_states(dtype, ids):
+def test_any_ids_mark_documents(dtype, ids):
     numbers = documents(131, [5, 128, 130]) // 3
     args = list(arguments(length=131, per_group=1, dtype=torch.bfloat16, seq_idx=numbers).values())
     expected = run(FUSED, args)
     args[-1] = torch.tensor(ids, dtype=dtype)[numbers.long()]
-    y, final_state, *kept = fused_scan.keeping_states(*args[2:])
-    assert_identical([y, final_state, *fused_scan.fused_scan_bwd(*args, *kept)], expected)
+    assert_identical(run(FUSED, args), expected)
 
 
 def test_a_later_document_reads_nothing_from_the_state():
@@ -257,7 +269,7 @@ def test_published_models_take_it_without_a_copy(chip, heads, groups, d_state):
     assert all(fused_scan.as_operand(tensor) is tensor for tensor in (x, B))
     with emulator.counting(compute=False) as launches:
         run(FUSED, args)
-    assert len(launches) == 2 + 4  # this backward was given no states
+    assert len(launches) == 2 + 3
 
 
 @pytest.mark.parametrize("blocks", [20, 24])
