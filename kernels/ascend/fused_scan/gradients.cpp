@@ -197,6 +197,10 @@ class GradientTiles : HeadTensors {
     const Tile scores = tile(0), d_scores = tile(1), decay = tile(2), pairs = tile(3), totals = row(0, kSide);
     v_.load_mixing_terms(task, heads);
     fill(sums(2 * parity).slice(0, 2 * kCoreHeads), 0.0f);
+    // These take kOutput[s] out of M before it is rounded, so that its diagonal, the scores' own, stays exact.
+    const Tile inverses = sums(kHighs).slice(0, heads.size());
+    fill(inverses, 1.0f);
+    divide<View>(inverses, inverses, v_.mixing_terms.columns(kOutput * kChunk, kChunk));
     for (int64_t head = heads.begin; head < heads.end; ++head) {
       v_.reader.load(term(kWritten), v_.terms, term_offset(task.chunk.of_head(head), kWritten));
       for (int32_t first = 0; first < kChunk; first += kSide) {
@@ -218,6 +222,7 @@ class GradientTiles : HeadTensors {
         v_.load(pairs, offset);
         mul(pairs, pairs, decay);
         mul(decay, decay, scores);
+        mul(decay, decay, every_row(inverses.row(place).part(first_column(index), kSide)));
         v_.store(decay, offset);
         mul_add(d_scores, pairs, input);
         mul(pairs, pairs, scores);
@@ -239,6 +244,8 @@ class GradientTiles : HeadTensors {
     const Tile of_written = row(0, kChunk), d_skip = row(1, kHeaddim), of_dacs = sums(kOfDacs).row(place);
     v_.reader.load(terms_.part(0, kTerms * kChunk), v_.terms, term_offset(chunk.of_head(head), 0));
     const View skip_weight = v_.skip.load(v_.reader, head);
+    const Tile step = row(2, kChunk);
+    mul(step, term(kInput), term(kOutput));
     fill(d_skip, 0.0f);
     for (int32_t first = 0; first < kChunk; first += kSide) {
       v_.x.load(v_.reader, values, chunk, head, first);
@@ -247,7 +254,7 @@ class GradientTiles : HeadTensors {
       sum_each_row(of_written.part(first, kSide), part, blocks_);
       mul(total, total, spread(v_.room, term(kWritten).part(first, kSide)));
       v_.load(part, task.product(head, kDInputs) + first * kHeaddim);
-      mul_add(total, part, spread(v_.room, term(kInput).part(first, kSide)));
+      mul_add(total, part, spread(v_.room, step.part(first, kSide)));
 
       dy_.load(v_.reader, part, chunk, head, first);
       if (dD.present()) {

@@ -210,18 +210,21 @@ def test_a_bf16_run_carries_its_state_in_fp32():
     assert_close(final_state, args["state"] * torch.tensor(-0.0128).exp())  # each chunk's decay rounds to 1 in bf16
 
 
-def test_bf16_errors_against_the_staged_scan():
-    """Chance moves each by some percent."""
-    args = list(arguments(length=384, per_group=4, d_state=128, dtype=torch.bfloat16).values())
-    exact = run(portable, in_fp64(args))
-    fused, staged = (
-        torch.stack(
-            [(got - wanted).norm() / wanted.norm() for got, wanted in zip(run(kernels, args), exact, strict=True)]
-        )
-        for kernels in (FUSED, scan)
-    )
-    others = [0, 1, 2, 3, 4, 6, 7, 9]  # all but dA and dD, which are four numbers each
-    assert (fused[others] < 1.05 * staged[others]).all() and fused[others].sum() < staged[others].sum()
+@pytest.mark.slow
+@pytest.mark.parametrize("largest_step", [1 / 64, 1.0], ids=["long memory", "short memory"])
+def test_bf16_errors_are_no_larger_than_the_staged_scan_s(largest_step):
+    """A head's dA is one sum that cancels, so a single draw's error is mostly chance. Here are 80."""
+    squares = 0
+    for seed in range(10):
+        torch.manual_seed(seed)
+        steps, A = torch.rand(1, 160, 8) * largest_step, -1 - 3 * torch.rand(8)
+        args = list(arguments(length=160, per_group=8, dtype=torch.bfloat16, steps=steps, A=A).values())
+        exact = run(portable, in_fp64(args))
+        errors = [map(torch.sub, run(kernels, args), exact) for kernels in (FUSED, scan)]
+        squares += torch.tensor([[error.square().sum() for error in each] for each in errors])
+    names = ["y", "final state", "dx", "d_dt", "d_dacs", "dA", "dB", "dC", "dD", "d_state"]
+    ratios = dict(zip(names, (squares[0] / squares[1]).sqrt().tolist(), strict=True))
+    assert ratios.pop("dA") < 1.05 and max(ratios.values()) < 1.01, ratios
 
 
 @pytest.mark.parametrize("name", ["dy", "x", "dt", "B", "C", "state"])
