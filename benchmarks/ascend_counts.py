@@ -73,15 +73,18 @@ def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, d
         "batch 1": (count_block(alone, dtype, "ascend").both, count_decode(alone, dtype, "ascend")),
     }
 
-    copies = dtype == torch.float16  # of x, B, C and dy, to fp32
+    # fp32 takes the staged scan. In fp16, the fused one first copies x, B, C and dy to fp32.
+    most_forward, most_packed, most_backward = {torch.float32: (9, 13, 23), torch.float16: (6, 6, 10)}.get(
+        dtype, (3, 3, 6)
+    )
     packed = count_scan(shape, dtype, "ascend", packed=True).forward
     figures = [
-        Figure("launches, scan forward with cumsum", *map(len, forward), 6 if copies else 3),
-        Figure("launches, the same with packed documents", len(packed), None, 6 if copies else 3),
-        Figure(f"launches, the same at batch 1, length {ragged.length}", *map(len, ragged_forward), 7 if copies else 4),
-        Figure("launches, scan backward with cumsum", *map(len, backward), 10 if copies else 6),
+        Figure("launches, scan forward with cumsum", *map(len, forward), most_forward),
+        Figure("launches, the same with packed documents", len(packed), None, most_packed),
+        Figure(f"launches, the same at batch 1, length {ragged.length}", *map(len, ragged_forward), most_forward + 1),
+        Figure("launches, scan backward with cumsum", *map(len, backward), most_backward),
         Figure("launches, block forward and backward", *map(len, training)),
-        Figure("launches, block decode", *map(len, decode), 7 if copies else 5),
+        Figure("launches, block decode", *map(len, decode), 7 if dtype == torch.float16 else 5),
     ]
     in_bf16 = dtype == torch.bfloat16
     for what, pair, most in (

@@ -71,13 +71,13 @@ def print_scans(shape: Shape, dtype: torch.dtype) -> None:
 
 
 def print_peer(shape: Shape) -> None:
-    """Each side has its cumsum, D and a gate. In fp32 the tensors are alike too, but our products are the wider."""
+    """Each side has its cumsum, D and a gate. In fp32 the tensors are alike too, and our scan is the staged one."""
     theirs = {"its least": ascend_peer.least_microseconds(shape)}
     if shape == Shape():
         theirs["its replay"] = ascend_peer.REPLAYED_US
     rows = []
-    for name in ("fp32", "bf16"):
-        costs = count_scan(shape, DTYPES[name], "ascend", gated=True).forward
+    for name, dtype in DTYPES.items():
+        costs = count_scan(shape, dtype, "ascend", gated=True).forward
         ours = microseconds(costs)
         rows.append([name, len(costs), f"{ours:.0f}", *(f"{ours / time:.2f}" for time in theirs.values())])
     ratios = (f"over {name}, {time:.0f} us" for name, time in theirs.items())

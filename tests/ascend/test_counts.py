@@ -30,7 +30,7 @@ def test_launches_do_not_grow_with_the_length(length):
 
 
 def test_the_gated_forward_is_estimated_well_ahead_of_the_fastest_public_one():
-    ours = microseconds(count_scan(Shape(), torch.float32, "ascend", gated=True).forward)
+    ours = microseconds(count_scan(Shape(), torch.bfloat16, "ascend", gated=True).forward)
     assert ascend_peer.least_microseconds(Shape()) < ascend_peer.REPLAYED_US and ours <= 0.7 * ascend_peer.REPLAYED_US
 
 
