@@ -8,7 +8,16 @@ import pytest
 import torch
 
 from benchmarks import ascend_counts, ascend_estimates, ascend_peer, ascend_scalar
-from benchmarks.ascend_workloads import Cost, Shape, count, count_block, count_scan, microseconds, staged_scan
+from benchmarks.ascend_workloads import (
+    Cost,
+    Shape,
+    count,
+    count_block,
+    count_decode,
+    count_scan,
+    microseconds,
+    staged_scan,
+)
 from mamba2_npu.backends import CHUNK_LENGTH
 from mamba2_npu.backends.ascend import runtime
 from mamba2_npu.cli import ascend_report
@@ -67,6 +76,13 @@ def test_the_scalar_unit_keeps_ahead_of_the_other_pipes():
     assert all(cost.estimate.bound_by != "scalar" for cost in costs if cost.name != "sum_parts")
     long = [cost for cost in costs if cost.name != "sum_parts"]  # which has a dozen ops, so starting up is its count
     assert len(long) == 10 and all(ascend_estimates.instructions_per_operation([cost]) <= 25 for cost in long)
+
+
+def test_a_decode_step_s_scalar_work_does_not_grow():
+    costs = {cost.name: cost for cost in count_decode(Shape(), torch.bfloat16, "ascend") if cost.kernel}
+    # Starting up is much of the count of the two short kernels, so their limit is for a core's whole launch.
+    assert ascend_estimates.instructions_per_operation([costs.pop("step_scan")]) <= 26
+    assert len(costs) == 2 and all(max(cost.kernel.instructions) <= 1300 for cost in costs.values())
 
 
 def test_every_kernel_fits_the_instruction_cache():

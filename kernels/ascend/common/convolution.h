@@ -44,7 +44,14 @@ class Filter {
     for (int32_t k = 1; k < taps(); ++k) mul_add(y, window.slice(k, y.rows), every_row(by_tap_.row(k)));
   }
 
-  // The transpose of that: dx[t] = sum over k of weight[k] * dy[t + K - 1 - k]
+  // The same for one token. Single rows are dense, so each instruction needs only a count.
+  __aicore__ inline void convolve_token(const Tile& y, const Tile& window) const {
+    mul(y, window.row(0), by_tap_.row(0));
+    add(y, y, bias_);
+    for (int32_t k = 1; k < taps(); ++k) mul_add(y, window.row(k), by_tap_.row(k));
+  }
+
+  // The transpose of `convolve`: dx[t] = sum over k of weight[k] * dy[t + K - 1 - k]
   __aicore__ inline void convolve_backwards(const Tile& dx, const Tile& dy) const {
     const int32_t last = taps() - 1;
     mul(dx, dy.slice(0, dx.rows), every_row(by_tap_.row(last)));

@@ -75,23 +75,24 @@ class HeadScalars {
 class Recurrence {
  public:
   __aicore__ inline Recurrence(GM_ADDR convolved, GM_ADDR ssm_state, GM_ADDR D, GM_ADDR y, HeadScalars& scalars,
-                               const StepScanTiling& t)
+                               const StepScanTiling& t, int64_t d_state)
       : t_(t),
+        d_state_(d_state),
         scalars_(scalars),
         convolved_{convolved, kFloat32},
         ssm_state_{ssm_state, kFloat32},
         D_{D, t.D_dtype},
         y_{y, t.y_dtype},
-        reader_(greatest(t.tile_rows * pitch_for(t.d_state), kLanes), 4),
-        writer_(t.tile_rows * pitch_for(t.d_state)),
-        state_(allocate(t.tile_rows, t.d_state)),
-        BC_(allocate(2, t.d_state)),
+        reader_(greatest(t.tile_rows * pitch_for(d_state), kLanes), 4),
+        writer_(t.tile_rows * pitch_for(d_state)),
+        state_(allocate(t.tile_rows, d_state)),
+        BC_(allocate(2, d_state)),
         vectors_(allocate(3, t.tile_rows)),
         spread_room_(allocate_spread(t.tile_rows)) {}
 
   // Advances `channels`, of H * P, for one batch row.
   __aicore__ inline void advance(int64_t row, int64_t slot, const Range& channels) {
-    const int64_t inner = t_.heads * t_.headdim, group_width = t_.groups * t_.d_state;
+    const int64_t inner = t_.heads * t_.headdim, group_width = t_.groups * d_state_;
     const int64_t x_offset = row * (inner + 2 * group_width);
     int64_t loaded_group = -1;
     for (Steps heads({channels.begin / t_.headdim, ceil_div(channels.end, t_.headdim)}, kLanes); heads.next();) {
@@ -99,7 +100,7 @@ class Recurrence {
       for (int64_t head = heads.begin; head < heads.end; ++head) {
         const int64_t group = head / (t_.heads / t_.groups);
         for (int32_t of_C = 0; group != loaded_group && of_C < 2; ++of_C) {
-          reader_.load(BC_.row(of_C), convolved_, x_offset + inner + of_C * group_width + group * t_.d_state);
+          reader_.load(BC_.row(of_C), convolved_, x_offset + inner + of_C * group_width + group * d_state_);
         }
         loaded_group = group;
         for (Steps tile(overlap(channels, {head * t_.headdim, (head + 1) * t_.headdim}), t_.tile_rows); tile.next();) {
@@ -122,14 +123,14 @@ class Recurrence {
                                       int64_t y_offset) {
     const Tile state = state_.slice(0, channels.size()), vectors = vectors_.shaped(3, channels.size());
     const Tile x = vectors.row(0), y = vectors.row(1), scratch = vectors.row(2);
-    const int64_t state_offset = (state_row + channels.begin) * t_.d_state;
+    const int64_t state_offset = (state_row + channels.begin) * d_state_;
     reader_.load(x, convolved_, x_offset + channels.begin);
-    reader_.load(state, ssm_state_, state_offset, t_.d_state);
+    reader_.load(state, ssm_state_, state_offset, d_state_);
 
     mul(state, state, scalars_.decay(scalar));
     mul(scratch, x, scalars_.step_size(scalar));
     mul_add(state, spread(spread_room_, scratch), every_row(BC_.row(0)));
-    writer_.store(state, ssm_state_, state_offset, t_.d_state);
+    writer_.store(state, ssm_state_, state_offset, d_state_);
 
     mul(state, state, every_row(BC_.row(1)));
     sum_columns(y, state);
@@ -143,6 +144,7 @@ class Recurrence {
   }
 
   const StepScanTiling& t_;
+  const int64_t d_state_;
   HeadScalars& scalars_;
   Global convolved_, ssm_state_, D_, y_;
   Reader reader_;
@@ -150,24 +152,18 @@ class Recurrence {
   Tile state_, BC_, vectors_, spread_room_;
 };
 
-}  // namespace mamba2
-
-using namespace mamba2;
-
 // convolved: [B, W] in fp32. Its idle rows are not written.
-extern "C" __global__ __aicore__ void step_conv(GM_ADDR xBC, GM_ADDR conv_state, GM_ADDR weight, GM_ADDR bias,
-                                                GM_ADDR slots, GM_ADDR convolved, StepConvTiling t) {
-  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  AscendC::TPipe pipe;
-  const int64_t width = t.grid.columns, strip = t.grid.strip_width, history = t.taps - 1;
-  Reader reader(t.taps * pitch_for(strip), 4);
-  Writer writer(t.taps * pitch_for(strip), 4);
-  Filter filter({weight, t.weight_dtype}, {bias, t.bias_dtype}, t.taps, strip);
-  const Tile window_room = allocate(t.taps, strip), output_room = allocate(1, strip), scratch = allocate(1, strip);
+__aicore__ inline void convolve_rows(GM_ADDR xBC, GM_ADDR conv_state, GM_ADDR weight, GM_ADDR bias, GM_ADDR slots,
+                                     GM_ADDR convolved, const StepConvTiling& t, int64_t taps) {
+  const int64_t width = t.grid.columns, strip = t.grid.strip_width, history = taps - 1;
+  Reader reader(taps * pitch_for(strip), 4);
+  Writer writer(taps * pitch_for(strip));
+  Filter filter({weight, t.weight_dtype}, {bias, t.bias_dtype}, taps, strip);
+  const Tile window_room = allocate(taps, strip), output_room = allocate(1, strip), scratch = allocate(1, strip);
 
   for (Cells cell(t.grid); cell.next();) {
     filter.load(reader, cell.columns);
-    const Tile window = window_room.shaped(t.taps, cell.columns.size()), output = output_room.shaped(1, window.cols);
+    const Tile window = window_room.shaped(taps, cell.columns.size()), output = output_room.shaped(1, window.cols);
     for (int64_t row = cell.rows.begin; row < cell.rows.end; ++row) {
       const int64_t slot = slot_of(slots, row, t.slot_count);
       if (slot < 0) continue;
@@ -175,7 +171,7 @@ extern "C" __global__ __aicore__ void step_conv(GM_ADDR xBC, GM_ADDR conv_state,
       reader.load(window.slice(0, history), {conv_state, kFloat32}, state_offset, width);
       reader.load(window.row(history), {xBC, t.xBC_dtype}, row * t.xBC_stride + cell.columns.begin);
       writer.store(window.slice(1, history), {conv_state, kFloat32}, state_offset, width);
-      filter.convolve(output, window);
+      filter.convolve_token(output, window);
       silu(output, scratch.like(output));
       writer.store(output, {convolved, kFloat32}, row * width + cell.columns.begin);
     }
@@ -183,13 +179,10 @@ extern "C" __global__ __aicore__ void step_conv(GM_ADDR xBC, GM_ADDR conv_state,
 }
 
 // The cores share the channels of the active rows equally, whichever rows those are.
-extern "C" __global__ __aicore__ void step_scan(GM_ADDR convolved, GM_ADDR dt, GM_ADDR ssm_state, GM_ADDR A_log,
-                                                GM_ADDR dt_bias, GM_ADDR D, GM_ADDR slots, GM_ADDR y,
-                                                StepScanTiling t) {
-  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  AscendC::TPipe pipe;
+__aicore__ inline void advance_rows(GM_ADDR convolved, GM_ADDR dt, GM_ADDR ssm_state, GM_ADDR A_log, GM_ADDR dt_bias,
+                                    GM_ADDR D, GM_ADDR slots, GM_ADDR y, const StepScanTiling& t, int64_t d_state) {
   HeadScalars scalars(dt, A_log, dt_bias, D, t);
-  Recurrence recurrence(convolved, ssm_state, D, y, scalars, t);
+  Recurrence recurrence(convolved, ssm_state, D, y, scalars, t, d_state);
 
   const int64_t inner = t.heads * t.headdim;
   int64_t active = 0;
@@ -205,5 +198,35 @@ extern "C" __global__ __aicore__ void step_scan(GM_ADDR convolved, GM_ADDR dt, G
     } else if (row % AscendC::GetBlockNum() == AscendC::GetBlockIdx()) {
       recurrence.store_zeros(row);
     }
+  }
+}
+
+}  // namespace mamba2
+
+using namespace mamba2;
+
+// Each kernel has a copy for the usual size, in which the compiler settles how instructions cover a tile.
+constexpr int64_t kUsualTaps = 4, kUsualDState = 128;
+
+extern "C" __global__ __aicore__ void step_conv(GM_ADDR xBC, GM_ADDR conv_state, GM_ADDR weight, GM_ADDR bias,
+                                                GM_ADDR slots, GM_ADDR convolved, StepConvTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  AscendC::TPipe pipe;
+  if (t.taps == kUsualTaps) {
+    convolve_rows(xBC, conv_state, weight, bias, slots, convolved, t, kUsualTaps);
+  } else {
+    convolve_rows(xBC, conv_state, weight, bias, slots, convolved, t, t.taps);
+  }
+}
+
+extern "C" __global__ __aicore__ void step_scan(GM_ADDR convolved, GM_ADDR dt, GM_ADDR ssm_state, GM_ADDR A_log,
+                                                GM_ADDR dt_bias, GM_ADDR D, GM_ADDR slots, GM_ADDR y,
+                                                StepScanTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  AscendC::TPipe pipe;
+  if (t.d_state == kUsualDState) {
+    advance_rows(convolved, dt, ssm_state, A_log, dt_bias, D, slots, y, t, kUsualDState);
+  } else {
+    advance_rows(convolved, dt, ssm_state, A_log, dt_bias, D, slots, y, t, t.d_state);
   }
 }

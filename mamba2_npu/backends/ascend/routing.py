@@ -135,7 +135,11 @@ def _refusal(candidate: Candidate, args: Sequence[Any]) -> str | None:
         return reason
     if (failure := verdicts()[candidate.check(args)]) is not None:
         return f"it failed its self-check: {failure}"
-    return None if candidate.copies_private_formats or _strided(args) else "a tensor is in one of the chip's private formats"
+    return (
+        None
+        if candidate.copies_private_formats or _strided(args)
+        else "a tensor is in one of the chip's private formats"
+    )
 
 
 def refusal(kernel: str, args: Sequence[Any]) -> str | None:
