@@ -74,7 +74,7 @@ def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, d
     }
 
     # fp32 takes the staged scan. In fp16, the fused one first copies x, B, C and dy to fp32.
-    most_forward, most_packed, most_backward = {torch.float32: (9, 13, 23), torch.float16: (6, 6, 10)}.get(
+    most_forward, most_packed, most_backward = {torch.float32: (9, 12, 22), torch.float16: (6, 6, 10)}.get(
         dtype, (3, 3, 6)
     )
     packed = count_scan(shape, dtype, "ascend", packed=True).forward
