@@ -10,7 +10,6 @@ import argparse
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
@@ -23,6 +22,7 @@ from .ascend_workloads import (
     DTYPES,
     Cost,
     Shape,
+    Work,
     count,
     count_block,
     count_decode,
@@ -71,13 +71,13 @@ def print_scans(shape: Shape, dtype: torch.dtype) -> None:
 
 
 def print_peer(shape: Shape) -> None:
-    """Each side has its cumsum, D and a gate. In fp32 the tensors are alike too, but our products are the wider."""
+    """Each side has its cumsum, D and a gate. In fp32 the tensors are alike too, and our scan is the staged one."""
     theirs = {"its least": ascend_peer.least_microseconds(shape)}
     if shape == Shape():
         theirs["its replay"] = ascend_peer.REPLAYED_US
     rows = []
-    for name in ("fp32", "bf16"):
-        costs = count_scan(shape, DTYPES[name], "ascend", gated=True).forward
+    for name, dtype in DTYPES.items():
+        costs = count_scan(shape, dtype, "ascend", gated=True).forward
         ours = microseconds(costs)
         rows.append([name, len(costs), f"{ours:.0f}", *(f"{ours / time:.2f}" for time in theirs.values())])
     ratios = (f"over {name}, {time:.0f} us" for name, time in theirs.items())
@@ -88,7 +88,9 @@ def report_estimate(check: str, dtype: torch.dtype) -> float:
     """In milliseconds, of the call that the report times."""
     case = ascend_report.cases(check)[dtype]
     arguments = case.arguments(Samples(ascend_report.SIZES, dtype, torch.device("npu")))
-    return round(microseconds(count(partial(case.native, *arguments))) / 1e3, 3)
+    calls: list[Work] = []
+    count(lambda: calls.extend(case.calls(arguments)))  # so that a forward which it needs does no arithmetic either
+    return round(microseconds(count(calls[0])) / 1e3, 3)
 
 
 def save() -> None:

@@ -15,8 +15,21 @@ from .compare import in_fp64
 from .test_scale import far_apart
 from .test_scan import run
 
-FUSED = SimpleNamespace(scan_fwd=fused_scan.fused_scan_fwd, scan_bwd=fused_scan.fused_scan_bwd)
 DTYPES = [torch.bfloat16, torch.float16]
+
+
+class Fused:
+    """As a back end, whose backward follows its forward."""
+
+    def scan_fwd(self, *args):
+        y, final_state, *self.kept = fused_scan.fused_scan_fwd(*args)
+        return y, final_state
+
+    def scan_bwd(self, *args):
+        return fused_scan.fused_scan_bwd(*args, *self.kept)
+
+
+FUSED = Fused()
 
 
 @pytest.fixture(autouse=True)
@@ -105,13 +118,12 @@ def test_documents(starts):
 @pytest.mark.parametrize(
     ("dtype", "ids"), [(torch.int32, [-(2**31), 0, -(2**31), 2**31 - 1]), (torch.int64, [7, 7 + 2**32, 7, -(2**63)])]
 )
-def test_any_ids_mark_documents_and_the_backward_may_take_the_forward_s_states(dtype, ids):
+def test_any_ids_mark_documents(dtype, ids):
     numbers = documents(131, [5, 128, 130]) // 3
     args = list(arguments(length=131, per_group=1, dtype=torch.bfloat16, seq_idx=numbers).values())
     expected = run(FUSED, args)
     args[-1] = torch.tensor(ids, dtype=dtype)[numbers.long()]
-    y, final_state, *kept = fused_scan.keeping_states(*args[2:])
-    assert_identical([y, final_state, *fused_scan.fused_scan_bwd(*args, *kept)], expected)
+    assert_identical(run(FUSED, args), expected)
 
 
 def test_a_later_document_reads_nothing_from_the_state():
@@ -198,18 +210,21 @@ def test_a_bf16_run_carries_its_state_in_fp32():
     assert_close(final_state, args["state"] * torch.tensor(-0.0128).exp())  # each chunk's decay rounds to 1 in bf16
 
 
-def test_bf16_errors_against_the_staged_scan():
-    """Chance moves each by some percent."""
-    args = list(arguments(length=384, per_group=4, d_state=128, dtype=torch.bfloat16).values())
-    exact = run(portable, in_fp64(args))
-    fused, staged = (
-        torch.stack(
-            [(got - wanted).norm() / wanted.norm() for got, wanted in zip(run(kernels, args), exact, strict=True)]
-        )
-        for kernels in (FUSED, scan)
-    )
-    others = [0, 1, 2, 3, 4, 6, 7, 9]  # all but dA and dD, which are four numbers each
-    assert (fused[others] < 1.05 * staged[others]).all() and fused[others].sum() < staged[others].sum()
+@pytest.mark.slow
+@pytest.mark.parametrize("largest_step", [1 / 64, 1.0], ids=["long memory", "short memory"])
+def test_bf16_errors_are_no_larger_than_the_staged_scan_s(largest_step):
+    """A head's dA is one sum that cancels, so a single draw's error is mostly chance. Here are 80."""
+    squares = 0
+    for seed in range(10):
+        torch.manual_seed(seed)
+        steps, A = torch.rand(1, 160, 8) * largest_step, -1 - 3 * torch.rand(8)
+        args = list(arguments(length=160, per_group=8, dtype=torch.bfloat16, steps=steps, A=A).values())
+        exact = run(portable, in_fp64(args))
+        errors = [map(torch.sub, run(kernels, args), exact) for kernels in (FUSED, scan)]
+        squares += torch.tensor([[error.square().sum() for error in each] for each in errors])
+    names = ["y", "final state", "dx", "d_dt", "d_dacs", "dA", "dB", "dC", "dD", "d_state"]
+    ratios = dict(zip(names, (squares[0] / squares[1]).sqrt().tolist(), strict=True))
+    assert ratios.pop("dA") < 1.05 and max(ratios.values()) < 1.01, ratios
 
 
 @pytest.mark.parametrize("name", ["dy", "x", "dt", "B", "C", "state"])
@@ -257,7 +272,7 @@ def test_published_models_take_it_without_a_copy(chip, heads, groups, d_state):
     assert all(fused_scan.as_operand(tensor) is tensor for tensor in (x, B))
     with emulator.counting(compute=False) as launches:
         run(FUSED, args)
-    assert len(launches) == 2 + 4  # this backward was given no states
+    assert len(launches) == 2 + 3
 
 
 @pytest.mark.parametrize("blocks", [20, 24])
