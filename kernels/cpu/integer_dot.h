@@ -13,20 +13,73 @@ typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
 template <bool kVnni>
 struct PairDot {
   static constexpr int kRows = kRegisters == 32 ? 8 : 4, kVectors = kPanelVectors > 2 ? kPanelVectors : 2;
+  static constexpr bool kWidens = true;
 
   // Weights i and i + half of a word are 16 bits apart, so one shift and mask gives that pair.
   template <int kBits>
-  static MAMBA2_INLINE void arrange(const int32_t* values, InputGroup& to) {
+  static MAMBA2_INLINE Ints pair(const uint32_t* words, int step) {
     constexpr int kHalf = 16 / kBits;
-    int32_t total = 0;
+    const int shift = step % kHalf * kBits;
+    const Shorts shifted = reinterpret_cast<Shorts>(load_words(words + step / kHalf * kPanel)) >> shift;
+    return reinterpret_cast<Ints>(shift + kBits == 16 ? shifted : shifted & uint16_t{(1 << kBits) - 1});
+  }
+
+  // The inputs that go with those pairs, from two vectors of consecutive ones.
+  template <int kBits, size_t... I>
+  static MAMBA2_INLINE Bits input_pairs(Vec a, Vec b, std::index_sequence<I...>) {
+    constexpr size_t kHalf = 16 / kBits;
+    const Vec low = pick<I / kHalf * 2 * kHalf + I % kHalf...>(a, b);
+    const Vec high = pick<(I / kHalf * 2 + 1) * kHalf + I % kHalf...>(a, b);
+    return (reinterpret_cast<Bits>(low) & 0xFFFF) | reinterpret_cast<Bits>(high) << 16;
+  }
+
+  template <int kBits>
+  static MAMBA2_INLINE void arrange(const int32_t* values, InputGroup& to) {
+    Ints total = {};
     MAMBA2_UNROLL
-    for (int i = 0; i < kGroup / 2; ++i) {
-      const int32_t low = values[i / kHalf * 2 * kHalf + i % kHalf],
-                    high = values[(i / kHalf * 2 + 1) * kHalf + i % kHalf];
-      to.words[i] = static_cast<int32_t>((low & 0xFFFF) | static_cast<uint32_t>(high) << 16);
-      total += low + high;
+    for (Index i = 0; i < kGroup; i += 2 * kLanes) {
+      Ints a, b;
+      std::memcpy(&a, values + i, sizeof a);
+      std::memcpy(&b, values + i + kLanes, sizeof b);
+      const Bits pairs =
+          input_pairs<kBits>(reinterpret_cast<Vec>(a), reinterpret_cast<Vec>(b), std::make_index_sequence<kLanes>());
+      std::memcpy(to.words + i / 2, &pairs, sizeof pairs);
+      total += a + b;
     }
-    to.start = -total * (1 << (kBits - 1));
+    // Under 2^24, so it is exact as a float.
+    to.start = -static_cast<int32_t>(sum(__builtin_convertvector(total, Vec))) * (1 << (kBits - 1));
+  }
+
+  // `lines` lines of a panel's words -> 16 / kBits times as many, of signed pairs without the offset.
+  template <int kBits>
+  static void widen(const uint32_t* words, Index lines, uint32_t* to) {
+    for (Index line = 0; line < lines; ++line, words += kPanel) {
+      __builtin_prefetch(words + kWordsAhead);
+      MAMBA2_UNROLL
+      for (int step = 0; step < 16 / kBits; ++step, to += kPanel) {
+        MAMBA2_UNROLL
+        for (Index lane = 0; lane < kPanel; lane += kLanes) {
+          const Shorts wide = reinterpret_cast<Shorts>(pair<kBits>(words + lane, step)) - uint16_t{1 << (kBits - 1)};
+          std::memcpy(to + lane, &wide, sizeof wide);
+        }
+      }
+    }
+  }
+
+  static MAMBA2_INLINE Ints products(Ints a, Ints b) {
+#if defined(MAMBA2_AVX512)
+    return reinterpret_cast<Ints>(_mm512_madd_epi16(reinterpret_cast<__m512i>(a), reinterpret_cast<__m512i>(b)));
+#elif defined(MAMBA2_AVX2)
+    return reinterpret_cast<Ints>(_mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
+#elif MAMBA2_LANES == 4 && defined(__x86_64__)
+    return reinterpret_cast<Ints>(_mm_madd_epi16(reinterpret_cast<__m128i>(a), reinterpret_cast<__m128i>(b)));
+#elif MAMBA2_LANES == 4
+    const int16x8_t left = vreinterpretq_s16_s32(a), right = vreinterpretq_s16_s32(b);
+    return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+#else
+    const auto low = [](Ints pairs) { return reinterpret_cast<Ints>(reinterpret_cast<Bits>(pairs) << 16) >> 16; };
+    return low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
   }
 
   static MAMBA2_INLINE void add_products(Ints& sums, Ints a, Ints b) {
@@ -37,39 +90,27 @@ struct PairDot {
       Ints products;
       asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
     }
-#elif MAMBA2_LANES == 4 && defined(__x86_64__)
-    sums += reinterpret_cast<Ints>(_mm_madd_epi16(reinterpret_cast<__m128i>(a), reinterpret_cast<__m128i>(b)));
-#elif MAMBA2_LANES == 4
-    const int16x8_t left = vreinterpretq_s16_s32(a), right = vreinterpretq_s16_s32(b);
-    sums += vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 #else
-    sums += (a & 0xFFFF) * (reinterpret_cast<Ints>(reinterpret_cast<Bits>(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+    sums += products(a, b);
 #endif
   }
 
-  // words[v] is where vector v's words of this group start.
+  // words[v] is where vector v's words of this group start. With kBits = 16 they are the result of `widen`.
   template <int kBits, int R, int V>
   static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const InputGroup* x, Ints (&sums)[R][V]) {
     MAMBA2_UNROLL
-    for (int r = 0; r < R; ++r) {
-      MAMBA2_UNROLL
-      for (int v = 0; v < V; ++v) sums[r][v] = Ints{} + x[r].start;
-    }
-    MAMBA2_UNROLL
     for (int step = 0; step < kGroup / 2; ++step) {
-      constexpr int kHalf = 16 / kBits;
-      const int shift = step % kHalf * kBits;
       Ints pairs[V];
       MAMBA2_UNROLL
-      for (int v = 0; v < V; ++v) {
-        const Shorts shifted = reinterpret_cast<Shorts>(load_words(words[v] + step / kHalf * kPanel)) >> shift;
-        pairs[v] = reinterpret_cast<Ints>(shift + kBits == 16 ? shifted : shifted & uint16_t{(1 << kBits) - 1});
-      }
+      for (int v = 0; v < V; ++v) pairs[v] = pair<kBits>(words[v], step);
       MAMBA2_UNROLL
       for (int r = 0; r < R; ++r) {
         const Ints inputs = Ints{} + x[r].words[step];
         MAMBA2_UNROLL
-        for (int v = 0; v < V; ++v) add_products(sums[r][v], pairs[v], inputs);
+        for (int v = 0; v < V; ++v) {
+          if (step == 0) sums[r][v] = kBits == 16 ? products(pairs[v], inputs) : Ints{} + x[r].start;
+          if (step > 0 || kBits != 16) add_products(sums[r][v], pairs[v], inputs);
+        }
       }
     }
   }
@@ -79,6 +120,7 @@ struct PairDot {
 // Multiplies fours of signed bytes with NEON's sdot: first the inputs' high bytes, then their low ones.
 struct ByteDot {
   static constexpr int kRows = 8, kVectors = kPanelVectors;
+  static constexpr bool kWidens = false;
 
   template <int kBits>
   static MAMBA2_INLINE void arrange(const int32_t* values, InputGroup& to) {

@@ -8,6 +8,7 @@ namespace mamba2::MAMBA2_ISA {
 constexpr Index kGroup = 32;  // inputs that share a scale
 constexpr Index kPanel = 16;  // outputs whose words lie side by side, in one cache line
 constexpr int kPanelVectors = kPanel / kLanes;
+constexpr Index kWordsAhead = 512;  // how far ahead a stream of weights is fetched
 
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t UnalignedBits __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
@@ -31,6 +32,12 @@ struct QuantizedWeight {
     const Index groups = inputs / kGroup;
     return groups > 0 && inputs % kGroup == 0 && is_panels(scales, Dtype::kFloat16, groups) &&
            (is_panels(packed, Dtype::kInt32, 4 * groups) || is_panels(packed, Dtype::kInt32, 8 * groups));
+  }
+
+  QuantizedWeight from_panel(Index first) const {
+    QuantizedWeight rest = *this;
+    rest.words += first * groups * bits * kPanel, rest.scales += first * groups * kPanel, rest.panels -= first;
+    return rest;
   }
 
   const uint32_t* words;

@@ -43,7 +43,6 @@ class RoundedRows {
 template <class Dot, int kBits, int R, int V>
 __attribute__((noinline)) void integer_tile(const QuantizedWeight& weight, Index panel, Index spacing,
                                             const InputGroup* x, float* y, Index y_pitch) {
-  constexpr Index kAhead = 2048 / sizeof(uint32_t);
   const Index groups = weight.groups;
   Vec totals[R][V] = {};
   for (Index g = 0; g < groups; ++g, x += Dot::kRows) {
@@ -54,10 +53,10 @@ __attribute__((noinline)) void integer_tile(const QuantizedWeight& weight, Index
       const Index group = (panel + v / kPanelVectors * spacing) * groups + g, lane = v % kPanelVectors * kLanes;
       words[v] = weight.words + group * kBits * kPanel + lane;
       scales[v] = weight.scales + group * kPanel + lane;
-      if (lane) continue;
+      if (lane || kBits == 16) continue;
       __builtin_prefetch(scales[v] + 16 * kPanel);
       MAMBA2_UNROLL
-      for (int line = 0; line < kBits; ++line) __builtin_prefetch(words[v] + line * kPanel + kAhead);
+      for (int line = 0; line < kBits; ++line) __builtin_prefetch(words[v] + line * kPanel + kWordsAhead);
     }
     Ints sums[R][V];
     Dot::template sum_group<kBits>(words, x, sums);
@@ -77,9 +76,9 @@ __attribute__((noinline)) void integer_tile(const QuantizedWeight& weight, Index
   }
 }
 
-// y [rows, count * kPanel] for up to one band of rows and `count` panels from `first` on.
+// y [rows, count * kPanel] for up to one band of rows and the first `count` panels.
 template <class Dot, int kBits, int V>
-void integer_band(const QuantizedWeight& weight, Index first, Index count, const InputGroup* x, Index rows, float* y,
+void integer_band(const QuantizedWeight& weight, Index count, const InputGroup* x, Index rows, float* y,
                   Index y_pitch) {
   constexpr int kPanels = V / kPanelVectors;
   const Index spacing = count / kPanels;
@@ -91,40 +90,61 @@ void integer_band(const QuantizedWeight& weight, Index first, Index count, const
                         : height == 2 ? integer_tile<Dot, kBits, 2, V>
                         : height == 4 ? integer_tile<Dot, kBits, 4, V>
                                       : integer_tile<Dot, kBits, Dot::kRows, V>;
-      tile(weight, first + i, spacing, x + r, y + r * y_pitch + i * kPanel, y_pitch);
+      tile(weight, i, spacing, x + r, y + r * y_pitch + i * kPanel, y_pitch);
     }
   }
   if constexpr (kPanels > 1) {  // the last panel goes with itself
     const Index last = count - 1;
     for (Index r = 0; count % kPanels && r < rows; ++r) {
-      integer_tile<Dot, kBits, 1, V>(weight, first + last, 0, x + r, y + r * y_pitch + last * kPanel, y_pitch);
+      integer_tile<Dot, kBits, 1, V>(weight, last, 0, x + r, y + r * y_pitch + last * kPanel, y_pitch);
     }
+  }
+}
+
+// The columns of y that `count` panels from `first` on give. `block` starts at that panel.
+template <class Dot, int kBits>
+void integer_block(const RoundedRows<Dot>& inputs, const QuantizedWeight& block, Index first, Index count,
+                   const Tensor& bias, const Tensor& y) {
+  const Index rows = y.size[0], pitch = count * kPanel, columns = std::min(pitch, y.size[1] - first * kPanel);
+  const Floats results((Dot::kRows + 1) * pitch, Floats::kUninitialised);
+  float* const offsets = results + Dot::kRows * pitch;
+  if (bias.present()) read(bias, bias.offset(first * kPanel), columns, offsets);
+  for (Index top = 0; top < rows; top += Dot::kRows) {
+    const Index height = std::min<Index>(Dot::kRows, rows - top), offset = y.offset(top, first * kPanel);
+    if (kBits == 16) prefetch_rows(y, offset, y.stride[0], height, columns);
+    integer_band<Dot, kBits, Dot::kVectors>(block, count, inputs.at(top), height, results, pitch);
+    for (Index r = 0; bias.present() && r < height; ++r) {
+      for (Index i = 0; i < columns; i += kLanes) add_to(results + r * pitch + i, load(offsets + i));
+    }
+    write_rows(y, offset, y.stride[0], height, columns, results, pitch);
   }
 }
 
 template <class Dot>
 void integer_matmul(int threads, const Tensor& x, const QuantizedWeight& weight, const Tensor& bias, const Tensor& y) {
-  constexpr Index kBlockBytes = 1 << 18;  // of weights, which stay in the second-level cache while the rows pass
-  const Index rows = x.size[0], outputs = y.size[1];
+  const Index rows = x.size[0];
   const RoundedRows<Dot> inputs(threads, x, weight.bits);
-  threads = threads_for(rows * outputs * x.size[1] / 16, threads);
-  const Index pairs = ceil_div(weight.panels, 2), bytes = weight.panels * weight.groups * weight.bits * 4 * kPanel;
-  const Index blocks = round_up(ceil_div(bytes, kBlockBytes), threads);
-  const auto band = weight.bits == 8 ? integer_band<Dot, 8, Dot::kVectors> : integer_band<Dot, 4, Dot::kVectors>;
-  parallel_ranges(pairs, blocks, threads, [&](Index, Index first_pair, Index last_pair) {
+  threads = threads_for(rows * y.size[1] * x.size[1] / 16, threads);
+  // Many rows pay for widening the weights to 16 bits once, which each tile would otherwise do for itself.
+  const bool widens = Dot::kWidens && rows >= 8 * Dot::kRows;
+  // A block stays in the second-level cache while the rows pass. With many rows, small ones keep the threads even.
+  const Index block_bytes = (widens ? 96 : 256) << 10,
+              panel_words = weight.groups * (widens ? 16 : weight.bits) * kPanel;
+  const Index blocks = round_up(ceil_div(weight.panels * panel_words * 4, block_bytes), threads);
+  parallel_ranges(ceil_div(weight.panels, 2), blocks, threads, [&](Index, Index first_pair, Index last_pair) {
     const Index first = 2 * first_pair, count = std::min(2 * last_pair, weight.panels) - first;
-    const Index pitch = count * kPanel, columns = std::min(pitch, outputs - first * kPanel);
-    const Floats results((Dot::kRows + 1) * pitch, Floats::kUninitialised);
-    float* const offsets = results + Dot::kRows * pitch;
-    if (bias.present()) read(bias, bias.offset(first * kPanel), columns, offsets);
-    for (Index top = 0; top < rows; top += Dot::kRows) {
-      const Index height = std::min<Index>(Dot::kRows, rows - top);
-      band(weight, first, count, inputs.at(top), height, results, pitch);
-      for (Index r = 0; bias.present() && r < height; ++r) {
-        for (Index i = 0; i < columns; i += kLanes) add_to(results + r * pitch + i, load(offsets + i));
+    QuantizedWeight block = weight.from_panel(first);
+    if constexpr (Dot::kWidens) {
+      if (widens) {
+        const Floats memory(count * panel_words, Floats::kUninitialised);
+        uint32_t* const wide = reinterpret_cast<uint32_t*>(memory + 0);
+        const auto widen = weight.bits == 8 ? Dot::template widen<8> : Dot::template widen<4>;
+        widen(block.words, count * weight.groups * weight.bits, wide);
+        block.words = wide, block.bits = 16;
+        return integer_block<Dot, 16>(inputs, block, first, count, bias, y);
       }
-      write_rows(y, y.offset(top, first * kPanel), y.stride[0], height, columns, results, pitch);
     }
+    (weight.bits == 8 ? integer_block<Dot, 8> : integer_block<Dot, 4>)(inputs, block, first, count, bias, y);
   });
 }
 

@@ -53,14 +53,20 @@ MAMBA2_INLINE Vec clamp(Vec x, float low, float high) {
 #endif
 }
 
+// These lanes of a and b, with those of b counted after those of a.
+template <size_t... kIndices>
+MAMBA2_INLINE Vec pick(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kIndices...);
+#else
+  return __builtin_shuffle(a, b, Bits{kIndices...});
+#endif
+}
+
 // Of each pair of kBlock-lane blocks in a and b, the first (or with kSecond, the second) of a, then that of b.
 template <size_t kBlock, bool kSecond, size_t... I>
 MAMBA2_INLINE Vec pick_blocks(Vec a, Vec b, std::index_sequence<I...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, ((I & kBlock ? kLanes + I - kBlock : I) + kSecond * kBlock)...);
-#else
-  return __builtin_shuffle(a, b, Bits{((I & kBlock ? kLanes + I - kBlock : I) + kSecond * kBlock)...});
-#endif
+  return pick<(I & kBlock ? kLanes + I - kBlock : I) + kSecond * kBlock...>(a, b);
 }
 
 // All lanes, combined in pairs.

@@ -97,6 +97,7 @@ def test_quantized_linear(bits):
     check_linear(NATIVE, bits, torch.float32, 15, 64, 70)
     check_linear(NATIVE, bits, torch.bfloat16, 1, 96, 5, bias=False)
     check_linear(NATIVE, bits, torch.float16, 9, 128, 130)
+    check_linear(NATIVE, bits, torch.float32, 71, 64, 101)  # enough rows to widen the weights
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -153,6 +154,7 @@ def test_a_quantized_row_depends_on_nothing_else(bits):
     y = weight.linear(x, None, "cpu")
     assert not y[1:3].isfinite().any() and not y[3].any()
     assert_identical(y[4:], torch.stack([weight.linear(row, None, "cpu") for row in x[4:]]))
+    assert_identical(weight.linear(x.repeat(7, 1), None, "cpu")[-8:], y[3:])  # many rows take other tiles
     torch.testing.assert_close(y[4], weight.dequantize() @ x[4], rtol=0, atol=1e4 * 4e-4)
 
 

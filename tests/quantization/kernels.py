@@ -29,5 +29,6 @@ def check_extremes(target, bits):
     low, high, signs = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, torch.tensor([1.0, -1.0])
     words = torch.tensor([0, -1], dtype=torch.int32)[:, None].repeat(1, 2 * bits)
     weight = QuantizedWeight.from_rows((2, 64), bits, torch.float32, lambda at: (words, torch.ones(2, 2).half()))
-    y = weight.to(target.device).linear(signs[:, None].repeat(1, 64).to(target.device), None, target.backend)
-    torch.testing.assert_close(y.cpu(), 64 * signs[:, None] * torch.tensor([low, high]), rtol=1e-6, atol=0)
+    for rows in (signs[:, None], signs.repeat(32)[:, None]):
+        y = weight.to(target.device).linear(rows.repeat(1, 64).to(target.device), None, target.backend)
+        torch.testing.assert_close(y.cpu(), 64 * rows * torch.tensor([low, high]), rtol=1e-6, atol=0)
