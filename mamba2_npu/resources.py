@@ -1,8 +1,16 @@
-"""Where the recipes and kernel sources that ship with the package are, and the user's cache."""
+"""What is installed and where: versions, the recipes and kernel sources that we ship, and the user's cache."""
 
 import os
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
+
+
+def installed_version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
 
 
 def data_dir(name: Literal["configs", "kernels"]) -> Path:

@@ -2,25 +2,18 @@
 
 import argparse
 import platform
-from importlib.metadata import PackageNotFoundError, version
 
 from ..ascend_releases import torch_mismatch
+from ..resources import installed_version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command has no options."""
 
 
-def _installed(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "not installed"
-
-
 def run(args: argparse.Namespace) -> None:
     for package in ("mamba2-npu", "torch", "transformers", "torch-npu"):
-        print(f"{package}: {_installed(package)}")
+        print(f"{package}: {installed_version(package)}")
     print(f"python: {platform.python_version()} on {platform.system()} {platform.machine()}")
     try:
         import torch
@@ -28,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
         ImportError,
         RuntimeError,
     ) as error:  # torch loads torch_npu, which fails on the wrong torch or without CANN
-        versions = _installed("torch"), _installed("torch-npu")
+        versions = installed_version("torch"), installed_version("torch-npu")
         if "not installed" in versions:
             raise
         advice = (

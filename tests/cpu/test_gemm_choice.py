@@ -59,6 +59,12 @@ def test_another_instruction_set_is_measured_again(clock, monkeypatch):
     assert clock.choose(True, 1, 2)
 
 
+def test_another_release_is_measured_again(clock, monkeypatch):
+    assert not clock.choose(True, 2, 1)
+    monkeypatch.setattr("mamba2_npu.resources.version", {"mamba2-npu": "99.0"}.get)
+    assert clock.choose(True, 1, 2)
+
+
 def test_the_first_process_to_finish_decides(clock):
     def overtaken():
         assert not clock.choose(True, 2, 1)

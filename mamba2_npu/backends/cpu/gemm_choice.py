@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ...resources import cache_dir
+from ...resources import cache_dir, installed_version
 from . import extension
 
 Product = Callable[[], object]
@@ -24,7 +24,8 @@ def _file(case: str) -> Path:
     """Named after all that the answer depends on, since machines may share a home."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     processor = sorted({line for line in lines if line.partition(":")[0].strip() in _PROCESSOR_FIELDS})
-    facts = processor, extension.instruction_set, str(torch.__version__), [*map(os.environ.get, _BLAS_VARIABLES)]
+    versions = str(torch.__version__), installed_version("mamba2-npu")
+    facts = processor, extension.instruction_set, versions, [*map(os.environ.get, _BLAS_VARIABLES)]
     return cache_dir() / "cpu" / f"{case}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
 
 
