@@ -84,6 +84,14 @@ def test_nothing_is_timed_if_it_cannot_be_stored_or_is_not_wanted(clock, monkeyp
         clock.choose(True, 2, 1)
 
 
+def test_nothing_is_timed_on_a_file_system_without_hard_links(clock, monkeypatch, tmp_path):
+    def refuse(*_):
+        raise PermissionError("Operation not permitted")
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    assert clock.choose(True, 2, 1) and not clock.now and not any((tmp_path / "cpu").iterdir())
+
+
 @pytest.mark.parametrize("winner", ["torch", "ours"])
 def test_projections_follow_the_stored_choice(clock, monkeypatch, tmp_path, winner):
     monkeypatch.setattr(gemm_choice, "_TURNS", 1)

@@ -57,8 +57,10 @@ def prefers_torch(case: str, by_rule: bool, products: Callable[[], tuple[Product
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-                product = dict(zip(("torch", "ours"), products(), strict=True))
                 draft = Path(folder, "choice")
+                draft.write_text(usual)
+                Path(folder, "trial").hardlink_to(draft)  # without hard links or room, fail before the timing
+                product = dict(zip(("torch", "ours"), products(), strict=True))
                 draft.write_text(other if _is_clearly_faster(product[other], product[usual]) else usual)
                 with suppress(FileExistsError):  # of processes that start together, all follow the first
                     file.hardlink_to(draft)
