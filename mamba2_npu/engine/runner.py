@@ -34,6 +34,7 @@ class Runner:
         self._batch = (list(range(max_batch)), self.pool)  # the last adjacent slots that were decoded, and their views
         self.graphs: CapturedSteps | CpuSteps | None = None
         self._use_graphs = graphs
+        self._is_native = False  # whether `prepare` found that the whole model runs on the CPU's kernels
 
     def prepare(self) -> None:
         """Get ready for the model as it now is: capture its decode step, if the device can."""
