@@ -75,8 +75,7 @@ class HybridRunner(Runner):
     def _prefill(
         self, token_ids: Tensor, mask: Tensor | None, slots: Sequence[int], lengths: Sequence[int]
     ) -> tuple[Tensor, Sequence[Mamba2State]]:
-        sequences = [self.kv.sequences[slot] for slot in slots]
-        batch = SlotBatch(sequences, lengths, self.pool.select(slots), SeqLayout.of(token_ids, mask))
+        batch = SlotBatch(self.kv, slots, lengths, self.pool.select(slots), SeqLayout.of(token_ids, mask))
         hidden = self._forward(token_ids, batch)
         self.kv.advance(slots, lengths)
         return hidden, batch.next_states
@@ -84,10 +83,9 @@ class HybridRunner(Runner):
     def _step(
         self, token_ids: Tensor, pool: StatePool, rows: Tensor | None, slots: Sequence[int], lengths: Tensor | None
     ) -> Tensor:
-        sequences = [self.kv.sequences[slot] for slot in slots]
         if lengths is None and self._is_native:
             lengths = torch.tensor(self.kv.lengths(slots), dtype=torch.int32, device="cpu")
-        batch = SlotBatch(sequences, [1] * len(slots), pool, slots=rows, pasts=lengths)
+        batch = SlotBatch(self.kv, slots, [1] * len(slots), pool, rows=rows, pasts=lengths)
         return self._forward(token_ids[:, None], batch)[:, 0]
 
     def logits(self, hidden: Tensor) -> Tensor:

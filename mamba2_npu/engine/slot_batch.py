@@ -13,34 +13,36 @@ from ..backends.precision import cast
 from ..layout import SeqLayout
 from ..mixer import MixerParts, decode, prefill
 from ..pool import StatePool
-from .kv_cache import KvSequence
+from .kv_cache import KvCache
 
 ATTENTION = "mamba2_npu_slots"
 _sdpa = AttentionInterface()["sdpa"]
 
 
 class SlotBatch:
-    """Rows that each continue their own sequence by `lengths` tokens, padded on the right.
+    """Rows that each continue the sequence in their slot of `kv` by `lengths` tokens, padded on the right.
 
     transformers hands it to the layers as a keyword argument. Each call takes the next layer's states, or its keys and
     values: a module cannot say which layer it is, since Zamba2 uses one attention module in several.
-    layout: None for a decode step, which advances `pool` in place at `slots`. A prefill fills `next_states` instead.
+    layout: None for a decode step, which advances `pool` in place at `rows`. A prefill fills `next_states` instead.
     pasts: int32 [B], the sequences' lengths, for a decode step whose attention is the CPU's kernel.
     """
 
     def __init__(
         self,
-        sequences: Sequence[KvSequence],
+        kv: KvCache,
+        slots: Sequence[int],
         lengths: Sequence[int],
         pool: StatePool,
         layout: SeqLayout | None = None,
-        slots: Tensor | None = None,
+        rows: Tensor | None = None,
         pasts: Tensor | None = None,
     ) -> None:
         self.next_states, self._pasts = StatePool(), pasts
-        self._sequences, self._lengths, self._pool, self._layout, self._slots = sequences, lengths, pool, layout, slots
+        self._sequences, self._starts = [kv.sequences[slot] for slot in slots], kv.lengths(slots)
+        self._lengths, self._pool, self._layout, self._rows = lengths, pool, layout, rows
         self._mixer_calls = self._attention_calls = 0
-        self._masks = [self._causal_mask(each.length, count) for each, count in zip(sequences, lengths, strict=True)]
+        self._masks = [self._causal_mask(start, count) for start, count in zip(self._starts, lengths, strict=True)]
 
     def _causal_mask(self, past: int, count: int) -> Tensor | None:
         """bool [1, 1, count, past + count], or None where attention needs none."""
@@ -53,7 +55,7 @@ class SlotBatch:
         """[B, T], on the CPU. Padding repeats the last position, so it never passes the model's context."""
         if self._pasts is not None:
             return self._pasts[:, None]
-        pasts, counts = torch.tensor([[each.length for each in self._sequences], self._lengths], device="cpu")
+        pasts, counts = torch.tensor([self._starts, self._lengths], device="cpu")
         return pasts[:, None] + torch.arange(max(self._lengths), device="cpu").minimum(counts[:, None] - 1)
 
     def mix(self, parts: MixerParts, x: Tensor) -> Tensor:
@@ -61,7 +63,7 @@ class SlotBatch:
         state = self._pool[self._mixer_calls]
         self._mixer_calls += 1
         if self._layout is None:
-            return decode(parts, x[:, 0], state, self._slots)[:, None]
+            return decode(parts, x[:, 0], state, self._rows)[:, None]
         y, states = prefill(parts, x, self._layout, state)
         self.next_states += states
         return y
