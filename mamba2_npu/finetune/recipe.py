@@ -16,6 +16,7 @@ from ..resources import data_dir
 
 Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Column = Literal["text", "prompt", "completion", "messages", "label"]
+_QUANTIZED_TYPES = " or ".join(dtypes.QUANTIZED_BITS)
 
 
 class Recipe(BaseModel):
@@ -35,8 +36,8 @@ class Recipe(BaseModel):
         None, description="a Jinja file, a model whose chat template to borrow, or 'default'; by default the model's"
     )
     lora: dict[str, Any] | None = Field(None, description="train adapters only: the arguments of peft.LoraConfig")
-    quantize: Literal["int8", "int4"] | None = Field(
-        None, description="int8 or int4: quantise the model while loading it, and train the adapters on top"
+    quantize: str | None = Field(
+        None, description=f"{_QUANTIZED_TYPES}: quantise the model while loading it, and train the adapters on top"
     )
     merge: bool = Field(False, description="also save the model with its adapters merged, in OUTPUT_DIR/merged")
 
@@ -85,6 +86,13 @@ class Recipe(BaseModel):
         if name not in dtypes.NAMES:
             raise ValueError(f"expected one of {', '.join(dtypes.NAMES)}")
         return dtypes.SHORT_NAMES.get(name, name)
+
+    @field_validator("quantize")
+    @classmethod
+    def _known_type(cls, kind: str | None) -> str | None:
+        if kind is not None and kind not in dtypes.QUANTIZED_BITS:
+            raise ValueError(f"expected {_QUANTIZED_TYPES}")
+        return kind
 
     @field_validator("encoding")
     @classmethod

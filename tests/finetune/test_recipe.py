@@ -52,6 +52,7 @@ def test_a_recipe_as_windows_saves_it(tmp_path, encoding):
         ("trainer: {learning_rate: 1}", [], "trainer.learning_rate cannot be set"),
         ("trainer: {fsdp_config: {cpu_offload: true}}", [], "expected only reshard_after_forward"),
         ("", ["--precision", "half"], "precision is 'half': expected one of auto, float32, "),
+        ("", ["--quantize", "int2"], "quantize is 'int2': expected int8 or int4"),
         ("", ["--precision", "float16", "--device", "cpu"], "fp16 needs an NPU or a GPU"),
         ("", ["--set", "epoch=1"], "unknown key 'epoch'"),
         ("", ["--set", "epochs"], "expected KEY=VALUE"),
