@@ -64,11 +64,15 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text)  # Falcon-H1's template shows the model a Python dict
 
 
+def _has_open_parameter(text: str) -> bool:
+    return "<parameter=" in text.rpartition("</parameter>")[2]
+
+
 def ends_in_argument(text: str) -> bool:
     """Whether it is the start of a call, in any of the forms, that is cut inside an argument's text."""
     text = text.strip()
     if text.startswith("<function="):
-        return "<parameter=" in text.rpartition("</parameter>")[2] and not text.endswith("</function>")
+        return _has_open_parameter(text) and not text.endswith("</function>")
     return text.startswith(("{", "[")) and _CLOSED_STRINGS.fullmatch(text) is None
 
 
@@ -89,7 +93,7 @@ def parse_calls(tokenizer: Any, text: str, tools: list[dict[str, Any]]) -> list[
         if not text.startswith("<function="):
             value = _literal(text.removeprefix("[") if text.endswith("}") else text)  # a list may be left open
             return [_call(each) for each in (value if isinstance(value, list) else [value])]
-        if text.endswith("</function>") and "<parameter=" not in text.rpartition("</parameter>")[2]:
+        if text.endswith("</function>") and not _has_open_parameter(text):
             found = tokenizer.parse_response(text, _XML_CALLS, prefix="", tools=tools)["calls"]
             return [_call(each["function"]) for each in found]
     return []
