@@ -75,5 +75,5 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     with quiet_transformers():
         model = load_model(args.model, revision=args.revision, base=args.base, **options)
         if not model.can_generate():
-            raise ValueError(f"{args.model} is an adapter for a {type(model).__name__}; expected a language model")
+            raise ValueError(f"{args.model} holds a {type(model).__name__}; expected a language model")
         return model, chosen_tokenizer(args)

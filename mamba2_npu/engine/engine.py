@@ -99,6 +99,8 @@ class Engine:
         self._inbox = inbox = Inbox(checked_integer("max_queue", max_queue, 1))
         if checkpoint is not None:
             model = load_model(checkpoint, device=device, dtype=dtype, quantize=quantize)
+            if not model.can_generate():
+                raise ValueError(f"{checkpoint} holds a {type(model).__name__}; expected a language model")
             frozen = True  # nobody else holds this model
         elif device is not None or dtype is not None:
             raise ValueError("device and dtype are for loading a checkpoint; move a loaded model with model.to(...)")

@@ -1,6 +1,5 @@
 """Builds the model that a recipe trains: new, pretrained or from a checkpoint, with or without adapters."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,13 +8,11 @@ import torch
 from accelerate import PartialState, init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
-from transformers.utils import CONFIG_NAME, logging
+from transformers.utils import logging
 
-from .. import quantization
 from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
-from ..hf.checkpoints.sources import checked_source, first_file, read_config
+from ..hf.checkpoints.sources import read_config
 from ..hf.loading import HYBRIDS, load_model, model_config, new_model
-from ..hf.model.pretrained import quantized_on_load
 from ..quantization import is_quantized
 from .folder import manifest_of_model
 from .lora import add_adapters
@@ -56,12 +53,6 @@ def load_trained(
     name: str, dtype: torch.dtype | None = None, revision: str | None = None, quantize: str | None = None
 ) -> Any:
     """A language model, a classifier or an adapter of either, on the CPU."""
-    source = checked_source(name)
-    config = first_file(source, (CONFIG_NAME,), {"revision": revision})
-    if config and json.loads(Path(config).read_bytes()).get("architectures") == [_OURS[1].__name__]:
-        with quantized_on_load(quantize):
-            model = _OURS[1].from_pretrained(source, dtype=dtype, revision=revision or "main")
-        return model if quantize is None else quantization.quantize(model, quantize)  # refuses another type
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # transformers would report a classifier's head as new, before its adapter fills it
     try:

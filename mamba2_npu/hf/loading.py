@@ -23,12 +23,11 @@ from .checkpoints.adapters import Adapter, name_as_base
 from .checkpoints.compressed import is_ours, with_quantized_weights
 from .checkpoints.layouts import translate_config
 from .checkpoints.sources import checked_source, first_file, read_config
-from .checkpoints.weights import open_weights, refuse_misfit, weight_files
+from .checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
 from .hybrids import convert, mamba2_mixers
 from .model.backbone import Mamba2Model
 from .model.config import Mamba2Config
 from .model.heads import Mamba2ForCausalLM, Mamba2ForSequenceClassification
-from .model.pretrained import quantized_on_load
 from .tokenizers.tokenizer import byte_tokenizer, load_tokenizer
 
 __all__ = ["byte_tokenizer", "load_model", "load_tokenizer", "model_config", "new_model", "pick_device"]
@@ -90,7 +89,9 @@ def _read_hybrid(auto_class: Any, source: str, quantize: str | None, revision: s
 
 def _load_hybrid(auto_class: Any, source: str, quantize: str | None, **options: Any) -> Any:
     model, info = _read_hybrid(auto_class, source, quantize, **options)
-    missing = [name for name in info["missing_keys"] if name != "score.weight"]  # an adapter brings its own head
+    missing = set(info["missing_keys"])
+    if not is_classifier(model.config.architectures):
+        missing.discard("score.weight")  # an adapter brings its own head
     extra = [name for name in info["unexpected_keys"] if name != "lm_head.weight"]
     refuse_misfit(source, missing, extra, info["mismatched_keys"])
     files = weight_files(source, options)
@@ -106,7 +107,11 @@ def _load_hybrid(auto_class: Any, source: str, quantize: str | None, **options: 
     return quantization.prepare(convert(model))
 
 
-def _task(adapter: Adapter) -> str:
+def _checkpoint_task(source: str, revision: str | None) -> str:
+    return "SEQ_CLS" if is_classifier(read_config(source, revision=revision)[0].get("architectures")) else "CAUSAL_LM"
+
+
+def _adapter_task(adapter: Adapter) -> str:
     """The task that the adapter records, or else the one that the class of its base shows."""
     trained_on = (adapter.config.get("auto_mapping") or {}).get("base_model_class", "ForCausalLM")
     endings = {"ForCausalLM": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS", "Model": "FEATURE_EXTRACTION"}
@@ -127,6 +132,7 @@ def load_model(
 ) -> Any:
     """A Mamba2 checkpoint in any layout, a hybrid (converted), or a PEFT adapter (merged, where that is exact).
 
+    It is a language model, unless it was saved as a classifier or is an adapter for another task.
     By default the dtype is fp32 on a CPU, where 16-bit GEMMs are often far slower, and the stored one elsewhere.
     base: for an adapter, the place to which its base model has moved.
     quantize: "int8" or "int4", as in `quantize`. A checkpoint is quantised while it is read, an adapter after merging.
@@ -135,7 +141,7 @@ def load_model(
         quantization.checked_bits(quantize)
     source, device = checked_source(name_or_path), pick_device(device)
     adapter = Adapter.at(source, {"revision": revision}, base)
-    ours, auto_class = _TASKS["CAUSAL_LM" if adapter is None else _task(adapter)]
+    ours, auto_class = _TASKS[_checkpoint_task(source, revision) if adapter is None else _adapter_task(adapter)]
     options = {"dtype": torch_name(dtype or (torch.float32 if device.type == "cpu" else "auto"))}
     if adapter is not None and ours is Mamba2ForSequenceClassification and (shape := adapter.shape_of("score")):
         options["num_labels"] = shape[0]
@@ -143,8 +149,7 @@ def load_model(
     def load(source: str, revision: str | None, kind: str | None) -> Any:
         if read_config(source, revision=revision)[0].get("model_type") in HYBRIDS:
             return _load_hybrid(auto_class, source, kind, revision=revision or "main", **options)
-        with quantized_on_load(kind):
-            return ours.from_pretrained(source, revision=revision or "main", **options)
+        return ours.from_checkpoint(source, revision, kind, **options)
 
     model = load(source, revision, quantize) if adapter is None else adapter.apply(adapter.load_base(load))
     return (model if quantize is None else quantization.quantize(model, quantize)).to(device)

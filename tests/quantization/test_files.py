@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from mamba2_npu import Engine, Mamba2ForCausalLM, load_model, quantize
 from mamba2_npu.backends import packing
 from mamba2_npu.cli import main
-from mamba2_npu.finetune.model import load_trained
 from mamba2_npu.hf import Mamba2ForSequenceClassification
 from mamba2_npu.hf.checkpoints.weights import StoredTensor
 from mamba2_npu.hf.loading import byte_tokenizer
@@ -201,12 +200,20 @@ def test_loading_gives_the_same_integers_in_every_dtype(name, tmp_path):
         assert torch.equal(half[key].packed, weight.packed) and torch.equal(half[key].scales, weight.scales), key
 
 
-def test_a_classifier_is_quantised_for_training_unless_it_has_another_type(tmp_path):
-    tiny_model(Mamba2ForSequenceClassification, **SIZES).save_pretrained(tmp_path / "float")
-    load_trained(str(tmp_path / "float"), quantize="int8").save_pretrained(tmp_path / "int8")
-    assert quantized_kind(load_trained(str(tmp_path / "int8"), quantize="int8")) == "int8"
+def test_a_classifier_is_quantised_and_cannot_generate(source, tmp_path, capsys):
+    model = tiny_model(Mamba2ForSequenceClassification, **SIZES, id2label=dict(enumerate("abc")))
+    model.save_pretrained(source)
+    ids, output = tokens(1, 5), str(tmp_path / "int8")
+    assert main(["quantize", source, output]) == 0
+    for loaded in (load_model(output), load_model(output, quantize="int8"), load_model(source, quantize="int8")):
+        assert quantized_kind(loaded) == "int8" and loaded.config.id2label == model.config.id2label
+        assert torch.equal(loaded(ids).logits, quantize(model, "int8")(ids).logits)
     with pytest.raises(ValueError, match="int8 already"):
-        load_trained(str(tmp_path / "int8"), quantize="int4")
+        load_model(output, quantize="int4")
+    refusal = "holds a Mamba2ForSequenceClassification; expected a language model"
+    assert main(["generate", source, "--prompt", "A"]) == 1 and refusal in capsys.readouterr().err
+    with pytest.raises(ValueError, match=refusal):
+        Engine(output)
 
 
 @pytest.mark.slow

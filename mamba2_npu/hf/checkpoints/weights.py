@@ -128,6 +128,11 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
+def is_classifier(architectures: Iterable[str] | None) -> bool:
+    """Whether a checkpoint whose config names these classes holds a classifier's head."""
+    return any(name.endswith("SequenceClassification") for name in architectures or ())
+
+
 def refuse_misfit(source: object, missing: Iterable[str], extra: Iterable[str], misshapen: Iterable[Any]) -> None:
     """Raise if there is any fault. `misshapen` holds (name, the checkpoint's shape, the model's shape)."""
     faults = {

@@ -3,8 +3,7 @@
 import math
 import os
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
@@ -25,7 +24,7 @@ from ..checkpoints.compressed import with_quantized_weights
 from ..checkpoints.layouts import MISTRAL_CONFIG
 from ..checkpoints.saving import save_pretrained
 from ..checkpoints.sources import checked_source, first_file, hub_options, read_config
-from ..checkpoints.weights import open_weights, refuse_misfit, weight_files
+from ..checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
 from ..upstream import LoadsItsOwnWeights
 from .config import Mamba2Config
 from .layer import Mamba2Layer, Mamba2Mixer
@@ -33,15 +32,6 @@ from .layer import Mamba2Layer, Mamba2Mixer
 _LM_HEAD, _EMBEDDINGS, _SCORE = "lm_head.weight", "backbone.embeddings.weight", "score.weight"
 # The type to which weights are quantised as they are read. transformers passes no option of ours on to that stage.
 _quantize_on_load: ContextVar[str | None] = ContextVar("quantize_on_load", default=None)
-
-
-@contextmanager
-def quantized_on_load(kind: str | None) -> Iterator[None]:
-    token = _quantize_on_load.set(kind)
-    try:
-        yield
-    finally:
-        _quantize_on_load.reset(token)
 
 
 class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrainedModel):
@@ -116,6 +106,15 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
         return result
 
     @classmethod
+    def from_checkpoint(cls, source: str, revision: str | None, quantize: str | None, *args: Any, **kwargs: Any) -> Any:
+        """`from_pretrained` for a source that is no adapter. With `quantize`, float weights are quantised when read."""
+        token = _quantize_on_load.set(quantize)
+        try:
+            return cls.from_pretrained(source, *args, revision=revision or "main", **kwargs)
+        finally:
+            _quantize_on_load.reset(token)
+
+    @classmethod
     def _from_adapter(cls, adapter: Adapter, args: tuple, kwargs: dict[str, Any]) -> Any:
         """As in transformers, the adapter stays unmerged. Adapters that it was trained on are merged."""
         name, with_info = kwargs.pop("adapter_name", "default"), kwargs.pop("output_loading_info", False)
@@ -124,12 +123,7 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
         }
         if cls.__name__.endswith("SequenceClassification") and (shape := adapter.shape_of("score")):
             options.setdefault("num_labels", shape[0])
-
-        def load(source: str, revision: str | None, quantize: str | None) -> Any:
-            with quantized_on_load(quantize):
-                return cls.from_pretrained(source, *args, revision=revision or "main", **options)
-
-        model = adapter.load_base(load)
+        model = adapter.load_base(lambda *base: cls.from_checkpoint(*base, *args, **options))
         adapter.attach(model, name)
         if kwargs.get("generation_config") is not None:
             model.generation_config = kwargs["generation_config"]
@@ -176,7 +170,7 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
             extra.discard(_LM_HEAD)
         if self.base_model is self:
             extra.discard(_SCORE)
-        if not any(name.endswith("SequenceClassification") for name in self.config.architectures or ()):
+        if not is_classifier(self.config.architectures):
             missing.discard(_SCORE)
         resized = {_SCORE} if load_config.ignore_mismatched_sizes else set()
         misshapen = [fault for fault in info.mismatched_keys if fault[0] not in resized]
