@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBa
 from transformers.utils import logging
 
 from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
+from ..hf.checkpoints.adapters import name_classes
 from ..hf.checkpoints.sources import read_config
 from ..hf.loading import HYBRIDS, load_model, model_config, new_model
 from ..quantization import is_quantized
@@ -60,7 +61,7 @@ def load_trained(
     finally:
         logging.set_verbosity(verbosity)
     if not model.can_generate() and (labels := manifest_of_model(name).get("results", {}).get("labels")):
-        name_classes(model.config, labels)
+        name_classes(model.config, labels)  # older adapters do not record them
     return model
 
 
@@ -88,11 +89,6 @@ def _classifier(base: Any, labels: list[str], lora: bool) -> Mamba2ForSequenceCl
         model.score.weight.data[config.label2id[label]] = known[label].data
     model.file_stamps = getattr(base, "file_stamps", None)
     return model.to(base.device)
-
-
-def name_classes(config: Any, labels: list[str]) -> None:
-    config.id2label = dict(enumerate(labels))
-    config.label2id = {label: index for index, label in enumerate(labels)}
 
 
 def _base_model(recipe: Recipe, inputs: Inputs, checkpoint: Path | None, dtype: torch.dtype) -> Any:

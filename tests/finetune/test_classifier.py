@@ -1,4 +1,5 @@
 import logging
+import shutil
 
 import pytest
 import torch
@@ -27,6 +28,17 @@ def test_it_learns_and_the_result_names_its_classes(reviews, trained, tmp_path, 
         assert model.config.id2label[model(ids).logits.argmax().item()] == label
         if lora:
             torch.testing.assert_close(load_model(run)(ids).logits, model(ids).logits)
+
+
+def test_an_adapter_names_its_classes_wherever_it_is_copied(reviews, trained, tmp_path):
+    train(reviews, tmp_path / "run", model=trained, lora={"r": 2}, max_steps=1)
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("run.json"))
+    for load in (load_model, Mamba2ForSequenceClassification.from_pretrained):
+        config = load(copy).config
+        assert (config.id2label, config.label2id) == ({0: "blame", 1: "praise"}, {"blame": 0, "praise": 1})
+    own = Mamba2ForSequenceClassification.from_pretrained(copy, id2label={0: "no", 1: "yes"})
+    own.save_pretrained(tmp_path / "again")
+    assert own.config.id2label == load_model(tmp_path / "again").config.id2label == {0: "no", 1: "yes"}
 
 
 def test_it_resumes_with_smaller_batches_accumulated(reviews, tmp_path, monkeypatch):

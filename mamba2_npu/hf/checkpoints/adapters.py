@@ -64,14 +64,22 @@ def base_digest(model: Any) -> str | None:
     return weights_digest(folder) if stamps and os.path.isdir(folder) and _stamps(folder) == stamps else None
 
 
+def name_classes(config: Any, labels: list[str]) -> None:
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: index for index, label in enumerate(labels)}
+
+
 def record_base(staging: Path, destination: Path, model: Any, digest: Callable[[], str | None]) -> None:
     """If `staging` holds an adapter of `model`, record what PEFT does not.
 
-    That is the base's quantised type, and how to recognise a local base and find it from `destination`.
+    That is the base's quantised type, a classifier's labels, and how to recognise a local base and find it from
+    `destination`.
     """
     if not (config := staging / ADAPTER_CONFIG_NAME).exists():
         return
     record: dict[str, Any] = {"quantize": kind} if (kind := quantized_kind(model)) else {}
+    if hasattr(model, "score"):
+        record["labels"] = [label for _, label in sorted(model.config.id2label.items())]
     if os.path.isabs(base := json.loads(config.read_bytes()).get("base_model_name_or_path") or ""):
         relative = os.path.relpath(os.path.realpath(base), os.path.realpath(destination))
         if relative == "." and not (destination / CONFIG_NAME).exists():
@@ -173,6 +181,8 @@ class Adapter:
             rows = max(rows, len(AutoTokenizer.from_pretrained(self.source, **self.hub_options)))
         if rows != len(model.get_input_embeddings().weight):
             model.resize_token_embeddings(rows)
+        if hasattr(model, "score") and len(labels := self.record.get("labels", [])) == model.config.num_labels:
+            name_classes(model.config, labels)
         if self.file(GENERATION_CONFIG_NAME):
             model.generation_config = GenerationConfig.from_pretrained(self.folder)
         return model

@@ -125,6 +125,8 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
             options.setdefault("num_labels", shape[0])
         model = adapter.load_base(lambda *base: cls.from_checkpoint(*base, *args, **options))
         adapter.attach(model, name)
+        # What the caller gave counts before what the adapter records.
+        model.config.update({key: kwargs[key] for key in ("id2label", "label2id") if key in kwargs})
         if kwargs.get("generation_config") is not None:
             model.generation_config = kwargs["generation_config"]
         return (
