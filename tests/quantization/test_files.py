@@ -3,6 +3,7 @@
 import copy
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -178,6 +179,15 @@ def test_finetune_quantises_a_float_folder_and_the_adapter_remembers_it(name, tm
         assert model(ids, labels=ids).loss.item() == pytest.approx(results["loss_after"], rel=1e-4)
     with pytest.raises(FileExistsError, match="quantize was int4 and is now None"):
         train(corpus, run, **keys)
+
+
+def test_an_adapter_that_peft_saved_opens_on_the_quantised_folder(source, tmp_path):
+    folder, ids = tmp_path / "int4", tokens(1, 5)
+    assert main(["quantize", source, str(folder), "--type", "int4"]) == 0
+    for name, base, moved in (("a", load_model(folder), None), ("b", load_model(source, quantize="int4"), folder)):
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["in_proj"], init_lora_weights=False)).eval()
+        model.save_pretrained(tmp_path / name)
+        close(load_model(tmp_path / name, base=moved)(ids).logits, model(ids).logits)
 
 
 def test_the_engine_quantises_a_checkpoint_that_it_loads(tmp_path):
