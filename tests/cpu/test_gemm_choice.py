@@ -59,6 +59,12 @@ def test_another_instruction_set_is_measured_again(clock, monkeypatch):
     assert clock.choose(True, 1, 2)
 
 
+def test_another_release_is_measured_again(clock, monkeypatch):
+    assert not clock.choose(True, 2, 1)
+    monkeypatch.setattr("mamba2_npu.resources.version", {"mamba2-npu": "99.0"}.get)
+    assert clock.choose(True, 1, 2)
+
+
 def test_the_first_process_to_finish_decides(clock):
     def overtaken():
         assert not clock.choose(True, 2, 1)
@@ -76,6 +82,14 @@ def test_nothing_is_timed_if_it_cannot_be_stored_or_is_not_wanted(clock, monkeyp
     monkeypatch.setenv("MAMBA2_NPU_GEMM", "mkl")
     with pytest.raises(ValueError, match="MAMBA2_NPU_GEMM is 'mkl'"):
         clock.choose(True, 2, 1)
+
+
+def test_nothing_is_timed_on_a_file_system_without_hard_links(clock, monkeypatch, tmp_path):
+    def refuse(*_):
+        raise PermissionError("Operation not permitted")
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    assert clock.choose(True, 2, 1) and not clock.now and not any((tmp_path / "cpu").iterdir())
 
 
 @pytest.mark.parametrize("winner", ["torch", "ours"])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ...resources import cache_dir
+from ...resources import cache_dir, installed_version
 from . import extension
 
 Product = Callable[[], object]
@@ -24,7 +24,8 @@ def _file(case: str) -> Path:
     """Named after all that the answer depends on, since machines may share a home."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     processor = sorted({line for line in lines if line.partition(":")[0].strip() in _PROCESSOR_FIELDS})
-    facts = processor, extension.instruction_set, str(torch.__version__), [*map(os.environ.get, _BLAS_VARIABLES)]
+    versions = str(torch.__version__), installed_version("mamba2-npu")
+    facts = processor, extension.instruction_set, versions, [*map(os.environ.get, _BLAS_VARIABLES)]
     return cache_dir() / "cpu" / f"{case}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
 
 
@@ -56,8 +57,10 @@ def prefers_torch(case: str, by_rule: bool, products: Callable[[], tuple[Product
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-                product = dict(zip(("torch", "ours"), products(), strict=True))
                 draft = Path(folder, "choice")
+                draft.write_text(usual)
+                Path(folder, "trial").hardlink_to(draft)  # without hard links or room, fail before the timing
+                product = dict(zip(("torch", "ours"), products(), strict=True))
                 draft.write_text(other if _is_clearly_faster(product[other], product[usual]) else usual)
                 with suppress(FileExistsError):  # of processes that start together, all follow the first
                     file.hardlink_to(draft)
