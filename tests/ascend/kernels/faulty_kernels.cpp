@@ -150,6 +150,23 @@ extern "C" __global__ __aicore__ void twice(GM_ADDR x_data, GM_ADDR y_data, Mist
   if (mistake == kSetTwice) SetFlag<HardEvent::V_S>(0);
 }
 
+// Spreads each of 16 fp16 values over a block of y. Only the first `loaded` of them are read from x.
+extern "C" __global__ __aicore__ void spread_halves(GM_ADDR x_data, GM_ADDR y_data, uint32_t loaded) {
+  GlobalTensor<half> x, y;
+  x.SetGlobalBuffer(reinterpret_cast<__gm__ half*>(x_data));
+  y.SetGlobalBuffer(reinterpret_cast<__gm__ half*>(y_data));
+  TPipe pipe;
+  TBuf<TPosition::VECCALC> values, blocks;
+  pipe.InitBuffer(values, 16 * sizeof(half));
+  pipe.InitBuffer(blocks, 256 * sizeof(half));
+
+  DataCopyPad(values.Get<half>(), x, {1, 2 * loaded, 0, 0, 0}, {});
+  PipeBarrier<PIPE_ALL>();
+  Brcb(blocks.Get<half>(), values.Get<half>(), 2, {});
+  PipeBarrier<PIPE_ALL>();
+  DataCopy(y, blocks.Get<half>(), 256);
+}
+
 // Mistakes that only the sanitizers see: an `index` of 4 overruns the array, and one of 2^16 overflows.
 extern "C" __global__ __aicore__ void scalar_code(int64_t index) {
   int32_t values[4] = {};

@@ -50,6 +50,14 @@ def test_a_mistake_is_refused_and_leaves_nothing_behind(number, name):
     assert torch.equal(y, 2 * x)
 
 
+def test_brcb_takes_16_bit_values_and_passes_on_which_are_uninitialised():
+    x, y = torch.arange(1, 17, dtype=torch.float16), torch.zeros(16, 16, dtype=torch.float16)
+    emulator.run(SOURCE, "spread_halves", 1, [x, y], struct.pack("I", 16))
+    assert torch.equal(y, x[:, None].expand(16, 16))
+    with pytest.raises(emulator.Fault, match="uninitialised data reaches global memory"):
+        emulator.run(SOURCE, "spread_halves", 1, [x, y], struct.pack("I", 15))
+
+
 def test_a_bad_launch_is_refused():
     with pytest.raises(emulator.Fault, match="block count"):
         twice(blocks=0)

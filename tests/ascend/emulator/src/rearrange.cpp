@@ -132,21 +132,23 @@ void select(Local dst, Local bits, Local a, Local b, const void* scalar, int64_t
 void broadcast_blocks(Operand dst, Local src, int64_t repeats) {
   Core& c = core();
   c.begin("Brcb", Pipe::V);
-  c.require_type(src.type, {Type::f32, Type::i32, Type::u32});
+  c.require_type(src.type, {Type::f32, Type::f16, Type::bf16, Type::i32, Type::u32, Type::i16, Type::u16});
   if (repeats == 0) return;
-  c.check(src, repeats * kBlockBytes);
+  const uint64_t size = size_of(src.type), bytes = repeats * 8 * size;
+  c.check(src, bytes);
   c.check(dst.at, ((repeats - 1) * dst.repeat_stride + 7 * dst.block_stride + 1) * kBlockBytes);
   if (!c.spend(repeats)) return;
 
   for (int64_t i = 0; i < repeats * 8; ++i) {
-    const uint64_t from = src.address + i * 4;
+    const uint64_t from = src.address + i * size;
     const uint64_t to = dst.at.address + (i / 8 * dst.repeat_stride + i % 8 * dst.block_stride) * kBlockBytes;
     c.write(to, kBlockBytes);
-    for (int lane = 0; lane < 8; ++lane) {
-      put(c, to + lane * 4, get<uint32_t>(c.memory + from), get<uint32_t>(c.garbage + from));
+    for (uint8_t* bits : {c.memory, c.garbage}) {
+      const uint32_t word = size == 4 ? get<uint32_t>(bits + from) : get<uint16_t>(bits + from) * 0x10001u;
+      for (int lane = 0; lane < 8; ++lane) std::memcpy(bits + to + lane * 4, &word, 4);
     }
   }
-  c.read(src.address, repeats * kBlockBytes);
+  c.read(src.address, bytes);
 }
 
 void reduce_sum(bool per_block, Local dst, int64_t dst_stride, Operand src, Lanes lanes) {
