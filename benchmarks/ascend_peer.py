@@ -1,13 +1,14 @@
 """What is known of the forward of So-cean/mamba-ascendc (commit 973a37e), the fastest public Mamba2 for Ascend.
 
-It takes and gives fp32, multiplies in fp16, and ends with the gate. Its code is not here, so it cannot be traced.
+It takes and gives fp32, multiplies in fp16, and ends with the gate. Its code is not here, so its replay is recorded.
 """
 
 from . import ascend_model
 from .ascend_workloads import Shape
 
-# Our model's replay of a transcription of its three kernels, at the default shape. Its README has 632 for a 910B3.
-REPLAYED_US = 454
+# Our model's replay of its three kernels' own source, traced on the emulator at the default shape: 130, 163 and 183.
+# Its README has 632 for a 910B3.
+REPLAYED_US = 476
 
 
 def launch_bytes(shape: Shape) -> dict[str, int]:
