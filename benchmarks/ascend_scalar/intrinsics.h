@@ -213,6 +213,9 @@ void copy_from_fractals(Global dst, Type, Local src, Matrix matrix, uint32_t col
   intrinsic();   // a barrier
   intrinsic(dst.address, src.address, pack(matrix.cols, matrix.rows, matrix.pitch), column_stride);
 }
+void round_fractals(Local dst, Local src, Matrix matrix, uint32_t column_stride) {
+  intrinsic(dst.address, src.address, pack(matrix.cols, matrix.rows, matrix.pitch), column_stride);
+}
 
 #ifdef __x86_64__
 // Each core's count is appended here. The build adds each basic block's length to xmm15, which the compiler leaves

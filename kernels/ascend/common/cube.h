@@ -39,16 +39,14 @@ struct Matrix {
   __aicore__ inline void load(GM_ADDR from, int64_t offset, int64_t pitch, const Range& filled) const {
     clear({0, filled.begin});
     clear({filled.end, rows});
-    AscendC::Nd2NzParams params;
-    params.ndNum = 1;
-    params.nValue = static_cast<uint16_t>(filled.size());
-    params.dValue = cols;
-    params.srcDValue = static_cast<uint16_t>(pitch);
-    params.dstNzC0Stride = rows;
-    params.dstNzNStride = 1;
-    AscendC::DataCopy(data[static_cast<uint32_t>(filled.begin * kStrip)], tensor_at<T>(from, offset), params);
+    load_strips(from, offset, pitch, filled, rows);
   }
   __aicore__ inline void load(GM_ADDR from, int64_t offset) const { load(from, offset, cols, {0, rows}); }
+
+  // Only the squares of kStrip on the diagonal, which lie side by side in global memory.
+  __aicore__ inline void load_diagonal(GM_ADDR from, int64_t offset, int64_t pitch) const {
+    load_strips(from, offset, pitch, {0, kStrip}, rows + kStrip);
+  }
 
   __aicore__ inline void clear(const Range& cleared) const {
     if (cleared.size() == 0) return;
@@ -59,6 +57,19 @@ struct Matrix {
     params.initValue = 0;
     AscendC::InitConstValue(data[static_cast<uint32_t>(cleared.begin * kStrip)].template ReinterpretCast<uint16_t>(),
                             params);
+  }
+
+  // Each strip lands `distance` rows after the one before.
+  __aicore__ inline void load_strips(GM_ADDR from, int64_t offset, int64_t pitch, const Range& filled,
+                                     int32_t distance) const {
+    AscendC::Nd2NzParams params;
+    params.ndNum = 1;
+    params.nValue = static_cast<uint16_t>(filled.size());
+    params.dValue = cols;
+    params.srcDValue = static_cast<uint16_t>(pitch);
+    params.dstNzC0Stride = static_cast<uint16_t>(distance);
+    params.dstNzNStride = 1;
+    AscendC::DataCopy(data[static_cast<uint32_t>(filled.begin * kStrip)], tensor_at<T>(from, offset), params);
   }
 };
 
@@ -109,14 +120,14 @@ class Sums {
   template <class Out>
   __aicore__ inline void store(GM_ADDR to, int64_t offset, int64_t pitch, const Range& stored,
                                const Range& cols) const {
-    AscendC::FixpipeParamsV220 params;
-    params.nSize = static_cast<uint16_t>(cols.size());
-    params.mSize = static_cast<uint16_t>(stored.size());
-    params.srcStride = rows;
-    params.dstStride = static_cast<uint32_t>(pitch);
-    params.quantPre = Operand<Out>::kRounding;
     AscendC::Fixpipe(tensor_at<Out>(to, offset), data[static_cast<uint32_t>(cols.begin * rows + stored.begin * 16)],
-                     params);
+                     window<Out>(stored.size(), cols.size(), pitch));
+  }
+
+  // Its rows from `first`, to L1. The chip has this way only for 16-bit types.
+  template <class Out>
+  __aicore__ inline void store(const Matrix<Out>& to, int32_t first) const {
+    AscendC::Fixpipe<Out, float, AscendC::CFG_NZ>(to.data, data[first * 16], window<Out>(to.rows, to.cols, to.rows));
   }
 
   __aicore__ inline void close() { ring_.release(); }
@@ -125,6 +136,17 @@ class Sums {
   uint16_t rows = 0;  // none until the first product
 
  private:
+  template <class Out>
+  __aicore__ inline AscendC::FixpipeParamsV220 window(int64_t height, int64_t width, int64_t pitch) const {
+    AscendC::FixpipeParamsV220 params;
+    params.nSize = static_cast<uint16_t>(width);
+    params.mSize = static_cast<uint16_t>(height);
+    params.srcStride = rows;
+    params.dstStride = static_cast<uint32_t>(pitch);
+    params.quantPre = Operand<Out>::kRounding;
+    return params;
+  }
+
   static constexpr int32_t kCapacity = 128 * 128;
   Ring<AscendC::HardEvent::M_FIX, AscendC::HardEvent::FIX_M> ring_;
   Floats memory_;

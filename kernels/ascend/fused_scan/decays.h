@@ -8,6 +8,12 @@ namespace mamba2 {
 
 constexpr int32_t kRun = 8;  // chunks at once: their high and low parts are the 16 columns of one running sum
 
+// Any ids [b T], of one or two 32-bit words each. A document starts where the id changes, and so never a row.
+struct Documents {
+  GM_ADDR ids;  // may be absent
+  int32_t words;
+};
+
 template <class T>
 class Decays {
  public:

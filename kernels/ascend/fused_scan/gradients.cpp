@@ -22,6 +22,8 @@ struct GradientsTiling {
   int64_t A_dtype;
 };
 
+constexpr uint16_t kProductsReady = 2;
+
 // A head's products. The weighted x lies in the place of the second until the cube core has read it.
 constexpr int64_t kDInputs = 0, kDWritten = 1, kRead = 2;
 
@@ -60,6 +62,13 @@ struct GradientProducts : TaskProducts<T> {
     return matrix;
   }
 
+  __aicore__ inline Matrix<T> load_causal(int64_t offset) {
+    const Matrix<T> matrix = of_head.add(kChunk, kChunk);
+    matrix.columns(0, kSide).load(scratch, offset);
+    matrix.columns(kSide, kSide).load(scratch, offset + 2 * kTile, kSide, {kSide, kChunk});
+    return matrix;
+  }
+
   // The scores, and each head's G in the place of its mixing.
   __aicore__ inline void find_pairs(const Task& task) {
     of_group.open();
@@ -90,7 +99,7 @@ struct GradientProducts : TaskProducts<T> {
     }
     for (int64_t core = 0; core < cores; ++core) {
       of_head.open();
-      const Matrix<T> d_scores = this->load_causal(task.d_scores(core));
+      const Matrix<T> d_scores = load_causal(task.d_scores(core));
       of_head.hand_over();
       cube.template add_product<kTransposed, kAsStored>(total, d_scores, queries);
     }
@@ -105,7 +114,7 @@ struct GradientProducts : TaskProducts<T> {
     for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
       use_state(task, head, this->entering, weighted_dy, task.chunk.of_head(head) * kHeadTile, queries, kRead);
       of_head.open();
-      const Matrix<T> mixing = this->load_causal(task.mixing(head));
+      const Matrix<T> mixing = load_causal(task.mixing(head));
       const Matrix<T> outputs = d_outputs(task, head, false);
       of_head.hand_over();
       cube.template multiply<kTransposed, kAsStored>(product, scratch, task.product(head, kDInputs), mixing, outputs);
@@ -133,15 +142,8 @@ struct GradientProducts : TaskProducts<T> {
     const int64_t pitch = shape.groups * shape.d_state;
     const int64_t offset = task.part * shape.batch * shape.length * pitch +
                            task.chunk.in_result(shape.groups, shape.d_state, task.group, 0);
-    const Range tokens{0, task.chunk.tokens}, cols{0, shape.d_state};
     total.hand_over();
-    if (in_parts || result_dtype<T>(shape) == kFloat32) {
-      total.store<float>(to, offset, pitch, tokens, cols);
-    } else if constexpr (sizeof(T) == 2) {
-      total.store<T>(to, offset, pitch, tokens, cols);
-    } else {
-      total.store<half>(to, offset, pitch, tokens, cols);
-    }
+    this->store_result(total, to, offset, pitch, task.chunk.tokens, shape.d_state, in_parts);
     total.close();
   }
 };
@@ -262,7 +264,8 @@ class GradientTiles : HeadTensors {
         mul(values, values, part);
         add(d_skip, d_skip, sum_rows(values));
       }
-      v_.store_tokens(total, dx, chunk, head, first);
+      v_.writer.store(total.slice(0, clamp(chunk.tokens - first, 0, kSide)), {dx, result_dtype<T>(v_.shape)},
+                      chunk.in_result(v_.shape.heads, kHeaddim, head, first), v_.shape.heads * kHeaddim);
       v_.load(values, task.product(head, kRead) + first * kHeaddim);
       mul(values, values, part);
       sum_each_row(of_dacs.part(first, kSide), values, blocks_);
@@ -346,7 +349,7 @@ __aicore__ inline void find_gradients(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D
   AscendC::TPipe pipe;
   const Tasks tasks(t.tasks);
   if ASCEND_IS_AIC {
-    GradientProducts<T> products{{t.tasks, x, B, C, entering, scratch, 1, kKeptHeads<T>},
+    GradientProducts<T> products{{t.tasks, x, B, C, entering, scratch, 1, (4 + kKeptHeads<T>)*kHeadTile, 3 * kHeadTile},
                                  {dy, t.dy},
                                  weighted_dy,
                                  d_leaving,
@@ -358,7 +361,7 @@ __aicore__ inline void find_gradients(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D
   } else {
     const HeadTensors tensors{{d_decay, kFloat32}, {dt, kFloat32},     {A, t.A_dtype}, dx,
                               {d_dt, kFloat32},    {d_dacs, kFloat32}, {dA, kFloat32}, {dD, kFloat32}};
-    TaskTiles<T> tiles(t.tasks, x, D, terms, scratch, kInput + 1);
+    TaskTiles<T> tiles(t.tasks, x, D, terms, scratch);
     GradientTiles<T>(tiles, {dy, t.dy}, tensors).run(tasks);
   }
 }

@@ -38,22 +38,6 @@ __aicore__ inline int64_t result_dtype(const Geometry& shape) {
   return sizeof(T) == 2 ? kBFloat16 : shape.dtype;
 }
 
-// Any ids [b T], of one or two 32-bit words each. A document starts where the id changes, and so never a row.
-struct Documents {
-  GM_ADDR ids;  // may be absent
-  int32_t words;
-
-  // How many of a chunk's tokens belong to the entering state's document.
-  __aicore__ inline int64_t continuing(const Chunk& chunk) const {
-    if (ids == nullptr) return chunk.tokens;
-    const int64_t first = (chunk.batch * chunk.shape.length + chunk.first) * words;
-    for (int64_t word = chunk.first == 0 ? words : 0; word < chunk.tokens * words; ++word) {
-      if (read_int(ids, first + word) != read_int(ids, first + word - words)) return word / words;
-    }
-    return chunk.tokens;
-  }
-};
-
 // The floats that a tile of T takes up on its way in or out, and how many tiles are on their way at once.
 template <class T>
 constexpr int32_t kStaged = kTile * sizeof(T) / sizeof(float);
@@ -84,8 +68,10 @@ struct Activation {
                 strides.token);
     fill(tile.slice(real, kSide - real), 0.0f);
   }
-  __aicore__ inline Matrix<T> load(const Matrix<T>& matrix, const Chunk& chunk, int64_t head) const {
-    matrix.load(address, chunk.in_activation(strides, head, 0), strides.token, {0, chunk.tokens});
+  // `first` is a real token.
+  __aicore__ inline Matrix<T> load(const Matrix<T>& matrix, const Chunk& chunk, int64_t head, int64_t first = 0) const {
+    matrix.load(address, chunk.in_activation(strides, head, first), strides.token,
+                {0, least(chunk.tokens - first, matrix.rows)});
     return matrix;
   }
 };

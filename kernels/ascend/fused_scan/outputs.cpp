@@ -1,145 +1,273 @@
 // The forward within each chunk, from the state that enters it:
 //
 //   mixing[t, s] = (C B^T)[t, s] * (the decay from s to t) * dt[s]
-//   y = mixing x + (C state^T) * (decay from the chunk's start) + D * x
+//   read = C state^T
+//   y = mixing x + diag(the decay from the chunk's start) read + x diag(D)
 //
-// Both products are summed in L0C, so that only one goes back to the vector cores. For that, the mixing's rows are
-// divided by the decay from the start, and the sum is multiplied by it.
+// The cube core sums all three in L0C, for half of a chunk at a time, so nothing goes back to the vector cores.
 #include "fused_scan/tasks.h"
 
 using namespace mamba2;
 
-struct OutputsTiling {
-  TaskTiling tasks;
-  int64_t id_words;
+// A head has three diagonal squares: the decays of each half, and D. In bf16, each is the sum of a high and a low part,
+// since a single one would round y's terms once more.
+constexpr int32_t kDiagonals = 3, kOfSkip = 2, kDiagonalsWidth = kDiagonals * kSide;
+template <class T>
+constexpr int32_t kParts = 4 / sizeof(T);
+template <class T>
+constexpr int32_t kPartSize = Matrix<T>::kStrip * kDiagonalsWidth;  // as `load_diagonal` takes it
+
+// fp32 products are slow, and its mixing has the digits to take a head's single D on its diagonal.
+template <class T>
+__aicore__ inline bool mixes_skip(int64_t width) {
+  return sizeof(T) == 4 && width == 1;
+}
+
+// A head's places in the scratch.
+constexpr int64_t kOfDiagonals = 0, kRead = 1;
+
+// A head's slot of L1, in squares: `read`, the mixing, x and the diagonals. Nothing else is loaded into the last, so
+// their zeros stay.
+constexpr int32_t kFirstMixing = 2, kFirstInputs = kFirstMixing + kCausalTiles, kFirstDiagonal = kFirstInputs + 2;
+template <class T>
+constexpr int32_t kSquares = kFirstDiagonal + kParts<T> * kDiagonals;
+
+template <class T>
+struct OutputProducts : TaskProducts<T> {
+  using TaskProducts<T>::shape;
+  using TaskProducts<T>::cube;
+  using TaskProducts<T>::product;
+  using TaskProducts<T>::of_group;
+  using TaskProducts<T>::of_head;
+  using TaskProducts<T>::scratch;
+  // fp32 has no way from L0C to L1, so its `read` is found with the scores, and waits in the scratch.
+  static constexpr bool kReadsAhead = sizeof(T) == 4;
+  GM_ADDR y;
+  bool multiplies_skip;
+
+  __aicore__ inline void run(const Tasks& tasks) {
+    for (int32_t slot = 0; slot < kHeadSlots<T>; ++slot) {
+      open_head().columns(kFirstDiagonal * kSide, kParts<T> * kDiagonalsWidth).clear({0, kSide});
+      of_head.hand_over();
+      of_head.close();
+    }
+    for (int64_t turn = -2; turn < tasks.count(); ++turn) {
+      if (tasks.has(turn)) multiply_heads(tasks[turn]);
+      if (tasks.has(turn + 2)) find_scores(tasks[turn + 2]);
+    }
+  }
+
+  __aicore__ inline Matrix<T> open_head() {
+    of_head.open();
+    return of_head.add(kSide, kSquares<T> * kSide);
+  }
+  __aicore__ inline static Matrix<T> square(const Matrix<T>& slot, int32_t index) {
+    return slot.columns(index * kSide, kSide);
+  }
+  __aicore__ inline static Matrix<T> diagonal(const Matrix<T>& slot, int32_t index, int32_t part) {
+    return square(slot, kFirstDiagonal + index * kParts<T> + part);
+  }
+
+  __aicore__ inline void find_scores(const Task& task) {
+    of_group.open();
+    const Matrix<T> queries = this->C.load(this->add_of_group(), task.chunk, task.group);
+    of_group.hand_over();
+    for (int64_t head = task.heads.begin; kReadsAhead && head < task.heads.end; ++head) {
+      of_head.open();
+      const Matrix<T> state = this->load_state(this->entering, task, head);
+      of_head.hand_over();
+      cube.template multiply<kAsStored, kTransposed>(product, scratch, task.product(head, kRead), queries, state);
+      of_head.close();
+    }
+    of_head.open();
+    const Matrix<T> keys = this->B.load(of_head.add(kChunk, shape.d_state), task.chunk, task.group);
+    of_head.hand_over();
+    this->multiply_causal(task.scores(), queries, keys);
+    of_head.close();
+    if constexpr (kReadsAhead) of_group.close();
+    AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kScoresReady);
+  }
+
+  __aicore__ inline void multiply_heads(const Task& task) {
+    AscendC::CrossCoreWaitFlag(kMixingReady);
+    for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
+      const Matrix<T> slot = open_head();
+      find_read(task, head, slot);
+      load_factors(task, head, slot);
+      for (int32_t half = 0; half * kSide < task.chunk.tokens; ++half) finish_half(task, head, half, slot);
+      of_head.close();
+    }
+    if constexpr (!kReadsAhead) of_group.close();
+  }
+
+  __aicore__ inline void find_read(const Task& task, int64_t head, const Matrix<T>& slot) {
+    if constexpr (kReadsAhead) {
+      for (int32_t half = 0; half < 2; ++half)
+        square(slot, half).load(scratch, task.product(head, kRead) + half * kTile);
+    } else {
+      const Matrix<T> state = slot.columns(0, shape.d_state);  // `read` takes its place
+      state.load(this->entering, task.chunk.of_head(head) * kHeadTile);
+      of_head.hand_over();
+      of_group.revisit();
+      product.open();
+      cube.template add_product<kAsStored, kTransposed>(product, this->add_of_group(), state);
+      product.hand_over();
+      for (int32_t half = 0; half < 2; ++half) product.store(square(slot, half), half * kSide);
+      product.close();
+    }
+  }
+
+  __aicore__ inline void load_factors(const Task& task, int64_t head, const Matrix<T>& slot) {
+    for (int32_t half = 0; half * kSide < task.chunk.tokens; ++half) {
+      this->x.load(square(slot, kFirstInputs + half), task.chunk, head, half * kSide);
+    }
+    for (int32_t tile = 0; tile < kCausalTiles; ++tile) {
+      square(slot, kFirstMixing + tile).load(scratch, task.mixing(head) + tile * kTile);
+    }
+    for (int32_t part = 0; part < kParts<T>; ++part) {
+      const int64_t offset = task.product(head, kOfDiagonals) + part * kPartSize<T>;
+      for (int32_t index = 0; index < (multiplies_skip ? kDiagonals : kOfSkip); ++index) {
+        diagonal(slot, index, part).load_diagonal(scratch, offset + index * kSide, kDiagonalsWidth);
+      }
+    }
+    of_head.hand_over();
+  }
+
+  __aicore__ inline void finish_half(const Task& task, int64_t head, int32_t half, const Matrix<T>& slot) {
+    product.open();
+    for (int32_t from = 0; from <= half; ++from) {
+      add_product(square(slot, kFirstMixing + half + from), square(slot, kFirstInputs + from));
+    }
+    for (int32_t part = 0; multiplies_skip && part < kParts<T>; ++part) {
+      add_product(square(slot, kFirstInputs + half), diagonal(slot, kOfSkip, part));
+    }
+    if (!kReadsAhead && half == 0) sync<AscendC::HardEvent::FIX_MTE1>();  // `read` has had time to arrive
+    for (int32_t part = 0; part < kParts<T>; ++part) add_product(diagonal(slot, half, part), square(slot, half));
+    product.hand_over();
+    this->store_result(product, y, task.chunk.in_result(shape.heads, kHeaddim, head, half * kSide),
+                       shape.heads * kHeaddim, least(task.chunk.tokens - half * kSide, kSide), kHeaddim, false);
+    product.close();
+  }
+  __aicore__ inline void add_product(const Matrix<T>& a, const Matrix<T>& b) {
+    cube.template add_product<kAsStored, kAsStored>(product, a, b);
+  }
 };
 
-// The least decay from the start, 2^-60, which leaves y a range of 2^68. It is far below rounding, but not 0, so the
-// rows of C that may not see the state at all are cleared.
-constexpr float kLeastDecay = 8.6736174e-19f;
-
 template <class T>
-__aicore__ inline void find_scores(TaskProducts<T>& p, const Task& task, const Documents& documents) {
-  p.of_group.open();
-  const Matrix<T> keys = p.B.load(p.add_of_group(), task.chunk, task.group);
-  const Matrix<T> queries = p.C.load(p.add_of_group(), task.chunk, task.group);
-  p.of_group.hand_over();
-  p.multiply_causal(task.scores(), queries, keys);
-  AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kScoresReady);
-
-  const Range later{documents.continuing(task.chunk), task.chunk.tokens};
-  if (later.size() == 0) return;
-  sync<AscendC::HardEvent::MTE1_MTE2>();
-  queries.clear(later);  // the first head's `hand_over` covers this
-}
-
-template <class T>
-__aicore__ inline void multiply_tasks(TaskProducts<T>& p, const Tasks& tasks, const Documents& documents) {
-  for (int64_t turn = -2; turn < tasks.count(); ++turn) {
-    if (tasks.has(turn)) {
-      const Task task = tasks[turn];
-      p.of_group.revisit();
-      p.add_of_group();
-      const Matrix<T> queries = p.add_of_group();
-      AscendC::CrossCoreWaitFlag(kMixingReady);
-      for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
-        p.product.open();
-        p.of_head.open();
-        const Matrix<T> state = p.load_state(p.entering, task, head);
-        p.of_head.hand_over();
-        p.cube.template add_product<kAsStored, kTransposed>(p.product, queries, state);
-        p.of_head.close();
-
-        p.of_head.open();
-        const Matrix<T> mixing = p.load_causal(task.mixing(head));
-        const Matrix<T> inputs = p.x.load(p.add_of_head(), task.chunk, head);
-        p.of_head.hand_over();
-        p.cube.template add_product<kAsStored, kAsStored>(p.product, mixing, inputs);
-        p.of_head.close();
-        p.product.hand_over();
-        p.product.template store<T>(p.scratch, task.product(head, 0), kHeaddim, {0, kChunk}, {0, kHeaddim});
-        p.product.close();
-      }
-      p.of_group.close();
-      AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kProductsReady);
+class OutputTiles {
+ public:
+  __aicore__ inline explicit OutputTiles(TaskTiles<T>& tiles)
+      : v_(tiles),
+        scores_(allocate(kSide, kSide)),
+        work_(allocate(kSide, kSide)),
+        identity_(allocate(kSide, kSide)),
+        identities_(allocate(kStrip, kDiagonalsWidth)),
+        parts_(allocate(2 * kCoreHeads, kDiagonalsWidth)) {
+    fill(identity_, 0.0f);
+    sync<AscendC::HardEvent::V_S>();
+    for (int32_t i = 0; i < kSide; ++i) identity_.data.SetValue(i * (kSide + 1), 1.0f);
+    sync<AscendC::HardEvent::S_V>();
+    for (int32_t col = 0; col < kDiagonalsWidth; col += kStrip) {
+      mul(identities_.columns(col, kStrip), identity_.columns(0, kStrip), 1.0f);
     }
-    if (tasks.has(turn + 2)) find_scores(p, tasks[turn + 2], documents);
   }
-}
 
-template <class T>
-__aicore__ inline void weigh_tasks(TaskTiles<T>& v, const Tasks& tasks, GM_ADDR y) {
-  const Tile first_tile = allocate(kSide, kSide), second_tile = allocate(kSide, kSide),
-             from_start = allocate(1, kChunk);
-  for (int64_t turn = 0; turn <= tasks.count(); ++turn) {
-    if (tasks.has(turn)) {
+  __aicore__ inline void run(const Tasks& tasks) {
+    for (int64_t turn = 0; turn < tasks.count(); ++turn) {
       const Task task = tasks[turn];
-      const Range heads = v.heads_of(task);
-      const Tile &scores = first_tile, &mixing = second_tile;
-      v.load_mixing_terms(task, heads);
-      const Tile terms = v.mixing_terms.slice(0, heads.size());
-      const View outputs = terms.columns(kOutput * kChunk, kChunk), decays = terms.columns(kFromStart * kChunk, kChunk);
-      maximum(decays, decays, kLeastDecay);
-      divide(outputs, outputs, decays);
+      const Range heads = v_.heads_of(task);
+      v_.load_mixing_terms(task, heads);
+      find_diagonals(task, heads);
       AscendC::CrossCoreWaitFlag(kScoresReady);
-      for (int32_t tile = 0; tile < kCausalTiles && heads.size() > 0; ++tile) {
-        v.load(scores, task.scores() + tile * kTile);
-        for (int64_t place = 0; place < heads.size(); ++place) {
-          v.find_decay(mixing, place, tile);
-          mul(mixing, mixing, scores);
-          mul(mixing, mixing, every_row(v.mixing_term(place, kInput, first_column(tile))));
-          v.store(mixing, task.mixing(heads.begin + place) + tile * kTile);
-        }
-      }
+      store_diagonals(task, heads);
+      weigh_scores(task, heads);
       AscendC::CrossCoreSetFlag<kInBlock, PIPE_MTE3>(kMixingReady);
     }
-    if (!tasks.has(turn - 1)) continue;
+  }
 
-    const Task task = tasks[turn - 1];
-    const Range heads = v.heads_of(task);
-    const Tile &sum = first_tile, &part = second_tile;
-    AscendC::CrossCoreWaitFlag(kProductsReady);
-    for (int64_t head = heads.begin; head < heads.end; ++head) {
-      v.reader.load(from_start, v.terms, term_offset(task.chunk.of_head(head), kFromStart));
-      maximum(from_start, from_start, kLeastDecay);
-      const View skip_weight = v.skip.load(v.reader, head);
-      for (int32_t first = 0; first < task.chunk.tokens; first += kSide) {
-        v.load(sum, task.product(head, 0) + first * kHeaddim);
-        mul(sum, sum, spread(v.room, from_start.part(first, kSide)));
-        if (v.skip.D.present()) {
-          v.x.load(v.reader, part, task.chunk, head, first);
-          mul_add(sum, part, skip_weight);
-        }
-        v.store_tokens(sum, y, task.chunk, head, first);
+ private:
+  static constexpr int32_t kStrip = Matrix<T>::kStrip;
+
+  // [head of the core, the three diagonals]
+  __aicore__ inline Tile part(int32_t index, const Range& heads) const {
+    return parts_.shaped(2 * kCoreHeads, kDiagonalsWidth).slice(index * kCoreHeads, heads.size());
+  }
+
+  __aicore__ inline void find_diagonals(const Task& task, const Range& heads) {
+    const Tile values = part(0, heads), high = part(1, heads), rest = work_.like(values);
+    v_.reader.load({values.columns(0, kChunk)}, v_.terms, term_offset(task.chunk.of_head(heads.begin), kFromStart),
+                   term_offset(1, 0));
+    for (int64_t place = 0; place < heads.size(); ++place) {
+      const Tile skip_weight = values.row(place).part(kChunk, kHeaddim);
+      if (v_.skip.D.present()) {
+        copy(skip_weight, v_.skip.load(v_.reader, heads.begin + place));
+      } else {
+        fill(skip_weight, 0.0f);
+      }
+    }
+    if constexpr (kParts<T> == 2) {
+      mul(high, values, 65537.0f);  // Veltkamp's split: `high` keeps the 8 bits that bf16 holds
+      sub(rest, high, values);
+      sub(high, high, rest);
+      sub(values, values, high);
+    }
+  }
+
+  __aicore__ inline void store_diagonals(const Task& task, const Range& heads) {
+    const Tile identities = identities_.shaped(kStrip, kDiagonalsWidth), squares = work_.like(identities);
+    for (int64_t place = 0; place < heads.size(); ++place) {
+      for (int32_t index = 0; index < kParts<T>; ++index) {
+        mul(squares, identities, every_row(part(index, heads).row(place)));
+        v_.writer.store(squares.part(0, kPartSize<T>), v_.scratch,
+                        task.product(heads.begin + place, kOfDiagonals) + index * kPartSize<T>);
       }
     }
   }
-}
+
+  __aicore__ inline void weigh_scores(const Task& task, const Range& heads) {
+    const Tile scores = scores_.shaped(kSide, kSide), mixing = work_.like(scores);
+    for (int32_t tile = 0; tile < kCausalTiles && heads.size() > 0; ++tile) {
+      v_.load(scores, task.scores() + tile * kTile);
+      for (int64_t place = 0; place < heads.size(); ++place) {
+        v_.find_decay(mixing, place, tile);
+        mul(mixing, mixing, scores);
+        mul(mixing, mixing, every_row(v_.mixing_term(place, kInput, first_column(tile))));
+        if (mixes_skip<T>(v_.skip.width) && first_row(tile) == first_column(tile)) {
+          mul_add(mixing, identity_.like(mixing), every_row(part(0, heads).row(place).part(kChunk, kHeaddim)));
+        }
+        v_.store(mixing, task.mixing(heads.begin + place) + tile * kTile);
+      }
+    }
+  }
+
+  TaskTiles<T>& v_;
+  Tile scores_, work_, identity_, identities_, parts_;  // `identities_` are small ones, side by side
+};
 
 template <class T>
 __aicore__ inline void find_outputs(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D, GM_ADDR terms, GM_ADDR entering,
-                                    GM_ADDR scratch, GM_ADDR seq_idx, GM_ADDR y, const OutputsTiling& t) {
+                                    GM_ADDR scratch, GM_ADDR y, const TaskTiling& t) {
   AscendC::TPipe pipe;
-  const Tasks tasks(t.tasks);
+  const Tasks tasks(t);
   if ASCEND_IS_AIC {
-    TaskProducts<T> products(t.tasks, x, B, C, entering, scratch, 2, 0);
-    multiply_tasks(products, tasks, {seq_idx, static_cast<int32_t>(t.id_words)});
+    OutputProducts<T> products{{t, x, B, C, entering, scratch, 2, 2 * kHeadTile, kSquares<T> * kTile},
+                               y,
+                               D != nullptr && !mixes_skip<T>(t.D.width)};
+    products.run(tasks);
   } else {
-    TaskTiles<T> tiles(t.tasks, x, D, terms, scratch, kFromStart + 1);
-    weigh_tasks(tiles, tasks, y);
+    TaskTiles<T> tiles(t, x, D, terms, scratch);
+    OutputTiles<T>(tiles).run(tasks);
   }
 }
 
 extern "C" __global__ __aicore__ void fused_outputs_bf16(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D, GM_ADDR terms,
-                                                         GM_ADDR entering, GM_ADDR scratch, GM_ADDR seq_idx, GM_ADDR y,
-                                                         OutputsTiling t) {
+                                                         GM_ADDR entering, GM_ADDR scratch, GM_ADDR y, TaskTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  find_outputs<bfloat16_t>(x, B, C, D, terms, entering, scratch, seq_idx, y, t);
+  find_outputs<bfloat16_t>(x, B, C, D, terms, entering, scratch, y, t);
 }
 
 extern "C" __global__ __aicore__ void fused_outputs_fp32(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D, GM_ADDR terms,
-                                                         GM_ADDR entering, GM_ADDR scratch, GM_ADDR seq_idx, GM_ADDR y,
-                                                         OutputsTiling t) {
+                                                         GM_ADDR entering, GM_ADDR scratch, GM_ADDR y, TaskTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  find_outputs<float>(x, B, C, D, terms, entering, scratch, seq_idx, y, t);
+  find_outputs<float>(x, B, C, D, terms, entering, scratch, y, t);
 }

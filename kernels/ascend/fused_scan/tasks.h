@@ -10,7 +10,7 @@
 namespace mamba2 {
 
 constexpr int32_t kCoreHeads = 8;  // of a task, at most
-constexpr uint16_t kScoresReady = 0, kMixingReady = 1, kProductsReady = 2;
+constexpr uint16_t kScoresReady = 0, kMixingReady = 1;
 
 // A causal [l l] matrix is kept as three tiles: the two of its left half, and the lower right one.
 constexpr int32_t kCausalTiles = 3, kCausal = kCausalTiles * kTile;
@@ -74,6 +74,9 @@ class Tasks {
   int64_t scratch_;
 };
 
+template <class T>
+constexpr int32_t kHeadSlots = sizeof(T) == 2 ? 3 : 2;
+
 // What the cube core has in both directions. A task's slot of `of_group` stays open from its scores to its last
 // product.
 template <class T>
@@ -87,7 +90,7 @@ struct TaskProducts {
   Operands<T> of_group, of_head;
 
   __aicore__ inline TaskProducts(const TaskTiling& t, GM_ADDR x_data, GM_ADDR B_data, GM_ADDR C_data, GM_ADDR states,
-                                 GM_ADDR scratch_data, int32_t sums, int32_t kept_tiles)
+                                 GM_ADDR scratch_data, int32_t sums, int32_t group_room, int32_t head_room)
       : shape(t.shape),
         x{x_data, t.x},
         B{B_data, t.B},
@@ -95,10 +98,10 @@ struct TaskProducts {
         entering(states),
         scratch(scratch_data),
         product(sums),
-        of_group((4 + kept_tiles) * kHeadTile, 2),
-        of_head(3 * kHeadTile, sizeof(T) == 2 ? 3 : 2) {}
+        of_group(group_room, 2),
+        of_head(head_room, kHeadSlots<T>) {}
 
-  // The room for B, and then that for C.
+  // The room for B or C.
   __aicore__ inline Matrix<T> add_of_group() { return of_group.add(kChunk, shape.d_state); }
   __aicore__ inline Matrix<T> add_of_head() { return of_head.add(kChunk, kHeaddim); }
 
@@ -111,16 +114,22 @@ struct TaskProducts {
     product.store<T>(scratch, offset + 2 * kTile, kSide, {kSide, kChunk}, {kSide, kChunk});
     product.close();
   }
-  __aicore__ inline Matrix<T> load_causal(int64_t offset) {
-    const Matrix<T> matrix = of_head.add(kChunk, kChunk);
-    matrix.columns(0, kSide).load(scratch, offset);
-    matrix.columns(kSide, kSide).load(scratch, offset + 2 * kTile, kSide, {kSide, kChunk});
-    return matrix;
-  }
   __aicore__ inline Matrix<T> load_state(GM_ADDR states, const Task& task, int64_t head) {
     const Matrix<T> matrix = of_head.add(kHeaddim, shape.d_state);
     matrix.load(states, task.chunk.of_head(head) * kHeadTile);
     return matrix;
+  }
+
+  // The first `tokens` rows of a sum, to y, dB or dC.
+  __aicore__ inline void store_result(const Sums& sum, GM_ADDR to, int64_t offset, int64_t pitch, int64_t tokens,
+                                      int64_t width, bool in_fp32) const {
+    if (in_fp32 || result_dtype<T>(shape) == kFloat32) {
+      sum.store<float>(to, offset, pitch, {0, tokens}, {0, width});
+    } else if constexpr (sizeof(T) == 2) {
+      sum.store<T>(to, offset, pitch, {0, tokens}, {0, width});
+    } else {
+      sum.store<half>(to, offset, pitch, {0, tokens}, {0, width});
+    }
   }
 };
 
@@ -136,8 +145,7 @@ struct TaskTiles {
   Skip skip;
   Tile room, ceiling, mixing_terms;
 
-  __aicore__ inline TaskTiles(const TaskTiling& t, GM_ADDR x_data, GM_ADDR D, GM_ADDR terms_data, GM_ADDR scratch_data,
-                              int64_t first_terms)
+  __aicore__ inline TaskTiles(const TaskTiling& t, GM_ADDR x_data, GM_ADDR D, GM_ADDR terms_data, GM_ADDR scratch_data)
       : shape(t.shape),
         first_core_heads(greatest(1, t.task_heads / 2)),
         x{x_data, t.x},
@@ -148,7 +156,7 @@ struct TaskTiles {
         skip(D, t.D, kHeaddim),
         room(allocate_spread(kSide)),
         ceiling(allocate(kSide, kSide)),
-        mixing_terms(allocate(kCoreHeads, first_terms * kChunk)) {
+        mixing_terms(allocate(kCoreHeads, (kInput + 1) * kChunk)) {
     // Far above any exponent for s <= t, and far below 0 for s > t.
     const Tile index = mixing_terms.part(0, kSide);
     AscendC::CreateVecIndex(index.data, 0.0f, kSide);
@@ -164,7 +172,7 @@ struct TaskTiles {
     return AscendC::GetSubBlockIdx() == 0 ? Range{task.heads.begin, middle} : Range{middle, task.heads.end};
   }
 
-  // The first few terms, for each of the core's heads.
+  // The terms up to kInput, for each of the core's heads.
   __aicore__ inline void load_mixing_terms(const Task& task, const Range& heads) {
     for (Steps some({0, heads.size()}, kCoreHeads / 2); some.next();) {
       reader.load(mixing_terms.slice(some.begin, some.size()), terms,
@@ -187,12 +195,6 @@ struct TaskTiles {
   // A whole tile of the scratch.
   __aicore__ inline void load(const Tile& tile, int64_t offset) { reader.load(tile.part(0, kTile), scratch, offset); }
   __aicore__ inline void store(const Tile& tile, int64_t offset) { writer.store(tile.part(0, kTile), scratch, offset); }
-
-  // The real tokens of a tile from `first`, to a contiguous [b T h p].
-  __aicore__ inline void store_tokens(const Tile& tile, GM_ADDR to, const Chunk& chunk, int64_t head, int32_t first) {
-    writer.store(tile.slice(0, clamp(chunk.tokens - first, 0, kSide)), {to, result_dtype<T>(shape)},
-                 chunk.in_result(shape.heads, kHeaddim, head, first), shape.heads * kHeaddim);
-  }
 };
 
 }  // namespace mamba2

@@ -165,10 +165,10 @@ def fused_scan_fwd(
     blocks: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """y and the final state, and then what the backward takes after the same arguments."""
-    call, seq_idx = _Call(x, dt, A, B, C, D, new_kept(x), blocks), contiguous(seq_idx)
+    call = _Call(x, dt, A, B, C, D, new_kept(x), blocks)
     y, final_state = x.new_empty(x.shape), call.new_state()
-    call.find_states(dacs, seq_idx, state, final_state)
-    call.run_tasks("outputs", [seq_idx, y], _id_words(seq_idx))
+    call.find_states(dacs, contiguous(seq_idx), state, final_state)
+    call.run_tasks("outputs", [y])
     return y, final_state, call.entering, call.terms
 
 

@@ -210,6 +210,20 @@ def test_a_bf16_run_carries_its_state_in_fp32():
     assert_close(final_state, args["state"] * torch.tensor(-0.0128).exp())  # each chunk's decay rounds to 1 in bf16
 
 
+@pytest.mark.parametrize("skip_shape", [(2,), (2, 64)], ids=["a D per head", "a D per channel"])
+@pytest.mark.parametrize("term", ["x", "state"])
+def test_in_bf16_the_decays_and_D_add_no_rounding(term, skip_shape):
+    """y is D * x, or else a decayed column of the state, which is past 2^100."""
+    args = arguments(length=128, dtype=torch.bfloat16, D=torch.randn(skip_shape))
+    args["B"].zero_()
+    args["C"][...] = torch.eye(64)[0]
+    args["state"] = args["state"].bfloat16().float() * 2.0**100
+    args["state" if term == "x" else "x"].zero_()
+    operands = list(args.values())[2:]
+    exact = portable.scan_fwd(*in_fp64(operands))[0]
+    assert (FUSED.scan_fwd(*operands)[0] == exact.bfloat16()).float().mean() > 0.99
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("largest_step", [1 / 64, 1.0], ids=["long memory", "short memory"])
 def test_bf16_errors_are_no_larger_than_the_staged_scan_s(largest_step):
@@ -221,10 +235,13 @@ def test_bf16_errors_are_no_larger_than_the_staged_scan_s(largest_step):
         args = list(arguments(length=160, per_group=8, dtype=torch.bfloat16, steps=steps, A=A).values())
         exact = run(portable, in_fp64(args))
         errors = [map(torch.sub, run(kernels, args), exact) for kernels in (FUSED, scan)]
-        squares += torch.tensor([[error.square().sum() for error in each] for each in errors])
+        squares += torch.tensor([[values.square().sum() for values in each] for each in (*errors, exact)])
+    fused, staged = (squares[:2] / squares[2]).sqrt()
     names = ["y", "final state", "dx", "d_dt", "d_dacs", "dA", "dB", "dC", "dD", "d_state"]
-    ratios = dict(zip(names, (squares[0] / squares[1]).sqrt().tolist(), strict=True))
+    ratios = dict(zip(names, (fused / staged).tolist(), strict=True))
     assert ratios.pop("dA") < 1.05 and max(ratios.values()) < 1.01, ratios
+    others = [index for index, name in enumerate(names) if name not in ("dA", "dD")]  # those could outweigh the rest
+    assert fused[others].sum() < staged[others].sum()
 
 
 @pytest.mark.parametrize("name", ["dy", "x", "dt", "B", "C", "state"])

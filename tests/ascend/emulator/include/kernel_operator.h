@@ -4,6 +4,7 @@
 
 #include "ascendc/copies.h"
 #include "ascendc/cube.h"
+#include "ascendc/cube_to_l1.h"
 #include "ascendc/queues.h"
 #include "ascendc/vector.h"
 #include "emulator/entry.h"
