@@ -43,6 +43,15 @@ struct Matrix {
   }
   __aicore__ inline void load(GM_ADDR from, int64_t offset) const { load(from, offset, cols, {0, rows}); }
 
+  // From row `first`, a square that `Writer::store_lower` left and the whole rows that follow it. The rest is 0.
+  __aicore__ inline void load_lower(GM_ADDR from, int64_t offset, int32_t first = 0) const {
+    const int32_t side = cols / 2;
+    columns(0, side).clear({0, first});
+    columns(side, side).clear({0, first + side});
+    columns(0, side).load_strips(from, offset, side, {first, first + side}, rows);
+    load_strips(from, offset + side * cols, cols, {first + side, rows}, rows);
+  }
+
   // Only the squares of kStrip on the diagonal, which lie side by side in global memory.
   __aicore__ inline void load_diagonal(GM_ADDR from, int64_t offset, int64_t pitch) const {
     load_strips(from, offset, pitch, {0, kStrip}, rows + kStrip);

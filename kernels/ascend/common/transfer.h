@@ -160,21 +160,35 @@ class Writer {
   // to[offset + r * row_stride + c] = tile[r, c], rounded to nearest even
   __aicore__ inline void store(const Tile& tile, const Global& to, int64_t offset, int64_t row_stride = 0) {
     if (tile.rows == 0) return;
+    detail::copy_rows<true>(stage(tile, to.dtype), tile, to, offset, row_stride);
+    ring_.release();
+  }
+
+  // A square without its upper right quarter: the upper left one densely, and the lower half in its usual place.
+  __aicore__ inline void store_lower(const Tile& square, const Global& to, int64_t offset) {
+    const detail::Words staged = stage(square, to.dtype);
+    const int32_t side = square.rows / 2, lower = side * square.cols;
+    detail::copy_rows<true>(staged, {square.slice(0, side).columns(0, side)}, to, offset, side);
+    detail::copy_rows<true>(staged[to.dtype == kFloat32 ? 2 * lower : lower], square.part(0, lower), to, offset + lower,
+                            0);
+    ring_.release();
+  }
+
+ private:
+  __aicore__ inline detail::Words stage(const Tile& tile, int64_t dtype) const {
     const detail::Words staged = staging_[ring_.acquire() * words_];
-    if (to.dtype == kBFloat16) {
+    if (dtype == kBFloat16) {
       AscendC::Cast(staged.ReinterpretCast<bfloat16_t>(), tile.data, AscendC::RoundMode::CAST_RINT, tile.extent());
-    } else if (to.dtype == kFloat16) {
+    } else if (dtype == kFloat16) {
       AscendC::Cast(staged, tile.data, AscendC::RoundMode::CAST_RINT, tile.extent());
     } else {
       AscendC::Muls(staged.ReinterpretCast<float>(), tile.data, 1.0f, tile.extent());
     }
     AscendC::PipeBarrier<PIPE_V>();
     ring_.hand_over();
-    detail::copy_rows<true>(staged, tile, to, offset, row_stride);
-    ring_.release();
+    return staged;
   }
 
- private:
   Ring<AscendC::HardEvent::V_MTE3, AscendC::HardEvent::MTE3_V> ring_;
   uint32_t words_;
   detail::Words staging_;

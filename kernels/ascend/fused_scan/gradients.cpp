@@ -64,8 +64,8 @@ struct GradientProducts : TaskProducts<T> {
 
   __aicore__ inline Matrix<T> load_causal(int64_t offset) {
     const Matrix<T> matrix = of_head.add(kChunk, kChunk);
-    matrix.columns(0, kSide).load(scratch, offset);
-    matrix.columns(kSide, kSide).load(scratch, offset + 2 * kTile, kSide, {kSide, kChunk});
+    matrix.columns(0, kSide).load_lower(scratch, offset);
+    matrix.columns(kSide, kSide).load_lower(scratch, offset + 2 * kTile, kSide);
     return matrix;
   }
 
@@ -216,16 +216,16 @@ class GradientTiles : HeadTensors {
       v_.load(scores, task.scores() + index * kTile);
       fill(d_scores, 0.0f);
       for (int64_t place = 0; place < heads.size(); ++place) {
-        const int64_t offset = task.mixing(heads.begin + place) + index * kTile;
+        const int64_t offset = task.mixing(heads.begin + place);
         const View input = every_row(v_.mixing_term(place, kInput, first_column(index)));
         const Tile as_input = sums(2 * parity + kAsInput).row(place).part(first_column(index), kSide);
         const Tile as_output = sums(2 * parity + kAsOutput).row(place).part(first_row(index), kSide);
         v_.find_decay(decay, place, index);
-        v_.load(pairs, offset);
+        v_.load(pairs, offset + index * kTile);
         mul(pairs, pairs, decay);
         mul(decay, decay, scores);
         mul(decay, decay, every_row(inverses.row(place).part(first_column(index), kSide)));
-        v_.store(decay, offset);
+        v_.store_causal(decay, offset, index);
         mul_add(d_scores, pairs, input);
         mul(pairs, pairs, scores);
         mul(decay, pairs, input);
@@ -233,7 +233,7 @@ class GradientTiles : HeadTensors {
         add(as_output, as_output, totals);
         add(as_input, as_input, sum_rows(pairs));
       }
-      v_.store(d_scores, task.d_scores(AscendC::GetSubBlockIdx()) + index * kTile);
+      v_.store_causal(d_scores, task.d_scores(AscendC::GetSubBlockIdx()), index);
     }
     AscendC::CrossCoreSetFlag<kInBlock, PIPE_MTE3>(kMixingReady);
   }

@@ -122,7 +122,12 @@ struct OutputProducts : TaskProducts<T> {
       this->x.load(square(slot, kFirstInputs + half), task.chunk, head, half * kSide);
     }
     for (int32_t tile = 0; tile < kCausalTiles; ++tile) {
-      square(slot, kFirstMixing + tile).load(scratch, task.mixing(head) + tile * kTile);
+      const Matrix<T> mixing = square(slot, kFirstMixing + tile);
+      if (on_diagonal(tile)) {
+        mixing.load_lower(scratch, task.mixing(head) + tile * kTile);
+      } else {
+        mixing.load(scratch, task.mixing(head) + tile * kTile);
+      }
     }
     for (int32_t part = 0; part < kParts<T>; ++part) {
       const int64_t offset = task.product(head, kOfDiagonals) + part * kPartSize<T>;
@@ -232,10 +237,10 @@ class OutputTiles {
         v_.find_decay(mixing, place, tile);
         mul(mixing, mixing, scores);
         mul(mixing, mixing, every_row(v_.mixing_term(place, kInput, first_column(tile))));
-        if (mixes_skip<T>(v_.skip.width) && first_row(tile) == first_column(tile)) {
+        if (mixes_skip<T>(v_.skip.width) && on_diagonal(tile)) {
           mul_add(mixing, identity_.like(mixing), every_row(part(0, heads).row(place).part(kChunk, kHeaddim)));
         }
-        v_.store(mixing, task.mixing(heads.begin + place) + tile * kTile);
+        v_.store_causal(mixing, task.mixing(heads.begin + place), tile);
       }
     }
   }

@@ -12,10 +12,12 @@ namespace mamba2 {
 constexpr int32_t kCoreHeads = 8;  // of a task, at most
 constexpr uint16_t kScoresReady = 0, kMixingReady = 1;
 
-// A causal [l l] matrix is kept as three tiles: the two of its left half, and the lower right one.
+// A causal [l l] matrix is kept as three tiles: the two of its left half, and the lower right one. Where a
+// vector core writes one, the two on the diagonal also lack their upper right quarter.
 constexpr int32_t kCausalTiles = 3, kCausal = kCausalTiles * kTile;
 __aicore__ inline int32_t first_row(int32_t tile) { return tile > 0 ? kSide : 0; }
 __aicore__ inline int32_t first_column(int32_t tile) { return tile > 1 ? kSide : 0; }
+__aicore__ inline bool on_diagonal(int32_t tile) { return tile != 1; }
 
 struct TaskTiling {
   Geometry shape;
@@ -187,7 +189,7 @@ struct TaskTiles {
   __aicore__ inline void find_decay(const Tile& decay, int64_t place, int32_t tile) const {
     const int32_t row = first_row(tile), column = first_column(tile);
     sub(decay, spread(room, mixing_term(place, kHigh, row)), every_row(mixing_term(place, kHigh, column)));
-    if (row == column) minimum(decay, decay, ceiling.like(decay));
+    if (on_diagonal(tile)) minimum(decay, decay, ceiling.like(decay));
     exponential(decay, decay);
     mul(decay, decay, spread(room, mixing_term(place, kOutput, row)));
   }
@@ -195,6 +197,11 @@ struct TaskTiles {
   // A whole tile of the scratch.
   __aicore__ inline void load(const Tile& tile, int64_t offset) { reader.load(tile.part(0, kTile), scratch, offset); }
   __aicore__ inline void store(const Tile& tile, int64_t offset) { writer.store(tile.part(0, kTile), scratch, offset); }
+  // One tile of the causal matrix at `offset`.
+  __aicore__ inline void store_causal(const Tile& tile, int64_t offset, int32_t index) {
+    if (on_diagonal(index)) return writer.store_lower(tile, scratch, offset + index * kTile);
+    store(tile, offset + index * kTile);
+  }
 };
 
 }  // namespace mamba2
