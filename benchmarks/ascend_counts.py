@@ -88,8 +88,8 @@ def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, d
     ]
     in_bf16 = dtype == torch.bfloat16
     for what, pair, most in (
-        ("scan forward", forward, (335, 135) if in_bf16 else (None, None)),  # 314 on 40 cores
-        ("scan backward", backward, (630, 240) if in_bf16 else (None, None)),  # 607
+        ("scan forward", forward, (298, 130) if in_bf16 else (None, None)),  # 280 on 40 cores
+        ("scan backward", backward, (612, 238) if in_bf16 else (None, None)),  # 594
         ("block decode", decode, (None, None)),
         ("block forward and backward", training, (None, None)),
     ):

@@ -81,8 +81,8 @@ def test_the_scalar_unit_keeps_ahead_of_the_other_pipes():
 def test_a_decode_step_s_scalar_work_does_not_grow():
     costs = {cost.name: cost for cost in count_decode(Shape(), torch.bfloat16, "ascend") if cost.kernel}
     # Starting up is much of the count of the two short kernels, so their limit is for a core's whole launch.
-    assert ascend_estimates.instructions_per_operation([costs.pop("step_scan")]) <= 26
-    assert len(costs) == 2 and all(max(cost.kernel.instructions) <= 1300 for cost in costs.values())
+    assert ascend_estimates.instructions_per_operation([costs.pop("step_scan")]) <= 25
+    assert len(costs) == 2 and all(max(cost.kernel.instructions) <= 1200 for cost in costs.values())
 
 
 def test_every_kernel_fits_the_instruction_cache():

@@ -43,7 +43,7 @@ struct Matrix {
   }
   __aicore__ inline void load(GM_ADDR from, int64_t offset) const { load(from, offset, cols, {0, rows}); }
 
-  // From row `first`, a square that `Writer::store_lower` left and the whole rows that follow it. The rest is 0.
+  // From row `first`, a lower square from `Writer::store_square`, and the whole rows that follow it. The rest is 0.
   __aicore__ inline void load_lower(GM_ADDR from, int64_t offset, int32_t first = 0) const {
     const int32_t side = cols / 2;
     columns(0, side).clear({0, first});

@@ -164,13 +164,13 @@ class Writer {
     ring_.release();
   }
 
-  // A square without its upper right quarter: the upper left one densely, and the lower half in its usual place.
-  __aicore__ inline void store_lower(const Tile& square, const Global& to, int64_t offset) {
+  // With `is_lower`, the upper right quarter is left out, and the upper left one is packed.
+  __aicore__ inline void store_square(const Tile& square, const Global& to, int64_t offset, bool is_lower) {
     const detail::Words staged = stage(square, to.dtype);
-    const int32_t side = square.rows / 2, lower = side * square.cols;
-    detail::copy_rows<true>(staged, {square.slice(0, side).columns(0, side)}, to, offset, side);
-    detail::copy_rows<true>(staged[to.dtype == kFloat32 ? 2 * lower : lower], square.part(0, lower), to, offset + lower,
-                            0);
+    const int32_t side = square.rows / 2, first = is_lower ? side * square.cols : 0;
+    if (is_lower) detail::copy_rows<true>(staged, {square.slice(0, side).columns(0, side)}, to, offset, side);
+    detail::copy_rows<true>(staged[to.dtype == kFloat32 ? 2 * first : first], square.part(0, square.extent() - first),
+                            to, offset + first, 0);
     ring_.release();
   }
 

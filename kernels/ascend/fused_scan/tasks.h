@@ -199,8 +199,7 @@ struct TaskTiles {
   __aicore__ inline void store(const Tile& tile, int64_t offset) { writer.store(tile.part(0, kTile), scratch, offset); }
   // One tile of the causal matrix at `offset`.
   __aicore__ inline void store_causal(const Tile& tile, int64_t offset, int32_t index) {
-    if (on_diagonal(index)) return writer.store_lower(tile, scratch, offset + index * kTile);
-    store(tile, offset + index * kTile);
+    writer.store_square(tile, scratch, offset + index * kTile, on_diagonal(index));
   }
 };
 
