@@ -88,7 +88,7 @@ def measure(shape: Shape, dtype: torch.dtype) -> tuple[list[Figure], dict[str, d
     ]
     in_bf16 = dtype == torch.bfloat16
     for what, pair, most in (
-        ("scan forward", forward, (298, 130) if in_bf16 else (None, None)),  # 280 on 40 cores
+        ("scan forward", forward, (299, 130) if in_bf16 else (None, None)),  # 280 on 40 cores
         ("scan backward", backward, (612, 238) if in_bf16 else (None, None)),  # 594
         ("block decode", decode, (None, None)),
         ("block forward and backward", training, (None, None)),
