@@ -88,7 +88,6 @@ def scan(
     *,
     state: Tensor | None = None,
     seq_idx: Tensor | DocumentNumbers | None = None,
-    rounded_inputs: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The recurrence S = exp(dt * A) * S + dt * outer(x, B), y = S @ C + D * x, a chunk at a time.
@@ -100,12 +99,28 @@ def scan(
     `dacs` decays the state that enters a chunk. Decays between two tokens come from dt * A instead, because the
     difference of two running sums loses its digits after one large step.
 
-    rounded_inputs: true if an input went through 16 bits although x has more. An NPU may then take the fused scan, as
-    it does for a 16-bit x. That one's gradient of A loses about three of fp32's bits, which such rounding hides.
-
     Returns y [batch, T, H, P] and the last state.
     """
-    backend = checked_name(backend)
+    return scan_of_precision(x, dt, dacs, A, B, C, D, state, seq_idx, checked_name(backend), in_16_bits=False)
+
+
+def scan_of_precision(
+    x: Tensor,
+    dt: Tensor,
+    dacs: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
+    seq_idx: Tensor | DocumentNumbers | None,
+    backend: str,
+    in_16_bits: bool,
+) -> tuple[Tensor, Tensor]:
+    """`scan`. in_16_bits: whether an input was rounded to 16 bits, even if x has more.
+
+    The fused scan's gradient of A loses about three of fp32's bits, so it is used only where that cannot show.
+    """
     check_scan_operands(x, B, C, D, state)
     batch, length, heads, headdim = x.shape
     check_tensor("dt", dt, (batch, "chunks", "chunk_length", heads), (state_dtype(x),), x.device)
@@ -115,7 +130,7 @@ def scan(
     if not torch.jit.is_tracing() and (batch == 0 or length == 0):
         document_numbers(seq_idx, x)  # for its checks
         return x.clone(), dt.new_zeros(batch, heads, headdim, B.shape[3]) if state is None else state.clone()
-    if x.device.type != "npu" or not (rounded_inputs or x.element_size() == 2):
+    if x.device.type != "npu" or not (in_16_bits or x.element_size() == 2):
         return _op(*operands, document_numbers(seq_idx, x), backend)
     if _are_readable_ids(seq_idx, x):
         return _fusable_op(*operands, seq_idx, False, backend)

@@ -14,7 +14,7 @@ from .checks import check_positive, check_tensor
 from .chunk_cumsum import chunk_cumsum
 from .documents import DocumentNumbers, document_lengths
 from .gated_norm import gated_norm
-from .scan import check_scan_operands, scan
+from .scan import check_scan_operands, scan_of_precision
 
 
 def _in_chunks(values: Tensor, size: int) -> Tensor:
@@ -66,12 +66,12 @@ def ssd(
     if dt_mask is not None:
         check_tensor("dt_mask", dt_mask, x.shape[:2], (torch.bool,), x.device)
         dt_mask = _in_chunks(dt_mask[..., None].to(state_dtype(x)), chunk_size)
-    rounded = dt.element_size() == 2  # an fp16 block widens x, B and C, but not dt
+    in_16_bits = dt.element_size() == 2  # an fp16 block widens x, B and C, but not dt
     if state_dtype(dt) != state_dtype(x):
         dt = dt.to(state_dtype(x))
     dt = _in_chunks(dt, chunk_size)
     dt, dacs, _ = chunk_cumsum(A, dt, dt_bias, dt_mask, dt_limit, softplus=softplus, backend=backend)
-    y, state = scan(x, dt, dacs, A, B, C, D, state=state, seq_idx=seq_idx, rounded_inputs=rounded, backend=backend)
+    y, state = scan_of_precision(x, dt, dacs, A, B, C, D, state, seq_idx, backend, in_16_bits)
     if z is not None:
         y = gated_norm(y.flatten(2), z.flatten(2), backend=backend).view(y.shape)
     return y, state

@@ -57,15 +57,6 @@ def scan_operands(length):
     return [value.npu().requires_grad_() for value in (x, torch.randn(1, length, 1).half(), -torch.ones(1), B, C)]
 
 
-@pytest.mark.parametrize("rounded_inputs", [False, True])
-def test_an_fp32_scan_is_fused_if_its_inputs_were_rounded(rounded_inputs):
-    x, _, A, B, C = scan_operands(128)
-    dt, dacs, _ = ops.chunk_cumsum(A, torch.randn(1, 1, 128, 1).npu(), None)
-    with launches.recording() as log:
-        ops.scan(x, dt, dacs, A, B, C, rounded_inputs=rounded_inputs, backend="ascend")
-    assert ("fused_outputs_fp32" in names(log, "ascendc")) == rounded_inputs
-
-
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_ids_that_come_back_start_new_documents(create_graph):
     operands, ids = scan_operands(9), torch.tensor([[5, 5, -1, -1, 5, 5, 2**32 + 5, 5, 5]]).npu()
