@@ -190,6 +190,18 @@ def test_a_classifier_s_adapter_gets_its_head(load, base, tmp_path):
     assert_close(load(tmp_path / "adapter")(IDS).logits, expected)
 
 
+def test_a_classifier_s_adapter_takes_the_caller_s_classes_if_they_fit(base, tmp_path):
+    load, folder, names = Mamba2ForSequenceClassification.from_pretrained, tmp_path / "adapter", dict(enumerate("abc"))
+    expected = adapt(model := load(base, num_labels=3), folder, task_type="SEQ_CLS")
+    record_base(folder, folder, model, lambda: weights_digest(str(base)))
+    for options in ({"config": type(model.config).from_pretrained(base, id2label=names)}, {"id2label": names}):
+        loaded = load(folder, **options)
+        assert loaded.config.id2label == names
+        assert_close(loaded(IDS).logits, expected)
+    with pytest.raises(RuntimeError, match=r"size mismatch for score"):
+        load(folder, id2label={0: "a", 1: "b"})
+
+
 @loaders
 def test_added_tokens_and_a_generation_config_are_kept(load, base, tmp_path):
     model = load_model(base)

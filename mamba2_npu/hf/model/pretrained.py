@@ -121,12 +121,14 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
         options = {
             key: value for key, value in kwargs.items() if key not in ("revision", "subfolder", "adapter_kwargs")
         }
-        if cls.__name__.endswith("SequenceClassification") and (shape := adapter.shape_of("score")):
+        given = vars(config) if isinstance(config := kwargs.get("config"), transformers.PreTrainedConfig) else kwargs
+        names = {key: given[key] for key in ("id2label", "label2id") if key in given}
+        needs_count = cls.__name__.endswith("SequenceClassification") and "id2label" not in names
+        if needs_count and (shape := adapter.shape_of("score")):
             options.setdefault("num_labels", shape[0])
         model = adapter.load_base(lambda *base: cls.from_checkpoint(*base, *args, **options))
         adapter.attach(model, name)
-        # What the caller gave counts before what the adapter records.
-        model.config.update({key: kwargs[key] for key in ("id2label", "label2id") if key in kwargs})
+        model.config.update(names)  # what the caller gave counts before what the adapter records
         if kwargs.get("generation_config") is not None:
             model.generation_config = kwargs["generation_config"]
         return (
