@@ -8,7 +8,6 @@ import torch
 from accelerate import PartialState, init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
-from transformers.utils import logging
 
 from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
 from ..hf.checkpoints.adapters import name_classes
@@ -54,12 +53,7 @@ def load_trained(
     name: str, dtype: torch.dtype | None = None, revision: str | None = None, quantize: str | None = None
 ) -> Any:
     """A language model, a classifier or an adapter of either, on the CPU."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # transformers would report a classifier's head as new, before its adapter fills it
-    try:
-        model = load_model(name, dtype=dtype, device="cpu", revision=revision, quantize=quantize)
-    finally:
-        logging.set_verbosity(verbosity)
+    model = load_model(name, dtype=dtype, device="cpu", revision=revision, quantize=quantize)
     if not model.can_generate() and (labels := manifest_of_model(name).get("results", {}).get("labels")):
         name_classes(model.config, labels)  # older adapters do not record them
     return model

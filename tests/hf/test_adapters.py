@@ -1,6 +1,7 @@
 """An adapter meets the base that it was trained on, whoever wrote it and whichever loader opens it."""
 
 import json
+import logging
 import shutil
 
 import peft
@@ -184,10 +185,14 @@ def test_the_revisions_of_an_adapter_and_of_its_base_are_obeyed(load, tmp_path, 
 
 
 @pytest.mark.parametrize("load", [load_model, Mamba2ForSequenceClassification.from_pretrained])
-def test_a_classifier_s_adapter_gets_its_head(load, base, tmp_path):
+def test_a_classifier_s_adapter_gets_its_head(load, base, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     model = Mamba2ForSequenceClassification.from_pretrained(base, num_labels=5)
     expected = adapt(model, tmp_path / "adapter", task_type="SEQ_CLS")
+    assert "score.weight" in caplog.text  # this head is new
+    caplog.clear()
     assert_close(load(tmp_path / "adapter")(IDS).logits, expected)
+    assert "score.weight" not in caplog.text
 
 
 def test_a_classifier_s_adapter_takes_the_caller_s_classes_if_they_fit(base, tmp_path):

@@ -16,6 +16,7 @@ from transformers.utils import (
     ADAPTER_WEIGHTS_NAME,
     CONFIG_NAME,
     GENERATION_CONFIG_NAME,
+    logging,
 )
 
 from ...quantization import is_quantized, quantize, quantized_kind
@@ -167,7 +168,13 @@ class Adapter:
         options, kind = self.hub_options | {"revision": revision, "subfolder": None}, self.record.get("quantize")
         if (inner := Adapter.at(source, options, self.inner_moved_to)) is None:
             is_packed = kind and "quantization_config" in read_config(source, **options)[0]
-            model = load(source, revision, None if is_packed else kind)
+            verbosity = logging.get_verbosity()
+            if self.shape_of("score"):  # transformers would report the head as new, before the adapter fills it
+                logging.set_verbosity_error()
+            try:
+                model = load(source, revision, None if is_packed else kind)
+            finally:
+                logging.set_verbosity(verbosity)
         else:
             model = inner.apply(inner.load_base(load, *seen, identity))
             if hasattr(model, "peft_config") and model.peft_config:
