@@ -37,7 +37,6 @@ _UNSUPPORTED = {
     "watermarking_config": None,
 }
 _MOST_PENALTY = 100.0
-_ROOM = 256  # new tokens between two copies of the prompt for logits processors
 _FLOAT = torch.finfo(torch.float32)
 
 
@@ -100,7 +99,6 @@ class Sampler:
             raise TypeError(f"logits_processor is {logits_processor!r}; expected a function of input_ids and scores")
 
         self._prompt, self._stop_tokens = prompt, list(stop_tokens)
-        self._ids, self._copied = np.empty(0, np.int64), 0  # the prompt, `_copied` new tokens, and room for more
         self._processors = stock_processors(BEFORE_TEMPERATURE, settings, self._stop_tokens or None)
         self._filters = stock_processors(AFTER_TOP_P, settings)
         self._bias, self._own_processor, self.grammar = logit_bias, logits_processor, grammar
@@ -109,20 +107,11 @@ class Sampler:
         if not self.greedy:
             self._random = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
 
-    def _input_ids(self, generated: Sequence[int]) -> Tensor:
-        """int64 [1, T], on the CPU. `generated` only grows, so the prompt is seldom copied again."""
-        start, end = len(self._prompt), len(self._prompt) + len(generated)
-        if end > len(self._ids):
-            self._ids, self._copied = np.concatenate([self._prompt, np.zeros(len(generated) + _ROOM, np.int64)]), 0
-        self._ids[start + self._copied : end] = generated[self._copied :]
-        self._copied = len(generated)
-        return torch.from_numpy(self._ids[None, :end])
-
     def process(self, logits: Tensor, generated: Sequence[int]) -> Tensor:
         """logits [V] -> at least fp32, after the penalties, biases and bans. `logits` is left unchanged."""
         logits = cast(logits, state_dtype(logits))
         if self._processors or self._own_processor is not None:
-            text = self._input_ids(generated).to(logits.device)
+            text = torch.from_numpy(np.append(self._prompt, generated).astype(np.int64))[None].to(logits.device)
         for processor in self._processors:
             logits = processor(text, logits[None])[0]
         if generated and (self._presence or self._frequency):

@@ -19,18 +19,6 @@ def next_tokens(logits, samplers):
     return sampling.next_tokens(logits, samplers, [[]] * len(samplers))
 
 
-def test_a_processor_gets_the_whole_text_without_a_copy_for_each_token():
-    seen, start, answer = [], np.array([3, 1], np.int32), list(range(600))
-    sampler = sampling.Sampler(
-        GenerationConfig(), start, logits_processor=lambda ids, scores: seen.append(ids) or scores
-    )
-    counts = [0, 1, 5, *range(250, 600)]
-    for count in counts:
-        sampler.process(torch.zeros(4), answer[:count])
-    assert [ids.tolist() for ids in seen] == [[[3, 1, *answer[:count]]] for count in counts]
-    assert {ids.dtype for ids in seen} == {torch.int64} and len({ids.data_ptr() for ids in seen}) == 3
-
-
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.5, 0, 1), (2, 4, 1), (1, 0, 0.7), (2, 6, 0.6)]
 )
