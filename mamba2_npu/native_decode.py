@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .backends import runs_on_cpu_kernels
-from .backends.cpu import extension, linear
+from .backends.cpu import extension, linear, quantized_linear
 from .layers import RMSNorm, is_plain, is_plain_conv
 from .mixer import check_state
 from .ops.checks import step_size_range
@@ -115,8 +115,9 @@ class NativeDecode(NamedTuple):
                 return None
             step.blocks.append(block)
             step.layers.append(weights)
-        is_quantized = all(layer.in_scales is not None and layer.out_scales is not None for layer in step.layers)
-        return None if linear.torch_is_tuned(x, quantized=is_quantized) else step
+        scales = (each for layer in step.layers for each in (layer.in_scales, layer.out_scales))
+        kinds = {linear if each is None else quantized_linear for each in scales}
+        return None if any(kind.torch_is_tuned(x) for kind in kinds) else step
 
     def takes(self, pool: StatePool) -> bool:
         """Whether the states can be updated in place, and split their channels into heads as the blocks do."""

@@ -60,7 +60,7 @@ def variant(request, program):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(extension, "instruction_set", instruction_set)
         patch.setattr(torch, "get_num_threads", lambda: 3)  # uneven shares
-        patch.setattr(linear, "torch_is_tuned", lambda *args, **kwargs: False)
+        patch.setattr(linear, "torch_is_candidate", lambda *args, **kwargs: False)
         if kind == "extension":
             yield
             return

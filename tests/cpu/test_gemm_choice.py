@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from mamba2_npu import ops
-from mamba2_npu.backends.cpu import extension, gemm_choice, linear
+from mamba2_npu.backends.cpu import extension, gemm_choice, linear, quantized_linear
 from tests.closeness import assert_identical
+from tests.quantization.kernels import packed
 
 pytestmark = pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="only Linux names its processor there")
 
@@ -108,7 +109,26 @@ def test_projections_follow_the_stored_choice(clock, monkeypatch, tmp_path, winn
     assert_identical(ops.linear(x, weight, backend="cpu").detach(), expected.detach())
 
 
-def test_the_timed_products_run_even_while_a_graph_is_captured(monkeypatch):
-    monkeypatch.setattr(gemm_choice, "prefers_torch", lambda *_: extension.is_recording())
+@pytest.mark.parametrize("winner", ["torch", "ours"])
+def test_quantized_bf16_projections_are_timed_against_the_integer_kernel(clock, monkeypatch, winner):
+    calls = []
+
+    def timed(name, forward, *args):
+        calls.append(name)
+        clock.spend(1 if name == winner else 2)
+        return forward(*args)
+
+    for name, attribute in (("torch", "_torch_forward"), ("ours", "_native_forward")):
+        monkeypatch.setattr(quantized_linear, attribute, partial(timed, name, getattr(quantized_linear, attribute)))
+    monkeypatch.setattr(gemm_choice, "SIZES", (32, 64, 48))
+    monkeypatch.setattr(linear, "_has_bf16_instructions", lambda: True)
+    monkeypatch.setattr(quantized_linear, "_prefers_torch", cache(quantized_linear._prefers_torch.__wrapped__))
+    packed(torch.randn(20, 64), 8).linear(torch.randn(40, 64).bfloat16(), None, "cpu")
+    assert set(calls) == {"torch", "ours"} and calls[-1] == winner
+
+
+def test_the_timed_products_run_even_while_a_graph_is_captured(clock):
+    recorded = []
     with extension.recording(object()):
-        assert not linear._prefers_torch.__wrapped__(torch.float32, False)
+        gemm_choice.prefers_torch("case", True, lambda: [lambda: recorded.append(extension.is_recording())] * 2)
+    assert recorded and not any(recorded)

@@ -15,6 +15,7 @@ from . import extension
 
 Product = Callable[[], object]
 
+SIZES = 512, 1536, 768  # the timed product's rows, inputs and outputs: mamba2-130m's out_proj
 _TURNS, _MARGIN = 5, 1.1
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "model name", "CPU implementer", "CPU part")
 _BLAS_VARIABLES = ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE")
@@ -60,8 +61,9 @@ def prefers_torch(case: str, by_rule: bool, products: Callable[[], tuple[Product
                 draft = Path(folder, "choice")
                 draft.write_text(usual)
                 Path(folder, "trial").hardlink_to(draft)  # without hard links or room, fail before the timing
-                product = dict(zip(("torch", "ours"), products(), strict=True))
-                draft.write_text(other if _is_clearly_faster(product[other], product[usual]) else usual)
+                with extension.recording(None):  # a graph that is being captured must not take the timed products
+                    product = dict(zip(("torch", "ours"), products(), strict=True))
+                    draft.write_text(other if _is_clearly_faster(product[other], product[usual]) else usual)
                 with suppress(FileExistsError):  # of processes that start together, all follow the first
                     file.hardlink_to(draft)
         return by_rule != (file.read_bytes().strip() == other.encode())

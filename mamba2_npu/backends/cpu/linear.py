@@ -29,8 +29,10 @@ def _has_bf16_instructions() -> bool:
 
 
 def _products(dtype: torch.dtype, weight_gradient: bool) -> tuple[gemm_choice.Product, gemm_choice.Product]:
-    """torch's and ours, for mamba2-130m's out_proj on 512 tokens."""
-    x, weight, dy = (torch.ones(shape, dtype=dtype, device="cpu") for shape in ((512, 1536), (768, 1536), (512, 768)))
+    """torch's and ours."""
+    rows, inputs, outputs = gemm_choice.SIZES
+    shapes = (rows, inputs), (outputs, inputs), (rows, outputs)
+    x, weight, dy = (torch.ones(shape, dtype=dtype, device="cpu") for shape in shapes)
     if weight_gradient:
         return partial(torch.mm, dy.T, x), partial(_native_backward, dy, x, weight, False, True)
     return partial(torch.mm, x, weight.T), partial(_native_forward, x, weight, None)
@@ -40,16 +42,18 @@ def _products(dtype: torch.dtype, weight_gradient: bool) -> tuple[gemm_choice.Pr
 def _prefers_torch(dtype: torch.dtype, weight_gradient: bool) -> bool:
     case = str(dtype).removeprefix("torch.") + ("-weight-gradient" if weight_gradient else "-product")
     by_rule = dtype != torch.float32 or weight_gradient or not _has_slow_blas()
-    with extension.recording(None):  # a graph that is being captured must not take the timed products
-        return gemm_choice.prefers_torch(case, by_rule, partial(_products, dtype, weight_gradient))
+    return gemm_choice.prefers_torch(case, by_rule, partial(_products, dtype, weight_gradient))
 
 
-def torch_is_tuned(x: Tensor, weight_gradient: bool = False, quantized: bool = False) -> bool:
+def torch_is_candidate(x: Tensor, weight_gradient: bool = False) -> bool:
     """torch streams weights at half the memory's rate, and has fast 16-bit GEMMs only with bf16 instructions."""
     if x.shape[0] <= _MOST_DECODE_ROWS and not weight_gradient:
         return False
-    is_candidate = not quantized if x.dtype == torch.float32 else x.dtype == torch.bfloat16 and _has_bf16_instructions()
-    return is_candidate and _prefers_torch(x.dtype, weight_gradient)
+    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and _has_bf16_instructions())
+
+
+def torch_is_tuned(x: Tensor, weight_gradient: bool = False) -> bool:
+    return torch_is_candidate(x, weight_gradient) and _prefers_torch(x.dtype, weight_gradient)
 
 
 def linear_fwd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

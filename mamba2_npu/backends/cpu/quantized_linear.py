@@ -1,11 +1,13 @@
-"""Projections by quantised weights on the native integer GEMM, or for bf16 on torch's where that has instructions."""
+"""Projections by quantised weights on the native integer GEMM, or for bf16 on torch's where that is the faster."""
+
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from .. import portable
-from ..packing import GROUP
-from . import extension, linear
+from ..packing import GROUP, PANEL
+from . import extension, gemm_choice, linear
 
 _native_forward = extension.kernel("quantized_linear_fwd")
 
@@ -20,10 +22,30 @@ def _matmul(dy: Tensor, weight: Tensor) -> Tensor:
     return linear.linear_bwd(dy, dy.new_empty(()).expand(len(dy), weight.shape[1]), weight, True, False)[0]
 
 
+_torch_forward = partial(portable.quantized_linear_fwd, dequantize=_dequantize)
+
+
+def _products() -> tuple[gemm_choice.Product, gemm_choice.Product]:
+    """torch's, with the time to dequantise, and ours."""
+    rows, inputs, outputs = gemm_choice.SIZES
+    x = torch.ones(rows, inputs, dtype=torch.bfloat16, device="cpu")
+    packed = torch.ones(outputs // PANEL, inputs // 4, PANEL, dtype=torch.int32, device="cpu")
+    scales = torch.ones(outputs // PANEL, inputs // GROUP, PANEL, dtype=torch.float16, device="cpu")
+    args = x, packed, scales, None, outputs
+    return partial(_torch_forward, *args), partial(_native_forward, *args)
+
+
+@cache
+def _prefers_torch() -> bool:
+    return gemm_choice.prefers_torch("bfloat16-quantized-product", True, _products)
+
+
+def torch_is_tuned(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and linear.torch_is_candidate(x) and _prefers_torch()
+
+
 def quantized_linear_fwd(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    if linear.torch_is_tuned(x, quantized=True):
-        return portable.quantized_linear_fwd(x, packed, scales, bias, outputs, _dequantize)
-    return _native_forward(x, packed, scales, bias, outputs)
+    return (_torch_forward if torch_is_tuned(x) else _native_forward)(x, packed, scales, bias, outputs)
 
 
 def quantized_linear_bwd(dy: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
