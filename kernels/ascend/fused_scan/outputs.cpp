@@ -94,7 +94,7 @@ struct OutputProducts : TaskProducts<T> {
       const Matrix<T> slot = open_head();
       find_read(task, head, slot);
       load_factors(task, head, slot);
-      for (int32_t half = 0; half * kSide < task.chunk.tokens; ++half) finish_half(task, head, half, slot);
+      for (int32_t which = 0; which * kSide < task.chunk.tokens; ++which) finish_half(task, head, which, slot);
       of_head.close();
     }
     if constexpr (!kReadsAhead) of_group.close();
@@ -102,8 +102,8 @@ struct OutputProducts : TaskProducts<T> {
 
   __aicore__ inline void find_read(const Task& task, int64_t head, const Matrix<T>& slot) {
     if constexpr (kReadsAhead) {
-      for (int32_t half = 0; half < 2; ++half)
-        square(slot, half).load(scratch, task.product(head, kRead) + half * kTile);
+      for (int32_t which = 0; which < 2; ++which)
+        square(slot, which).load(scratch, task.product(head, kRead) + which * kTile);
     } else {
       const Matrix<T> state = slot.columns(0, shape.d_state);  // `read` takes its place
       state.load(this->entering, task.chunk.of_head(head) * kHeadTile);
@@ -112,14 +112,14 @@ struct OutputProducts : TaskProducts<T> {
       product.open();
       cube.template add_product<kAsStored, kTransposed>(product, this->add_of_group(), state);
       product.hand_over();
-      for (int32_t half = 0; half < 2; ++half) product.store(square(slot, half), half * kSide);
+      for (int32_t which = 0; which < 2; ++which) product.store(square(slot, which), which * kSide);
       product.close();
     }
   }
 
   __aicore__ inline void load_factors(const Task& task, int64_t head, const Matrix<T>& slot) {
-    for (int32_t half = 0; half * kSide < task.chunk.tokens; ++half) {
-      this->x.load(square(slot, kFirstInputs + half), task.chunk, head, half * kSide);
+    for (int32_t which = 0; which * kSide < task.chunk.tokens; ++which) {
+      this->x.load(square(slot, kFirstInputs + which), task.chunk, head, which * kSide);
     }
     for (int32_t tile = 0; tile < kCausalTiles; ++tile) {
       const Matrix<T> mixing = square(slot, kFirstMixing + tile);
@@ -138,19 +138,19 @@ struct OutputProducts : TaskProducts<T> {
     of_head.hand_over();
   }
 
-  __aicore__ inline void finish_half(const Task& task, int64_t head, int32_t half, const Matrix<T>& slot) {
+  __aicore__ inline void finish_half(const Task& task, int64_t head, int32_t which, const Matrix<T>& slot) {
     product.open();
-    for (int32_t from = 0; from <= half; ++from) {
-      add_product(square(slot, kFirstMixing + half + from), square(slot, kFirstInputs + from));
+    for (int32_t from = 0; from <= which; ++from) {
+      add_product(square(slot, kFirstMixing + which + from), square(slot, kFirstInputs + from));
     }
     for (int32_t part = 0; multiplies_skip && part < kParts<T>; ++part) {
-      add_product(square(slot, kFirstInputs + half), diagonal(slot, kOfSkip, part));
+      add_product(square(slot, kFirstInputs + which), diagonal(slot, kOfSkip, part));
     }
-    if (!kReadsAhead && half == 0) sync<AscendC::HardEvent::FIX_MTE1>();  // `read` has had time to arrive
-    for (int32_t part = 0; part < kParts<T>; ++part) add_product(diagonal(slot, half, part), square(slot, half));
+    if (!kReadsAhead && which == 0) sync<AscendC::HardEvent::FIX_MTE1>();  // `read` has had time to arrive
+    for (int32_t part = 0; part < kParts<T>; ++part) add_product(diagonal(slot, which, part), square(slot, which));
     product.hand_over();
-    this->store_result(product, y, task.chunk.in_result(shape.heads, kHeaddim, head, half * kSide),
-                       shape.heads * kHeaddim, least(task.chunk.tokens - half * kSide, kSide), kHeaddim, false);
+    this->store_result(product, y, task.chunk.in_result(shape.heads, kHeaddim, head, which * kSide),
+                       shape.heads * kHeaddim, least(task.chunk.tokens - which * kSide, kSide), kHeaddim, false);
     product.close();
   }
   __aicore__ inline void add_product(const Matrix<T>& a, const Matrix<T>& b) {

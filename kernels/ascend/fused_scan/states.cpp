@@ -188,8 +188,8 @@ class Carrier {
     mul(totals, totals, decay);
     fill(halves, 0.0f);
     sum_columns(halves, totals);
-    const int64_t half = 2 * chunk.index + (shared ? AscendC::GetSubBlockIdx() : 0);
-    writer_.store(halves, {way.d_decay, kFloat32}, half * shape_.heads + head, shape_.heads);
+    const int64_t row = 2 * chunk.index + (shared ? AscendC::GetSubBlockIdx() : 0);
+    writer_.store(halves, {way.d_decay, kFloat32}, row * shape_.heads + head, shape_.heads);
   }
 
   __aicore__ inline void advance(const Global& states, int64_t offset, float decay) {

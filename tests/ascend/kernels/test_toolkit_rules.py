@@ -83,6 +83,7 @@ PLANTED = {
         "FN void f(int64_t block_num) {}",
         "struct S { int64_t block_idx; };",
         "constexpr int block_num = 1;",
+        "FN void f() { for (int half = 0; half < 2; ++half) {} }",
     ],
     "call of an entry": ["FN void f(GM_ADDR x) { entry(x, {}); }"],
     "entry signature": [

@@ -101,7 +101,7 @@ RULES = {
         ("cxxDynamicCastExpr", "anything()"),
     ],
     "global variable": [("varDecl", "hasGlobalStorage(), anyOf(unless(isConstexpr()), hasThreadStorageDuration())")],
-    "reserved name": [("namedDecl", 'hasAnyName("block_idx", "block_num")')],
+    "reserved name": [("namedDecl", 'hasAnyName("block_idx", "block_num", "half")')],
     "call of an entry": [("declRefExpr", f"to({ENTRY})")],
     "entry signature": [
         (
