@@ -78,6 +78,14 @@ def test_the_scalar_unit_keeps_ahead_of_the_other_pipes():
     assert len(long) == 10 and all(ascend_estimates.instructions_per_operation([cost]) <= 25 for cost in long)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_staged_scan_s_scalar_work_is_as_light(dtype):
+    with staged_scan():
+        costs = [cost for cost in count_scan(Shape(), dtype, "ascend").both if cost.name.startswith("scan_")]
+    assert len({cost.name for cost in costs}) == 7
+    assert [cost.name for cost in costs if ascend_estimates.instructions_per_operation([cost]) > 25] == []
+
+
 def test_a_decode_step_s_scalar_work_does_not_grow():
     costs = {cost.name: cost for cost in count_decode(Shape(), torch.bfloat16, "ascend") if cost.kernel}
     # Starting up is much of the count of the two short kernels, so their limit is for a core's whole launch.

@@ -49,15 +49,23 @@ struct Chunk {
   __aicore__ inline int64_t in_steps(int64_t head) const { return (batch * shape.steps + first) * shape.heads + head; }
   // [b c h]
   __aicore__ inline int64_t of_head(int64_t head) const { return index * shape.heads + head; }
+};
+
+// One head in one chunk, for the loop over its tokens.
+struct Head {
+  const Chunk& chunk;
+  int64_t index, in_heads, in_groups;
+
+  __aicore__ inline Head(const Chunk& of, int64_t head) : chunk(of), index(head) {
+    const Geometry& shape = chunk.shape;
+    const int64_t group = chunk.index * shape.groups + head / shape.group_heads;
+    in_heads = chunk.of_head(head) * shape.chunk * shape.headdim;
+    in_groups = group * shape.chunk * shape.group_width + head % shape.group_heads * shape.headdim;
+  }
   // [b c h l p]
-  __aicore__ inline int64_t by_head(int64_t head, int64_t token) const {
-    return (of_head(head) * shape.chunk + token) * shape.headdim;
-  }
+  __aicore__ inline int64_t by_head(int64_t token) const { return in_heads + token * chunk.shape.headdim; }
   // [b c g l r p]
-  __aicore__ inline int64_t by_group(int64_t head, int64_t token) const {
-    const int64_t group = index * shape.groups + head / shape.group_heads;
-    return (group * shape.chunk + token) * shape.group_width + head % shape.group_heads * shape.headdim;
-  }
+  __aicore__ inline int64_t by_group(int64_t token) const { return in_groups + token * chunk.shape.group_width; }
 };
 
 // Visits this core's share of [b c h] in runs of neighbouring heads of one chunk.

@@ -2,6 +2,7 @@
 #include "scan/skip.h"
 #include "scan/terms.h"
 #include "scan/transpose.h"
+#include "scan/usual.h"
 
 using namespace mamba2;
 
@@ -11,6 +12,23 @@ struct GroupTiling {
 };
 
 // dB and dC [b T g n], each the sum of its parts [b c g l n] from within the chunk and from the states.
+struct GroupGradients {
+  const Geometry& shape;
+  Address dB_within, dB_states, dC_within, dC_states, dB, dC;
+  Reader& reader;
+  Writer& writer;
+  Tile part_room;
+
+  __aicore__ inline void process(const Tile& sum, const Dtypes& dtypes, int64_t offset, int64_t result) {
+    for (int32_t of_C = 0; of_C < 2; ++of_C) {
+      reader.load(sum, {of_C ? dC_within : dB_within, dtypes.operand}, offset, sum.cols);
+      reader.load(part_room.like(sum), {of_C ? dC_states : dB_states, dtypes.operand}, offset, sum.cols);
+      add(sum, sum, part_room.like(sum));
+      writer.store(sum, {of_C ? dC : dB, dtypes.activation}, result, shape.groups * sum.cols);
+    }
+  }
+};
+
 extern "C" __global__ __aicore__ void scan_group_gradients(GM_ADDR dB_within, GM_ADDR dB_states, GM_ADDR dC_within,
                                                            GM_ADDR dC_states, GM_ADDR dB, GM_ADDR dC,
                                                            GroupTiling tiling) {
@@ -19,19 +37,15 @@ extern "C" __global__ __aicore__ void scan_group_gradients(GM_ADDR dB_within, GM
   const Geometry& shape = tiling.shape;
   Reader reader(kTile, 4);
   Writer writer(kTile);
-  const Tile sum_room = allocate(1, kTile), part_room = allocate(1, kTile);
+  const Tile work = allocate(1, kTile);
+  GroupGradients gradients{shape, dB_within, dB_states, dC_within, dC_states,
+                           dB,    dC,        reader,    writer,    allocate(1, kTile)};
 
   for (GroupBlocks block(shape, tiling.block_rows); block.next();) {
     const Chunk chunk(shape, block.chunk);
-    const Tile sum = sum_room.shaped(overlap(block.rows, {0, chunk.tokens}).size(), shape.d_state);
-    const Tile part = part_room.like(sum);
+    const int64_t rows = overlap(block.rows, {0, chunk.tokens}).size();
     const int64_t result = chunk.in_result(shape.groups, shape.d_state, block.group, block.rows.begin);
-    for (int32_t of_C = 0; of_C < 2; ++of_C) {
-      reader.load(sum, {of_C ? dC_within : dB_within, shape.operand_dtype}, block.offset(), shape.d_state);
-      reader.load(part, {of_C ? dC_states : dB_states, shape.operand_dtype}, block.offset(), shape.d_state);
-      add(sum, sum, part);
-      writer.store(sum, {of_C ? dC : dB, shape.dtype}, result, shape.groups * shape.d_state);
-    }
+    dispatch<kUsualState>(gradients, work.shaped(rows, shape.d_state), block.offset(), result);
   }
 }
 
@@ -43,10 +57,7 @@ struct HeadTiling {
 };
 
 struct HeadTensors {
-  Global d_inputs, d_written, read, d_log_decay, d_chunk_decay, x, dy, dt, A;
-  GM_ADDR D;
-  GM_ADDR terms;
-  Global dx, d_dt, d_dacs, dA, dD;
+  Address d_inputs, d_written, read, d_log_decay, d_chunk_decay, x, dy, dt, A, D, terms, dx, d_dt, d_dacs, dA, dD;
 };
 
 // With sums over p, and d_total = d_inputs + d_written * (decay to the end):
@@ -91,53 +102,60 @@ struct HeadGradients : HeadTensors {
     }
   }
 
-  // Element t of `sums` becomes the sum of a * b over token t's row.
-  __aicore__ inline void dot(const Tile& sums, const Range& tokens, const Tile& a, const Tile& b) const {
+  // Element first + t of `sums` becomes the sum of a * b over row t.
+  __aicore__ inline void dot(const Tile& sums, int64_t first, const Tile& a, const Tile& b) const {
     const Tile product = work[3].like(a);
     mul(product, a, b);
-    sum_columns(sums.part(tokens.begin, tokens.size()), product);
+    sum_columns(sums.part(first, a.rows), product);
+  }
+
+  // One head's tokens from `first`.
+  __aicore__ inline void process(const Tile& values, const Dtypes& dtypes, const Head& head, int64_t first,
+                                 int64_t place) {
+    const Tile total = work[1].like(values), part = work[2].like(values);
+    const int64_t by_group = head.by_group(first);
+    reader.load(values, {x, dtypes.activation}, head.chunk.in_activation(tiling.x, head.index, first), tiling.x.token);
+    reader.load(total, {d_written, dtypes.operand}, by_group, shape.group_width);
+    mul(total, total, head_terms.of(kToEnd, total, first));
+    dot(of_to_end.row(place), first, total, values);
+    reader.load(part, {d_inputs, dtypes.operand}, head.by_head(first), part.cols);
+    add(total, total, part);
+    dot(of_input.row(place), first, total, values);
+    mul(total, total, head_terms.of(kStep, total, first));
+
+    reader.load(part, {dy, dtypes.activation}, head.chunk.in_activation(tiling.dy, head.index, first), tiling.dy.token);
+    if (dD != nullptr) {
+      mul_add(total, part, every_row(skip.values));
+      mul(values, values, part);
+      add(d_skip, d_skip, sum_rows(values));
+    }
+    writer.store(total, {dx, dtypes.activation}, head.chunk.in_result(shape.heads, total.cols, head.index, first),
+                 shape.heads * total.cols);
+    reader.load(values, {read, dtypes.operand}, by_group, shape.group_width);
+    dot(of_from_start.row(place), first, values, part);
   }
 
   // dx and dD of one head, and its row `place` of the run's sums.
   __aicore__ inline void finish_head(const Chunk& chunk, int64_t head, int64_t place) {
     head_terms.load(reader, terms, chunk.of_head(head));
-    const View skip_weight = skip.load(reader, head);
+    skip.load(reader, head);
     fill(d_skip, 0.0f);
+    const Head this_head(chunk, head);
     for (Steps tokens({0, chunk.tokens}, shape.head_rows); tokens.next();) {
-      const Tile values = work[0].shaped(tokens.size(), shape.headdim);
-      const Tile total = work[1].like(values), part = work[2].like(values);
-      const int64_t by_group = chunk.by_group(head, tokens.begin);
-      reader.load(values, x, chunk.in_activation(tiling.x, head, tokens.begin), tiling.x.token);
-      reader.load(total, d_written, by_group, shape.group_width);
-      mul(total, total, head_terms.of(kToEnd, tokens));
-      dot(of_to_end.row(place), tokens, total, values);
-      reader.load(part, d_inputs, chunk.by_head(head, tokens.begin), shape.headdim);
-      add(total, total, part);
-      dot(of_input.row(place), tokens, total, values);
-      mul(total, total, head_terms.of(kStep, tokens));
-
-      reader.load(part, dy, chunk.in_activation(tiling.dy, head, tokens.begin), tiling.dy.token);
-      if (dD.present()) {
-        mul_add(total, part, skip_weight);
-        mul(values, values, part);
-        add(d_skip, d_skip, sum_rows(values));
-      }
-      writer.store(total, dx, chunk.in_result(shape.heads, shape.headdim, head, tokens.begin),
-                   shape.heads * shape.headdim);
-      reader.load(values, read, by_group, shape.group_width);
-      dot(of_from_start.row(place), tokens, values, part);
+      dispatch<kUsualHeaddim, kUsualTokens>(*this, work[0].shaped(tokens.size(), shape.headdim), this_head,
+                                            tokens.begin, place);
     }
     mul(of_to_end.row(place), of_to_end.row(place), head_terms.values.row(kStep));
     mul(of_from_start.row(place), of_from_start.row(place), head_terms.values.row(kFromStart));
 
     const Tile strips = work[0].shaped(tiling.strips, shape.chunk);
-    reader.load(strips, d_log_decay, chunk.of_head(head) * tiling.strips * shape.chunk, shape.chunk);
+    reader.load(strips, {d_log_decay, kFloat32}, chunk.of_head(head) * tiling.strips * shape.chunk, shape.chunk);
     copy(of_mixing.row(place), sum_rows(strips));
 
-    if (!dD.present()) return;
+    if (dD == nullptr) return;
     const bool one_value = tiling.D.width == 1;
     if (one_value) sum_columns(per_head, d_skip);
-    writer.store(one_value ? per_head.shaped(1, 1) : d_skip, dD, chunk.of_head(head) * tiling.D.width);
+    writer.store(one_value ? per_head.shaped(1, 1) : d_skip, {dD, kFloat32}, chunk.of_head(head) * tiling.D.width);
   }
 
   // d_dt, d_dacs and dA of a run of heads, as [l h].
@@ -153,21 +171,21 @@ struct HeadGradients : HeadTensors {
     cumsum_rows(tile, Towards::kLastRow);
     if (last > 0) add(d_log.slice(1, last), d_log.slice(1, last), tile.slice(0, last));
 
-    reader.load(tile, dt, offset, shape.heads);
+    reader.load(tile, {dt, kFloat32}, offset, shape.heads);
     mul(tile, tile, d_log);
-    writer.store(sum_rows(tile), dA, chunk.of_head(heads.begin));
+    writer.store(sum_rows(tile), {dA, kFloat32}, chunk.of_head(heads.begin));
 
-    reader.load(row, A, heads.begin);
+    reader.load(row, {A, tiling.A_dtype}, heads.begin);
     sums.transpose(tile, of_input);
     mul_add(tile, d_log, every_row(row));
-    writer.store(tile, d_dt, offset, shape.heads);
+    writer.store(tile, {d_dt, kFloat32}, offset, shape.heads);
 
     const Tile slices = work[3].shaped(heads.size(), tiling.slices);
-    reader.load(slices, d_chunk_decay, chunk.of_head(heads.begin) * tiling.slices, tiling.slices);
+    reader.load(slices, {d_chunk_decay, kFloat32}, chunk.of_head(heads.begin) * tiling.slices, tiling.slices);
     sum_columns(row, slices);
     sums.transpose(tile, of_from_start);
     add(tile.row(last), tile.row(last), row);
-    writer.store(tile, d_dacs, offset, shape.heads);
+    writer.store(tile, {d_dacs, kFloat32}, offset, shape.heads);
   }
 };
 
@@ -178,22 +196,7 @@ extern "C" __global__ __aicore__ void scan_head_gradients(GM_ADDR d_inputs, GM_A
                                                           GM_ADDR dD, HeadTiling tiling) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   AscendC::TPipe pipe;
-  const int64_t dtype = tiling.shape.dtype, operand = tiling.shape.operand_dtype;
-  const HeadTensors tensors{{d_inputs, operand},
-                            {d_written, operand},
-                            {read, operand},
-                            {d_log_decay, kFloat32},
-                            {d_chunk_decay, kFloat32},
-                            {x, dtype},
-                            {dy, dtype},
-                            {dt, kFloat32},
-                            {A, tiling.A_dtype},
-                            D,
-                            terms,
-                            {dx, dtype},
-                            {d_dt, kFloat32},
-                            {d_dacs, kFloat32},
-                            {dA, kFloat32},
-                            {dD, kFloat32}};
-  HeadGradients(tensors, tiling).finish();
+  HeadGradients(
+      {d_inputs, d_written, read, d_log_decay, d_chunk_decay, x, dy, dt, A, D, terms, dx, d_dt, d_dacs, dA, dD}, tiling)
+      .finish();
 }

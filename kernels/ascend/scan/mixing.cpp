@@ -5,6 +5,7 @@
 // The sums are added up directly, since a difference of two running sums loses its digits after one large step.
 // They run down the columns, so strips of columns are independent, and a group's heads share each strip of scores.
 #include "scan/terms.h"
+#include "scan/usual.h"
 
 using namespace mamba2;
 
@@ -12,6 +13,20 @@ struct MixingTiling {
   Geometry shape;
   int64_t strip_width, parts;  // a group's heads are cut into parts where strips alone would leave cores idle
 };
+
+// Each strip of the usual chunk has a copy of the running sum, in which the compiler settles the levels of its tree.
+// Only the longest has a level that steps a stride too large for one instruction.
+template <int32_t rows = kUsualChunk>
+__aicore__ inline void cumsum_strip(const Tile& strip, Towards direction) {
+  constexpr int32_t kWidth = kTile / kUsualChunk;
+  if constexpr (rows == 0) {
+    cumsum_rows(strip, direction);
+  } else if (strip.rows == rows && strip.cols == kWidth) {
+    detail::cumsum_rows<(rows < kUsualChunk)>(strip.shaped(rows, kWidth), direction);
+  } else {
+    cumsum_strip<rows - kWidth>(strip, direction);
+  }
+}
 
 // One strip of one group's scores, and the decays of some of its heads. Tiles start at the diagonal: above, all is 0.
 class Strip {
@@ -60,7 +75,7 @@ class Strip {
     const Tile decay = decay_.like(scores_), log_decay = row_.shaped(1, decay.rows);
     reader.load(log_decay, terms_, term_offset(shape_, head, kLogDecay) + first_);
     mul(decay, left_of_row_, spread(room_, log_decay));
-    cumsum_rows(decay, Towards::kLastRow);
+    cumsum_strip(decay, Towards::kLastRow);
     exponential(decay, decay);
     return decay;
   }
@@ -141,7 +156,7 @@ extern "C" __global__ __aicore__ void scan_mixing_bwd(GM_ADDR scores, GM_ADDR te
       mul(gradient, gradient, weights);
       strip.store(writer, weights, {d_mixing, shape.operand_dtype}, head);
 
-      cumsum_rows(gradient, Towards::kFirstRow);
+      cumsum_strip(gradient, Towards::kFirstRow);
       strip.keep_earlier(gradient);
       sum_columns(sums.part(strip.first(), gradient.rows), gradient);
       const int64_t row = head * strip.per_matrix() + number % strip.per_matrix();

@@ -3,6 +3,7 @@
 //   y [b T h p] = within [b c h l p] + read [b c g l r p] * (decay from the chunk's start) + D * x
 #include "scan/skip.h"
 #include "scan/terms.h"
+#include "scan/usual.h"
 
 using namespace mamba2;
 
@@ -10,6 +11,30 @@ struct OutputTiling {
   Geometry shape;
   Strides x;
   SkipLayout D;
+};
+
+struct Output {
+  const OutputTiling& tiling;
+  const Geometry& shape;
+  Address within, read, x, y;
+  Reader& reader;
+  Writer& writer;
+  const HeadTerms& head_terms;
+  const Skip& skip;
+  Tile part_room;
+
+  __aicore__ inline void process(const Tile& sum, const Dtypes& dtypes, const Head& head, int64_t first) {
+    const Tile part = part_room.like(sum);
+    reader.load(sum, {within, dtypes.operand}, head.by_head(first), sum.cols);
+    reader.load(part, {read, dtypes.operand}, head.by_group(first), shape.group_width);
+    mul_add(sum, part, head_terms.of(kFromStart, sum, first));
+    if (skip.D.present()) {
+      reader.load(part, {x, dtypes.activation}, head.chunk.in_activation(tiling.x, head.index, first), tiling.x.token);
+      mul_add(sum, part, every_row(skip.values));
+    }
+    writer.store(sum, {y, dtypes.activation}, head.chunk.in_result(shape.heads, sum.cols, head.index, first),
+                 shape.heads * sum.cols);
+  }
 };
 
 extern "C" __global__ __aicore__ void scan_output(GM_ADDR within, GM_ADDR read, GM_ADDR x, GM_ADDR D, GM_ADDR terms,
@@ -21,25 +46,19 @@ extern "C" __global__ __aicore__ void scan_output(GM_ADDR within, GM_ADDR read, 
   Writer writer(kTile);
   const HeadTerms head_terms(shape);
   const Skip skip(D, tiling.D, shape.headdim);
-  const Tile sum_room = allocate(1, kTile), part_room = allocate(1, kTile);
+  const Tile work = allocate(1, kTile);
+  Output output{tiling, shape, within, read, x, y, reader, writer, head_terms, skip, allocate(1, kTile)};
 
-  const Range share = share_of(shape.batch * shape.chunks * shape.heads);
-  for (int64_t item = share.begin; item < share.end; ++item) {
-    const Chunk chunk(shape, item / shape.heads);
-    const int64_t head = item % shape.heads;
-    head_terms.load(reader, terms, item);
-    const View skip_weight = skip.load(reader, head);
-    for (Steps tokens({0, chunk.tokens}, shape.head_rows); tokens.next();) {
-      const Tile sum = sum_room.shaped(tokens.size(), shape.headdim), part = part_room.like(sum);
-      reader.load(sum, {within, shape.operand_dtype}, chunk.by_head(head, tokens.begin), shape.headdim);
-      reader.load(part, {read, shape.operand_dtype}, chunk.by_group(head, tokens.begin), shape.group_width);
-      mul_add(sum, part, head_terms.of(kFromStart, tokens));
-      if (D != nullptr) {
-        reader.load(part, {x, shape.dtype}, chunk.in_activation(tiling.x, head, tokens.begin), tiling.x.token);
-        mul_add(sum, part, skip_weight);
+  for (HeadRuns run(shape); run.next();) {
+    const Chunk chunk(shape, run.chunk);
+    for (int64_t head = run.heads.begin; head < run.heads.end; ++head) {
+      head_terms.load(reader, terms, chunk.of_head(head));
+      skip.load(reader, head);
+      const Head this_head(chunk, head);
+      for (Steps tokens({0, chunk.tokens}, shape.head_rows); tokens.next();) {
+        dispatch<kUsualHeaddim, kUsualTokens>(output, work.shaped(tokens.size(), shape.headdim), this_head,
+                                              tokens.begin);
       }
-      writer.store(sum, {y, shape.dtype}, chunk.in_result(shape.heads, shape.headdim, head, tokens.begin),
-                   shape.heads * shape.headdim);
     }
   }
 }

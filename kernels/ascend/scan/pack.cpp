@@ -7,6 +7,7 @@
 // Past a row's last token all are 0, so the products need no other care for it.
 #include "scan/terms.h"
 #include "scan/transpose.h"
+#include "scan/usual.h"
 
 using namespace mamba2;
 
@@ -79,14 +80,46 @@ class RunTerms {
   ColumnReader columns_;
 };
 
-// These tokens of one head or group of an activation.
-__aicore__ inline void load_tokens(Reader& reader, const Tile& tile, GM_ADDR activation, const Strides& strides,
-                                   const Chunk& chunk, int64_t head, const Range& tokens) {
-  const int64_t real = overlap(tokens, {0, chunk.tokens}).size();
-  reader.load(tile.slice(0, real), {activation, chunk.shape.dtype}, chunk.in_activation(strides, head, tokens.begin),
-              strides.token);
-  if (real < tile.rows) fill(tile.slice(real, tile.rows - real), 0.0f);
-}
+// Writes the operands: a [l p] tile of one head, or a [l n] tile of one group.
+struct Packer {
+  const PackTiling& tiling;
+  const Geometry& shape;
+  Address x, dy, B, C, inputs, written, packed_B, packed_C, d_within, d_read;
+  Reader& reader;
+  Writer& writer;
+  const HeadTerms& head_terms;
+
+  // One head's or group's tokens from `first`.
+  __aicore__ inline void load(const Tile& tile, const Global& activation, const Strides& strides, const Chunk& chunk,
+                              int64_t head, int64_t first) {
+    const int64_t offset = chunk.in_activation(strides, head, first);
+    if (first + tile.rows <= chunk.tokens) return reader.load(tile, activation, offset, strides.token);
+    const int64_t real = greatest(chunk.tokens - first, 0);
+    reader.load(tile.slice(0, real), activation, offset, strides.token);
+    fill(tile.slice(real, tile.rows - real), 0.0f);
+  }
+
+  __aicore__ inline void process(const Tile& tile, const Dtypes& dtypes, const Head& head, int64_t first) {
+    const int64_t by_head = head.by_head(first), by_group = head.by_group(first);
+    load(tile, {x, dtypes.activation}, tiling.x, head.chunk, head.index, first);
+    mul(tile, tile, head_terms.of(kStep, tile, first));
+    writer.store(tile, {inputs, dtypes.operand}, by_head, tile.cols);
+    mul(tile, tile, head_terms.of(kToEnd, tile, first));
+    writer.store(tile, {written, dtypes.operand}, by_group, shape.group_width);
+    if (dy == nullptr) return;
+    load(tile, {dy, dtypes.activation}, tiling.dy, head.chunk, head.index, first);
+    writer.store(tile, {d_within, dtypes.operand}, by_head, tile.cols);
+    mul(tile, tile, head_terms.of(kFromStart, tile, first));
+    writer.store(tile, {d_read, dtypes.operand}, by_group, shape.group_width);
+  }
+
+  __aicore__ inline void process(const Tile& tile, const Dtypes& dtypes, const Chunk& chunk, const GroupBlocks& block) {
+    load(tile, {B, dtypes.activation}, tiling.B, chunk, block.group, block.rows.begin);
+    writer.store(tile, {packed_B, dtypes.operand}, block.offset(), tile.cols);
+    load(tile, {C, dtypes.activation}, tiling.C, chunk, block.group, block.rows.begin);
+    writer.store(tile, {packed_C, dtypes.operand}, block.offset(), tile.cols);
+  }
+};
 
 extern "C" __global__ __aicore__ void scan_pack(GM_ADDR x, GM_ADDR dy, GM_ADDR B, GM_ADDR C, GM_ADDR dt, GM_ADDR dacs,
                                                 GM_ADDR A, GM_ADDR seq_idx, GM_ADDR terms, GM_ADDR inputs,
@@ -95,12 +128,13 @@ extern "C" __global__ __aicore__ void scan_pack(GM_ADDR x, GM_ADDR dy, GM_ADDR B
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   AscendC::TPipe pipe;
   const Geometry& shape = tiling.shape;
-  const int64_t operand = shape.operand_dtype;
   Reader reader(kTile);
   Writer writer(kTile);
   const RunTerms run_terms(tiling, dt, dacs, A, seq_idx);
   const HeadTerms head_terms(shape);
   const Tile work = allocate(1, kTile);
+  Packer packer{tiling,   shape,    x,        dy,     B,      C,      inputs,    written,
+                packed_B, packed_C, d_within, d_read, reader, writer, head_terms};
 
   for (HeadRuns run(shape); run.next();) {
     const Chunk chunk(shape, run.chunk);
@@ -108,29 +142,15 @@ extern "C" __global__ __aicore__ void scan_pack(GM_ADDR x, GM_ADDR dy, GM_ADDR B
     for (int64_t head = run.heads.begin; head < run.heads.end; ++head) {
       run_terms.extract(head_terms, head - run.heads.begin);
       writer.store(head_terms.values, {terms, kFloat32}, term_offset(shape, chunk.of_head(head), kStep), shape.chunk);
+      const Head this_head(chunk, head);
       for (Steps tokens({0, shape.chunk}, shape.head_rows); tokens.next();) {
-        const Tile tile = work.shaped(tokens.size(), shape.headdim);
-        const int64_t by_head = chunk.by_head(head, tokens.begin), by_group = chunk.by_group(head, tokens.begin);
-        load_tokens(reader, tile, x, tiling.x, chunk, head, tokens);
-        mul(tile, tile, head_terms.of(kStep, tokens));
-        writer.store(tile, {inputs, operand}, by_head, shape.headdim);
-        mul(tile, tile, head_terms.of(kToEnd, tokens));
-        writer.store(tile, {written, operand}, by_group, shape.group_width);
-        if (dy == nullptr) continue;
-        load_tokens(reader, tile, dy, tiling.dy, chunk, head, tokens);
-        writer.store(tile, {d_within, operand}, by_head, shape.headdim);
-        mul(tile, tile, head_terms.of(kFromStart, tokens));
-        writer.store(tile, {d_read, operand}, by_group, shape.group_width);
+        dispatch<kUsualHeaddim, kUsualTokens>(packer, work.shaped(tokens.size(), shape.headdim), this_head,
+                                              tokens.begin);
       }
     }
   }
 
   for (GroupBlocks block(shape, tiling.block_rows); block.next();) {
-    const Chunk chunk(shape, block.chunk);
-    const Tile tile = work.shaped(block.rows.size(), shape.d_state);
-    load_tokens(reader, tile, B, tiling.B, chunk, block.group, block.rows);
-    writer.store(tile, {packed_B, operand}, block.offset(), shape.d_state);
-    load_tokens(reader, tile, C, tiling.C, chunk, block.group, block.rows);
-    writer.store(tile, {packed_C, operand}, block.offset(), shape.d_state);
+    dispatch<kUsualState>(packer, work.shaped(block.rows.size(), shape.d_state), Chunk(shape, block.chunk), block);
   }
 }

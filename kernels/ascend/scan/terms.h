@@ -31,9 +31,9 @@ struct HeadTerms {
   __aicore__ inline void load(Reader& reader, GM_ADDR terms, int64_t head_chunk) const {
     reader.load(values, {terms, kFloat32}, term_offset(shape, head_chunk, kStep), shape.chunk);
   }
-  // As an operand of a [l p] tile that holds these tokens.
-  __aicore__ inline Spread of(Term term, const Range& tokens) const {
-    return spread(room, values.row(term).part(tokens.begin, tokens.size()));
+  // As an operand of a [l p] tile whose tokens start at `first`.
+  __aicore__ inline Spread of(Term term, const Tile& tile, int64_t first) const {
+    return spread(room, values.row(term).part(first, tile.rows));
   }
 };
 

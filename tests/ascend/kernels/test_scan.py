@@ -78,6 +78,13 @@ def test_head_and_state_sizes(chip, cores, headdim, d_state):
     check(arguments(1, 150, 1, 2, headdim, d_state, chunk=128, D=torch.randn(2, headdim)))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_copies_for_the_usual_sizes(chip, dtype):
+    """The last chunk has a full tile and a short one, so a head goes through the general code too."""
+    chip.cores = 3
+    check(arguments(1, 200, 2, 2, 64, 128, chunk=128, dtype=dtype))
+
+
 @pytest.mark.parametrize(
     ("length", "chunk"), [(1, 128), (7, 1), (16, 16), (17, 16), (31, 16), (100, 128), (70, 33), (300, 256), (135, 2)]
 )
@@ -237,4 +244,8 @@ def test_the_self_check_cuts_up_the_work_as_a_real_call_does(chip, monkeypatch, 
     assert any(call.shape.chunk == CHUNK_LENGTH["npu"] and call.shape.chunks > 1 for call in calls)
     assert any(strips > 1 and parts > 1 for _, strips, parts in (call.strips for call in calls))
     assert any(call.shape.chunk > call.shape.head_rows for call in calls)
+    usual = {
+        call.x.dtype for call in calls if (call.shape.chunk, call.shape.headdim, call.shape.d_state) == (128, 64, 128)
+    }
+    assert usual == set(DTYPES)  # each has its own copy of the loops
     assert any(min(call.head_chunks // chip.cores, call.shape.heads) > 8 for call in calls)  # past one block of heads
