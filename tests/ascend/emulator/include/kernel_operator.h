@@ -4,7 +4,6 @@
 
 #include "ascendc/copies.h"
 #include "ascendc/cube.h"
-#include "ascendc/cube_to_l1.h"
 #include "ascendc/queues.h"
 #include "ascendc/vector.h"
 #include "emulator/entry.h"

@@ -31,6 +31,15 @@ void move_element(Core& c, uint64_t to, uint64_t from, uint64_t size) {
   size == 2 ? move(c, to, from, 2) : move(c, to, from, 4);
 }
 
+// `count` sums at `from` in L0C, as `type`.
+void round_sums(Core& c, uint8_t* to, Type type, uint64_t from, uint64_t count) {
+  for (uint64_t i = 0; i < count; ++i, to += size_of(type)) {
+    const float value = get<float>(c.memory + from + 4 * i);
+    const auto put = [&](auto rounded) { std::memcpy(to, &rounded, sizeof(rounded)); };
+    type == Type::f32 ? put(value) : type == Type::bf16 ? put(bfloat16_t(value)) : put(half(value));
+  }
+}
+
 // Starts a load from L1, and says whether it goes to L0B.
 bool begin_load(Core& c, const Local& dst, const Local& src) {
   c.begin("LoadData", Pipe::MTE1);
@@ -229,12 +238,33 @@ void copy_from_fractals(Global dst, Type type, Local src, Matrix matrix, uint32_
       const uint64_t count = std::min(kFractalRows, matrix.cols - col);
       c.read(from, count * 4);
       if (c.is_garbage(from, count * 4)) c.fail("uninitialised data reaches global memory");
-      uint8_t* to = reinterpret_cast<uint8_t*>(dst.address) + (row * matrix.pitch + col) * size;
-      for (uint64_t i = 0; i < count; ++i, to += size) {
-        const float value = get<float>(c.memory + from + 4 * i);
-        const auto put = [&](auto rounded) { std::memcpy(to, &rounded, sizeof(rounded)); };
-        type == Type::f32 ? put(value) : type == Type::bf16 ? put(bfloat16_t(value)) : put(half(value));
-      }
+      round_sums(c, reinterpret_cast<uint8_t*>(dst.address) + (row * matrix.pitch + col) * size, type, from, count);
+    }
+  }
+}
+
+// It always rounds to 16 bits, and keeps the order of the fractals.
+void round_fractals(Local dst, Local src, Matrix matrix, uint32_t column_stride) {
+  Core& c = core();
+  c.begin("Fixpipe", Pipe::FIX);
+  c.require_type(dst.type, {Type::f16, Type::bf16});
+  c.require_memory(src, {Memory::L0C});
+  c.require_memory(dst, {Memory::L1});
+  if (matrix.rows == 0 || matrix.cols == 0) return;
+  if (matrix.cols % kFractalRows || matrix.pitch == 0) c.fail("the columns or their pitch are out of range");
+  const uint64_t strips = matrix.cols / kFractalRows;
+  c.check(src, ((strips - 1) * column_stride + matrix.rows) * kResultRowBytes, kResultRowBytes);
+  c.check(dst, ((strips - 1) * matrix.pitch + matrix.rows) * kBlockBytes);
+  c.trace(Work::kCopy, strips * matrix.rows * kBlockBytes);
+
+  for (uint64_t strip = 0; c.launch->computes && strip < strips; ++strip) {
+    for (uint64_t row = 0; row < matrix.rows; ++row) {
+      const uint64_t from = src.address + (strip * column_stride + row) * kResultRowBytes;
+      const uint64_t to = dst.address + (strip * matrix.pitch + row) * kBlockBytes;
+      c.read(from, kResultRowBytes);
+      c.write(to, kBlockBytes);
+      std::memset(c.garbage + to, c.is_garbage(from, kResultRowBytes) ? 0xff : 0, kBlockBytes);
+      round_sums(c, c.memory + to, dst.type, from, kFractalRows);
     }
   }
 }

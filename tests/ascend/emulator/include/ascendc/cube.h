@@ -90,13 +90,30 @@ void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& a, const LocalTen
 }
 
 template <class T>
-void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<float>& src, const FixpipeParamsV220& p) {
+emulator::Matrix checked_window(const FixpipeParamsV220& p) {
   constexpr emulator::Type type = emulator::type_of<T>;
   if (p.quantPre != (type == emulator::Type::f16 ? F322F16 : type == emulator::Type::bf16 ? F322BF16 : NoQuant)) {
     emulator::refuse("Fixpipe: quantPre does not match the destination's dtype");
   }
   if (p.ndNum != 1) emulator::refuse("Fixpipe: only one matrix at a time is emulated");
-  emulator::copy_from_fractals(dst.at, type, src.at, {p.mSize, p.nSize, p.dstStride}, p.srcStride);
+  return {p.mSize, p.nSize, p.dstStride};
+}
+
+template <class T>
+void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<float>& src, const FixpipeParamsV220& p) {
+  emulator::copy_from_fractals(dst.at, emulator::type_of<T>, src.at, checked_window<T>(p), p.srcStride);
+}
+
+enum class CO2Layout : uint8_t { NZ, ROW_MAJOR };
+struct FixpipeConfig {
+  CO2Layout format;
+};
+constexpr FixpipeConfig CFG_NZ{CO2Layout::NZ};
+
+template <class T, class U, const FixpipeConfig& config>
+void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& p) {
+  static_assert(std::is_same_v<U, float> && config.format == CO2Layout::NZ, "L1 takes only fractals");
+  emulator::round_fractals(dst.at, src.at, checked_window<T>(p), p.srcStride);
 }
 
 }  // namespace AscendC

@@ -183,6 +183,8 @@ void load_fractals(Local dst, Local src, uint32_t count, uint32_t src_stride, ui
 void load_matrix(Local dst, Local src, uint32_t rows, uint32_t cols, Window window, bool transposes);
 void multiply(Local dst, Local a, Local b, uint32_t m, uint32_t n, uint32_t k, bool accumulates, bool k_aligned);
 void copy_from_fractals(Global dst, Type type, Local src, Matrix matrix, uint32_t column_stride);
+// To L1. `matrix.pitch` is the distance between the destination's columns of fractals, in blocks of 32 bytes.
+void round_fractals(Local dst, Local src, Matrix matrix, uint32_t column_stride);
 
 // Runs `body(context)` on each core of each block. Returns null, or what went wrong.
 const char* launch(const char* kernel, bool mixed, uint32_t blocks, void (*body)(const void*), const void* context);
