@@ -104,9 +104,6 @@ class StepSizes {
 
 using namespace mamba2;
 
-// The running sum has a copy for the usual chunk, in which the compiler settles the levels of its tree.
-constexpr int32_t kUsualRows = 128;
-
 extern "C" __global__ __aicore__ void chunk_cumsum_fwd(GM_ADDR A, GM_ADDR dt, GM_ADDR dt_bias, GM_ADDR dt_mask,
                                                        GM_ADDR dt_out, GM_ADDR dacs, GM_ADDR dacs_chunk,
                                                        CumsumTiling t) {
@@ -129,8 +126,8 @@ extern "C" __global__ __aicore__ void chunk_cumsum_fwd(GM_ADDR A, GM_ADDR dt, GM
         const Tile& sums = s.clamped;
         mul(sums, s.clamped, every_row(s.A));
         add(sums.row(0), sums.row(0), total);
-        if (sums.rows == kUsualRows) {
-          cumsum_rows(sums.slice(0, kUsualRows), Towards::kLastRow);
+        if (sums.rows == kUsualChunk) {
+          cumsum_rows(sums.slice(0, kUsualChunk), Towards::kLastRow);
         } else {
           cumsum_rows(sums, Towards::kLastRow);
         }

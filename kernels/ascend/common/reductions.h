@@ -40,6 +40,9 @@ __aicore__ inline void sum_each_row(const Tile& sums, const Tile& x, const Tile&
   AscendC::PipeBarrier<PIPE_V>();
 }
 
+// Kernels have a copy of the running sum for this many rows, in which the compiler settles the levels of its tree.
+constexpr int32_t kUsualChunk = 128;
+
 enum class Towards { kLastRow, kFirstRow };
 
 namespace detail {

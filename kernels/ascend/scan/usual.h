@@ -5,7 +5,7 @@
 
 namespace mamba2 {
 
-constexpr int32_t kUsualChunk = 128, kUsualHeaddim = 64, kUsualState = 128;
+constexpr int32_t kUsualHeaddim = 64, kUsualState = 128;
 constexpr int32_t kUsualTokens = kTile / kUsualHeaddim;  // in a [l p] tile
 
 using Address = GM_ADDR;  // of a tensor whose dtype `dispatch` gives
