@@ -69,11 +69,9 @@ def chosen_tokenizer(args: argparse.Namespace) -> Any:
 
 def load(args: argparse.Namespace) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    from ..hf.loading import load_model, pick_device
+    from ..hf.loading import load_language_model, pick_device
 
     options = {"dtype": args.dtype, "device": pick_device(args.device), "quantize": args.quantize}
     with quiet_transformers():
-        model = load_model(args.model, revision=args.revision, base=args.base, **options)
-        if not model.can_generate():
-            raise ValueError(f"{args.model} holds a {type(model).__name__}; expected a language model")
+        model = load_language_model(args.model, revision=args.revision, base=args.base, **options)
         return model, chosen_tokenizer(args)

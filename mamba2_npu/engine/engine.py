@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..hf import Mamba2ForCausalLM
-from ..hf.loading import HYBRIDS, load_model
+from ..hf.loading import HYBRIDS, load_language_model
 from .arguments import checked_integer, checked_number, checked_tokens
 from .grammar import Calls, CompiledSchema
 from .hybrid_runner import HybridRunner
@@ -98,9 +98,7 @@ class Engine:
         self._text = TextTools(tokenizer, checkpoint)
         self._inbox = inbox = Inbox(checked_integer("max_queue", max_queue, 1))
         if checkpoint is not None:
-            model = load_model(checkpoint, device=device, dtype=dtype, quantize=quantize)
-            if not model.can_generate():
-                raise ValueError(f"{checkpoint} holds a {type(model).__name__}; expected a language model")
+            model = load_language_model(checkpoint, device=device, dtype=dtype, quantize=quantize)
             frozen = True  # nobody else holds this model
         elif device is not None or dtype is not None:
             raise ValueError("device and dtype are for loading a checkpoint; move a loaded model with model.to(...)")

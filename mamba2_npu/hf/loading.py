@@ -155,6 +155,14 @@ def load_model(
     return (model if quantize is None else quantization.quantize(model, quantize)).to(device)
 
 
+def load_language_model(name_or_path: str | os.PathLike, **options: Any) -> Any:
+    """`load_model`, for callers that need the next token's logits."""
+    model = load_model(name_or_path, **options)
+    if not model.can_generate():
+        raise ValueError(f"{name_or_path} holds a {type(model).__name__}; expected a language model")
+    return model
+
+
 def model_config(spec: str | os.PathLike | Mapping[str, Any], **overrides: Any) -> Mamba2Config:
     """The config of a published size (a name in configs/models), of a file in any layout, or of transformers' keys.
 
