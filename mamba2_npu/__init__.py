@@ -7,34 +7,36 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import compat as compat
+    from . import layers as layers
     from . import ops as ops
-    from .block import Mamba2Block as Mamba2Block
     from .engine import Engine as Engine
     from .hf import Mamba2ForCausalLM as Mamba2ForCausalLM
     from .hf import Mamba2ForSequenceClassification as Mamba2ForSequenceClassification
     from .hf import convert as convert
     from .hf.loading import load_model as load_model
     from .hf.loading import load_tokenizer as load_tokenizer
-    from .parallel import context_parallel as context_parallel
+    from .nn.block import Mamba2Block as Mamba2Block
+    from .nn.parallel import context_parallel as context_parallel
+    from .nn.weight_decay import parameter_groups as parameter_groups
     from .profiling import profile as profile
     from .quantization import quantize as quantize
     from .state import Mamba2State as Mamba2State
-    from .weight_decay import parameter_groups as parameter_groups
 
 # Each is imported on first use, so that the block alone needs neither transformers nor torch_npu.
 _MODULES = {
     "Engine": "engine",
-    "Mamba2Block": "block",
+    "Mamba2Block": "nn.block",
     "Mamba2ForCausalLM": "hf",
     "Mamba2ForSequenceClassification": "hf",
     "Mamba2State": "state",
     "compat": "compat",
-    "context_parallel": "parallel",
+    "context_parallel": "nn.parallel",
     "convert": "hf",
+    "layers": "layers",
     "load_model": "hf.loading",
     "load_tokenizer": "hf.loading",
     "ops": "ops",
-    "parameter_groups": "weight_decay",
+    "parameter_groups": "nn.weight_decay",
     "profile": "profiling",
     "quantize": "quantization",
 }
@@ -56,4 +58,4 @@ def _is_command() -> bool:
 # Importing the package registers its ops and its state, which `torch.export.load` and `torch.load` need.
 # The command loads torch only when it has work to do, so that `--help` is quick.
 if not _is_command():
-    import_module(".block", __name__)
+    import_module(".nn.block", __name__)

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from .backends import runs_on_cpu_kernels
 from .backends.cpu import extension, linear, quantized_linear
-from .layers import RMSNorm, is_plain, is_plain_conv
-from .mixer import check_state
+from .nn.layers import RMSNorm, is_plain, is_plain_conv
+from .nn.mixer import check_state
+from .nn.pool import StatePool, is_writable
 from .ops.checks import step_size_range
 from .ops.linear import may_skip_ops
 from .ops.step import checked_slots
-from .pool import StatePool, is_writable
 from .quantization.weight import QuantizedWeight
 
 _PLAIN_VALUES = {Tensor, nn.Parameter, type(None), float, int, bool}

@@ -22,4 +22,4 @@ def imports(name):
 
 def test_there_is_no_import_circle():
     order = list(TopologicalSorter({name: set(imports(name)) - {name} for name in MODULES}).static_order())
-    assert order.index("mamba2_npu.block") < order.index("mamba2_npu.engine")
+    assert order.index("mamba2_npu.nn.block") < order.index("mamba2_npu.engine")

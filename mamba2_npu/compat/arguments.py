@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backends import chunk_length
-from ..layout import SeqLayout, is_readable
+from ..nn.layout import SeqLayout, is_readable
 from ..ops.checks import INTEGERS, check_positive, check_tensor, check_values
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .. import ops
 from ..backends import checked_name
 from ..backends.precision import state_dtype
-from ..layers import HasBackend, Projection, is_plain_conv
-from ..layout import is_readable
+from ..nn.layers import HasBackend, Projection, is_plain_conv
+from ..nn.layout import is_readable
 from ..ops.checks import check_positive, check_tensor, check_values
 from .cache import layer_cache, row_offsets, token_positions
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..backends import checked_name
 from ..backends.precision import state_dtype
-from ..layers import HasBackend, Projection, is_plain
+from ..nn.layers import HasBackend, Projection, is_plain
 from .norms import RMSNorm, add_and_norm
 
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backends.precision import cast, state_dtype
-from ..block import Mamba2Block
-from ..layout import SeqLayout
-from ..mixer import MixerParts, decode, prefill, unchanged
+from ..nn.block import Mamba2Block
+from ..nn.layout import SeqLayout
+from ..nn.mixer import MixerParts, decode, prefill, unchanged
 from ..ops.checks import check_positive, check_tensor
 from ..ops.documents import document_lengths
 from ..state import Mamba2State

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import checked_name
-from ..layers import HasBackend, Projection
-from ..layout import SeqLayout, positions_in_documents
+from ..nn.layers import HasBackend, Projection
+from ..nn.layout import SeqLayout, positions_in_documents
 from ..ops.checks import INTEGERS, check_tensor, check_values
 from . import checkpoints
 from .attention import MHA

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..backends import checked_name
 from ..backends.precision import state_dtype
-from ..layers import HasBackend
+from ..nn.layers import HasBackend
 from ..ops.checks import check_positive, check_tensor
 from .unimplemented import refuse_arguments
 

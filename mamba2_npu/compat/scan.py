@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from ..backends import checked_name, precision
-from ..mixer import widened
+from ..nn.mixer import widened
 from ..ops.checks import FLOATS, check_positive, check_tensor
 from ..ops.documents import document_lengths
 from .arguments import as_slots, fastest_chunk, is_silu, packed_layout, zero_padding

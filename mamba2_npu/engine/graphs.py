@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.cpu.graph import CannotCapture, CpuGraph
-from ..layers import forward_hooks
+from ..nn.layers import forward_hooks
 from ..ops.linear import may_skip_ops
 from .kv_cache import KvCache
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ..backends.precision import state_dtype
 from ..hf.hybrids import mamba2_mixers
 from ..hf.hybrids.twin import converted_twin
-from ..layers import Projection
-from ..layout import SeqLayout
-from ..mixer import state_shapes
-from ..pool import StatePool
+from ..nn.layers import Projection
+from ..nn.layout import SeqLayout
+from ..nn.mixer import state_shapes
+from ..nn.pool import StatePool
 from ..state import Mamba2State
 from .kv_cache import KvShape
 from .runner import Runner

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from ..pool import StatePool
+from ..nn.pool import StatePool
 from .job import Job
 from .kv_cache import KvCache
 from .prefix_cache import CachedPrefix, PrefixCache, shared_length

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import runs_on_cpu_kernels
-from ..pool import StatePool
+from ..nn.pool import StatePool
 from ..state import Mamba2State
 from .arguments import TokenIds
 from .graphs import GRAPH_CLASSES, CapturedSteps, CpuSteps, only_computes

@@ -10,9 +10,9 @@ from transformers import AttentionInterface
 
 from ..backends.cpu import extension
 from ..backends.precision import cast
-from ..layout import SeqLayout
-from ..mixer import MixerParts, decode, prefill
-from ..pool import StatePool
+from ..nn.layout import SeqLayout
+from ..nn.mixer import MixerParts, decode, prefill
+from ..nn.pool import StatePool
 from .kv_cache import KvCache
 
 ATTENTION = "mamba2_npu_slots"

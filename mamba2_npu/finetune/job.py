@@ -15,7 +15,7 @@ from ..hf.checkpoints.layouts import MISTRAL_CONFIG
 from ..hf.checkpoints.sources import checked_source, first_file
 from ..hf.loading import byte_tokenizer, load_tokenizer
 from ..hf.tokenizers.chat_template import DEFAULT_CHAT_TEMPLATE
-from ..parallel import context_parallel
+from ..nn.parallel import context_parallel
 from ..quantization import is_quantized
 from .arguments import RecipeArguments, training_arguments
 from .data import Data, Sources, digest_of_files, open_data

@@ -23,8 +23,8 @@ from ..hf import Mamba2ForCausalLM
 from ..hf.checkpoints.adapters import base_digest, record_base
 from ..hf.model.loss import summed_cross_entropy
 from ..hf.upstream import ResumesLoadedModel
+from ..nn.weight_decay import takes_weight_decay
 from ..quantization import QuantizedWeight
-from ..weight_decay import takes_weight_decay
 from .data import Data
 from .folder import RunFolder
 from .packing import SharedRows, collate, collate_labelled, collate_slice

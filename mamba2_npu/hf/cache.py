@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import Cache
 
-from ..pool import StatePool
+from ..nn.pool import StatePool
 from ..state import Mamba2State, as_state
 from .stock_cache import read_state
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..layout import SeqLayout
-from ..parallel import join_layout
+from ..nn.layout import SeqLayout
+from ..nn.parallel import join_layout
 
 
 def current_mask(attention_mask: Tensor | None, x: Tensor, cached: bool) -> Tensor | None:

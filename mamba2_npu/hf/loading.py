@@ -17,7 +17,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from .. import quantization
 from ..dtypes import torch_name
-from ..mixer import RECURRENCE_PARAMETERS
+from ..nn.mixer import RECURRENCE_PARAMETERS
 from ..resources import data_dir
 from .checkpoints.adapters import Adapter, name_as_base
 from .checkpoints.compressed import is_ours, with_quantized_weights

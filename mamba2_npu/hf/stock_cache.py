@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
 from ..backends.precision import cast, state_dtype
-from ..layout import SeqLayout
-from ..mixer import MixerParts, conv_dim, decode, prefill, unchanged
+from ..nn.layout import SeqLayout
+from ..nn.mixer import MixerParts, conv_dim, decode, prefill, unchanged
+from ..nn.pool import is_writable
 from ..ops.checks import is_transformed
-from ..pool import is_writable
 from ..state import Mamba2State
 
 

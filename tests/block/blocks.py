@@ -2,7 +2,8 @@
 
 import torch
 
-from mamba2_npu import Mamba2Block, Mamba2State, reference
+from mamba2_npu import Mamba2Block, Mamba2State
+from mamba2_npu.nn import reference
 from tests.closeness import assert_close, with_gradients
 
 

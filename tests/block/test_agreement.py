@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mamba2_npu import mixer, reference
+from mamba2_npu.nn import mixer, reference
 from tests.block.blocks import check_against_recurrence, make_block, make_input, make_state
 from tests.closeness import assert_close, assert_identical, with_gradients
 from tests.conftest import Target

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mamba2_npu import Mamba2Block, Mamba2State, backends, mixer
+from mamba2_npu import Mamba2Block, Mamba2State, backends
+from mamba2_npu.nn import mixer
 from tests.block.blocks import make_block, make_input, make_state
 from tests.closeness import assert_identical
 from tests.conftest import Target

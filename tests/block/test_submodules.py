@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from mamba2_npu import Mamba2Block, reference
+from mamba2_npu import Mamba2Block
 from mamba2_npu.backends.cpu import extension
+from mamba2_npu.nn import reference
 from tests.block.blocks import make_block, make_input, make_state
 from tests.closeness import assert_close, with_gradients
 from tests.conftest import Target

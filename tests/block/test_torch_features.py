@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from mamba2_npu import reference
+from mamba2_npu.nn import reference
 from tests.block.blocks import make_block, make_input, make_state
 from tests.closeness import assert_close, assert_identical, with_gradients
 from tests.ops.samples import random_documents

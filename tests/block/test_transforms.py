@@ -6,7 +6,8 @@ from torch import func
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from mamba2_npu import ops, reference
+from mamba2_npu import ops
+from mamba2_npu.nn import reference
 from tests.block.blocks import make_block, make_input, make_state
 from tests.closeness import assert_close
 from tests.hf.tiny import tiny_model, tokens

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mamba2_npu import Mamba2Block, reference
+from mamba2_npu import Mamba2Block
+from mamba2_npu.nn import reference
 from tests.closeness import assert_close, assert_identical, with_gradients
 from tests.ops.oracles import convolve, exact, on, recur, scan_operands
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mamba2_npu import reference
+from mamba2_npu.nn import reference
 from tests.closeness import assert_close, with_gradients
 from tests.ops.oracles import convolve
 

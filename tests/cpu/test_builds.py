@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 from mamba2_npu import ops, quantize
 from mamba2_npu.backends.cpu import extension, linear, pointwise
-from mamba2_npu.layers import RMSNorm
 from mamba2_npu.native_decode import NativeDecode
-from mamba2_npu.pool import StatePool
+from mamba2_npu.nn.layers import RMSNorm
+from mamba2_npu.nn.pool import StatePool
 from tests.block.blocks import make_block, make_state
 from tests.closeness import DTYPES, assert_identical
 from tests.conftest import Target

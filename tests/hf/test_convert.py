@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from mamba2_npu import convert, ops
 from mamba2_npu.hf.hybrids import mamba2_mixers
 from mamba2_npu.hf.loading import load_model
-from mamba2_npu.layout import SeqLayout
+from mamba2_npu.nn.layout import SeqLayout
 
 from .tiny import FAMILIES, close, gradients, padded, same_gradients, tiny_hybrid, tiny_model, tokens
 

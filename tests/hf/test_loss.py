@@ -5,8 +5,8 @@ from torch import nn
 
 from mamba2_npu.hf.model import loss as loss_module
 from mamba2_npu.hf.model.loss import IGNORED
-from mamba2_npu.layers import Projection
-from mamba2_npu.layout import SeqLayout
+from mamba2_npu.nn.layers import Projection
+from mamba2_npu.nn.layout import SeqLayout
 
 VOCABULARY, WIDTH = 50, 12
 

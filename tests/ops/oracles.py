@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from mamba2_npu import reference
+from mamba2_npu.nn import reference
 
 
 def scan_operands(batch=2, length=11):

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from mamba2_npu import ops, reference
+from mamba2_npu import ops
+from mamba2_npu.nn import reference
 from tests.closeness import assert_close, with_gradients
 
 ACTIVATIONS = {"x", "z", "B", "C", "dt"}

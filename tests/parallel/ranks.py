@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from mamba2_npu import context_parallel, mixer
+from mamba2_npu import context_parallel
+from mamba2_npu.nn import mixer
 from tests.block.blocks import make_block, make_input, make_state
 from tests.closeness import assert_close
 from tests.conftest import Target

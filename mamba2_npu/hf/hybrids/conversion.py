@@ -7,8 +7,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...backends import checked_name
-from ...layers import set_backend
-from ...mixer import RECURRENCE_PARAMETERS
+from ...nn.layers import set_backend
+from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...ops.checks import step_size_range
 from ..cache import pop_cache, restored_on_failure
 from ..checkpoints.saving import save_pretrained

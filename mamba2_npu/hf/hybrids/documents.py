@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 
-from ...layout import SeqLayout, is_readable, positions_in_documents
+from ...nn.layout import SeqLayout, is_readable, positions_in_documents
 from ..cache import pop_cache
 from ..inputs import model_layout
 from ..stock_cache import state_ids

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...backends.precision import cast
-from ...layers import HasBackend, Projection, is_plain
-from ...layout import SeqLayout
-from ...mixer import MixerParts, prefill
+from ...nn.layers import HasBackend, Projection, is_plain
+from ...nn.layout import SeqLayout
+from ...nn.mixer import MixerParts, prefill
 from ..cache import pop_cache
 from ..inputs import model_layout
 from ..stock_cache import mix_on_stock_cache, state_ids

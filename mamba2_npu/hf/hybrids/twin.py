@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ...backends.cpu.graph import uncaptured
-from ...layers import Projection
+from ...nn.layers import Projection
 from .conversion import convert, mamba2_mixers
 
 

@@ -14,12 +14,12 @@ from transformers.utils.output_capturing import capture_outputs
 
 from ...backends import checked_name
 from ...backends.precision import cast
-from ...layers import RMSNorm, is_plain
-from ...layout import SeqLayout
 from ...native_decode import NativeDecode
+from ...nn.layers import RMSNorm, is_plain
+from ...nn.layout import SeqLayout
+from ...nn.pool import StatePool, is_writable
 from ...ops.checks import FLOATS, check_tensor, check_values, is_transformed
 from ...ops.linear import may_skip_ops
-from ...pool import StatePool, is_writable
 from ...state import Mamba2State, as_state
 from ..cache import Mamba2Cache, Mamba2CacheLayer, cache_layer, pop_cache
 from ..inputs import model_layout

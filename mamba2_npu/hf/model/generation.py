@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCriteria
 
-from ...layout import SeqLayout, positions_in_documents
+from ...nn.layout import SeqLayout, positions_in_documents
 from ..cache import Mamba2Cache, cache_layer, pop_cache, restored_on_failure
 
 if TYPE_CHECKING:  # its methods declare a `self` that no mixin can satisfy

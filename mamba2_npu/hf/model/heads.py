@@ -15,7 +15,7 @@ from transformers.utils import can_return_tuple
 
 from ...backends import checked_name
 from ...backends.precision import cast, state_dtype
-from ...layers import Projection
+from ...nn.layers import Projection
 from ...ops.checks import check_values
 from ..cache import pop_cache
 from ..inputs import current_mask

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...backends.precision import cast, state_dtype
-from ...block import Mamba2Block
-from ...layers import HasBackend, RMSNorm
-from ...layout import SeqLayout
-from ...mixer import RECURRENCE_PARAMETERS, decode
+from ...nn.block import Mamba2Block
+from ...nn.layers import HasBackend, RMSNorm
+from ...nn.layout import SeqLayout
+from ...nn.mixer import RECURRENCE_PARAMETERS, decode
 from .config import Mamba2Config
 
 _HALF = (torch.float16, torch.bfloat16)

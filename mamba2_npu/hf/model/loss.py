@@ -10,12 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import register_flop_formula
 
 from ...backends.precision import state_dtype
-from ...layers import Projection, is_plain
-from ...layout import SeqLayout
+from ...nn.layers import Projection, is_plain
+from ...nn.layout import SeqLayout
+from ...nn.parallel import all_gather, last_known
 from ...ops.checks import INTEGERS, check_tensor, check_values, is_transformed
 from ...ops.library import recomputed_gradients
 from ...ops.linear import autocast_dtype
-from ...parallel import all_gather, last_known
 from ...state import NO_DOCUMENT
 
 IGNORED = -100

@@ -16,8 +16,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from ...dtypes import torch_name
-from ...layers import HasBackend
-from ...mixer import RECURRENCE_PARAMETERS
+from ...nn.layers import HasBackend
+from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...quantization import prepare
 from ..checkpoints.adapters import Adapter, name_as_base
 from ..checkpoints.compressed import with_quantized_weights

@@ -15,7 +15,7 @@ from mamba2_npu.backends.ascend import atb, build, checks, machine, routing, run
 from mamba2_npu.backends.ascend.samples import LONG_RAGGED, RAGGED, Samples, Sizes
 from mamba2_npu.backends.ascend.timing import Timing
 from mamba2_npu.cli import ascend_report
-from mamba2_npu.layers import Projection
+from mamba2_npu.nn.layers import Projection
 from tests.ascend import emulator
 from tests.ascend.standin import launches, ledger
 from tests.block.blocks import check_against_recurrence, make_block, make_input

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .state import Mamba2State
+from ..state import Mamba2State
 
 
 class StatePool(list[Mamba2State]):

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import ops
-from .backends.portable.indexing import take_tokens
-from .backends.precision import cast, state_dtype
+from .. import ops
+from ..backends.portable.indexing import take_tokens
+from ..backends.precision import cast, state_dtype
+from ..ops.checks import check_tensor
+from ..ops.step import checked_slots
+from ..state import Mamba2State
 from .layers import Projection, RMSNorm, is_plain, is_plain_conv
 from .layout import SeqLayout, is_readable
-from .ops.checks import check_tensor
-from .ops.step import checked_slots
-from .state import Mamba2State
 
 # The parameters of the recurrence. They stay fp32 in a 16-bit language model, and take no weight decay.
 RECURRENCE_PARAMETERS = ("A_log", "D", "dt_bias")

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..state import NO_DOCUMENT, Mamba2State, as_state
 from .block import Mamba2Block
-from .state import NO_DOCUMENT, Mamba2State, as_state
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, group_size: int) -> Tensor:

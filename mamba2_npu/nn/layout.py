@@ -6,10 +6,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .backends.portable.indexing import take_tokens
-from .ops.checks import FLOATS, INTEGERS, check_tensor, check_values, is_transformed
-from .ops.documents import DocumentNumbers, checked_boundaries
-from .state import NO_DOCUMENT
+from ..backends.portable.indexing import take_tokens
+from ..ops.checks import FLOATS, INTEGERS, check_tensor, check_values, is_transformed
+from ..ops.documents import DocumentNumbers, checked_boundaries
+from ..state import NO_DOCUMENT
 
 
 def is_readable(value: Tensor) -> bool:

@@ -13,13 +13,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..backends.portable.indexing import take_tokens
+from ..backends.precision import state_dtype
+from ..ops.checks import step_size_range
+from ..state import NO_DOCUMENT, Mamba2State
 from . import mixer
-from .backends.portable.indexing import take_tokens
-from .backends.precision import state_dtype
 from .layout import SeqLayout
 from .mixer import MixerParts
-from .ops.checks import step_size_range
-from .state import NO_DOCUMENT, Mamba2State
 
 _MIXES_TOKENS = re.compile("Attention|Attn|MHA")  # in a class's name
 _LOG_DECAY_FLOOR = -60.0  # far below rounding; smaller weights would be denormal numbers, which are slow

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import ops, parallel
-from .backends import checked_name
-from .backends.precision import state_dtype
+from .. import ops
+from ..backends import checked_name
+from ..backends.precision import state_dtype
+from ..ops.checks import check_positive, check_tensor, step_size_range
+from ..ops.linear import autocast_dtype
+from ..state import Mamba2State, as_state
+from . import parallel
 from .layers import HasBackend, Projection, RMSNorm, is_plain
 from .layout import SeqLayout
 from .mixer import MixerParts, decode, prefill, state_shapes
-from .ops.checks import check_positive, check_tensor, step_size_range
-from .ops.linear import autocast_dtype
-from .state import Mamba2State, as_state
 
 
 def _check_sizes(d_inner: int, d_ssm: int, headdim: int, ngroups: int) -> None:

@@ -1,0 +1,1 @@
+"""The Mamba2 block and what it is made of."""

@@ -1,0 +1,169 @@
+"""How submodules reach our ops while hooks, LoRA, quantisation and sharding still see them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+)
+from torch.overrides import TorchFunctionMode
+from torch.utils.module_tracker import ModuleTracker
+
+from .. import ops
+from ..backends import checked_name
+from ..ops.checks import FLOATS
+from ..ops.linear import is_eager_inference, leaves_to_torch
+from ..quantization.weight import QuantizedWeight
+
+
+def is_plain(module: object, *classes: type, tracked: bool = True) -> bool:
+    """Whether `module` is exactly of one of these classes, and no hook or wrapper would notice if it were bypassed.
+
+    tracked: whether the hooks with which torch's `FlopCounterMode` follows the modules count.
+    """
+    if type(module) not in classes:
+        return False
+    own = module.__dict__
+    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    if hooks or _global_backward_hooks or _global_backward_pre_hooks or "forward" in own:
+        return False
+    if not (_global_forward_hooks or _global_forward_pre_hooks):
+        return True
+    everywhere = (*_global_forward_hooks.values(), *_global_forward_pre_hooks.values())
+    return not tracked and all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in everywhere)
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """All that run around its forward, the global ones included."""
+    kinds = module._forward_hooks, module._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def is_plain_conv(conv1d: Any) -> bool:
+    """Whether `ops.causal_conv` may stand in for it. torch would miscount a depthwise convolution's backward."""
+    if not is_plain(conv1d, nn.Conv1d, tracked=False) or conv1d.padding_mode != "zeros":
+        return False
+    return conv1d.dilation == conv1d.stride == (1,) and conv1d.padding == (conv1d.kernel_size[0] - 1,)
+
+
+class HasBackend(nn.Module):
+    """A module that calls our ops. Assigning to its `backend` also switches every such module inside it."""
+
+    backend: str
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "backend":
+            set_backend(self, value)
+        else:
+            super().__setattr__(name, value)
+
+
+def set_backend(root: nn.Module, backend: str | None) -> None:
+    """Switch every module under `root` to this back end; None means the default one."""
+    name = checked_name(backend)
+    for module in root.modules():
+        if isinstance(module, HasBackend):
+            object.__setattr__(module, "backend", name)
+    for parameter in root.parameters():
+        if type(parameter) is QuantizedWeight:  # a hybrid's own layers reach our ops through their weights
+            parameter.backend = name
+
+
+def _linear(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, on the back end's GEMM where that applies."""
+    x = input
+    if type(weight) is QuantizedWeight:
+        return weight.linear(x, bias, backend)
+    # Another library's tensor subclass, such as a quantised or sharded weight, knows only torch's own ops.
+    if type(weight) not in (nn.Parameter, Tensor) or weight.layout != torch.strided:
+        return F.linear(x, weight, bias)
+    if leaves_to_torch(x, weight, bias, backend):
+        return F.linear(x, weight, bias)
+    # A decoded token that needs no cast and no gradient skips the op's checks, which cost as much as a small GEMM.
+    is_decode = type(x) is Tensor and x.dim() == 2 and x.is_cpu and weight.is_cpu and is_eager_inference()
+    if is_decode and bias is None and x.dtype == weight.dtype and x.shape[1:] == weight.shape[1:]:
+        return torch.ops.mamba2_npu.linear_fwd.default(x, weight, None, backend)
+    return ops.linear(x, weight, bias, backend=backend)
+
+
+class _OnOurGemm(TorchFunctionMode):
+    def __init__(self, backend: str) -> None:
+        super().__init__()
+        self.backend = backend
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_ours = func is F.linear and len(args) > 1 and args[1].dim() == 2 and args[1].dtype in FLOATS
+        return (partial(_linear, self.backend) if is_ours else func)(*args, **kwargs or {})
+
+
+@dataclass
+class Projection:
+    """Calls a projection on the back end's GEMM. It stays a plain `nn.Linear`, which is what other tools look for."""
+
+    module: Any
+    backend: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[..., in_features] -> [..., out_features]"""
+        module = self.module
+        if is_plain(module, nn.Linear):
+            return _linear(self.backend, x, module.weight, module.bias)
+        if self.backend == "portable" or torch.compiler.is_compiling():
+            return module(x)
+        with _OnOurGemm(self.backend):  # under hooks or a wrapper such as LoRA, the GEMM is still ours
+            return module(x)
+
+
+class RMSNorm(HasBackend):
+    """`ops.gated_norm` with a learned weight."""
+
+    def __init__(
+        self,
+        size: int,
+        eps: float = 1e-5,
+        group_size: int | None = None,
+        norm_before_gate: bool = False,
+        *,
+        backend: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.eps = eps
+        self.group_size = group_size
+        self.norm_before_gate = norm_before_gate
+        self.backend = checked_name(backend)
+        self.weight = nn.Parameter(torch.ones(size, device=device, dtype=dtype))
+
+    @property
+    def eps(self) -> float:
+        return self._eps[0]
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        self._eps = (value,)  # torch.compile takes a bare float for a variable, and then compiles everything twice
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+        """x and the gate z: [..., size] -> [..., size]"""
+        return ops.gated_norm(
+            x,
+            z,
+            self.weight,
+            eps=self.eps,
+            group_size=self.group_size,
+            norm_before_gate=self.norm_before_gate,
+            backend=self.backend,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}, group_size={self.group_size}"
