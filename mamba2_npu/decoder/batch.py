@@ -1,0 +1,72 @@
+"""One step's input: the new tokens of several sequences, end to end."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+IDLE = -1
+
+
+class Chunk(NamedTuple):
+    """A sequence's next tokens, which follow the `context_len` that its slot and its pages have seen.
+
+    block_table: the numbers of its pages, with room for the new tokens.
+    """
+
+    token_ids: Sequence[int] | NDArray[np.int32]
+    slot: int
+    context_len: int = 0
+    block_table: Sequence[int] = ()
+
+
+class Batch(NamedTuple):
+    """The T tokens of S sequences, as int32 tensors, so that a captured graph can take another step's.
+
+    token_ids, positions: [T]. cu_seqlens: [S + 1]. slots, context_lens: [S]. block_tables: [S, most pages].
+    num_decodes: how many of the first sequences have one token. max_seqlen: the most that any has.
+    """
+
+    token_ids: Tensor
+    positions: Tensor
+    cu_seqlens: Tensor
+    slots: Tensor
+    context_lens: Tensor
+    block_tables: Tensor
+    num_decodes: int
+    max_seqlen: int
+
+    @staticmethod
+    def pack(chunks: Sequence[Chunk], width: int) -> NDArray[np.int32]:
+        """The tensors' values in one array, so that one copy takes them to a device. width: of `block_tables`."""
+        token_ids, slots, context_lens, block_tables = zip(*chunks, strict=True)
+        lengths = list(map(len, token_ids))
+        values = [token for ids in token_ids for token in ids]
+        values += [start + t for start, length in zip(context_lens, lengths, strict=True) for t in range(length)]
+        values += [*accumulate(lengths, initial=0), *slots, *context_lens]
+        packed = np.zeros(len(values) + len(chunks) * width, np.int32)
+        packed[: len(values)] = values
+        for row, table in enumerate(block_tables):
+            start = len(values) + row * width
+            packed[start : start + len(table)] = table
+        return packed
+
+    @classmethod
+    def unpack(cls, packed: Tensor, lengths: Sequence[int], width: int) -> "Batch":
+        """Views of what `pack` gave for chunks of these lengths."""
+        tokens, count = sum(lengths), len(lengths)
+        ids, positions, bounds, slots, context_lens, tables = packed.split(
+            [tokens, tokens, count + 1, count, count, count * width]
+        )
+        decodes = next((index for index, length in enumerate(lengths) if length != 1), count)
+        return cls(ids, positions, bounds, slots, context_lens, tables.view(count, width), decodes, max(lengths))
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk], device: torch.device) -> "Batch":
+        width = max(len(chunk.block_table) for chunk in chunks)
+        packed = torch.from_numpy(cls.pack(chunks, width)).to(device)
+        return cls.unpack(packed, [len(chunk.token_ids) for chunk in chunks], width)
