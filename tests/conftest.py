@@ -33,6 +33,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", [Target(*name.rsplit(":", 1)) for name in names], ids=names)
 
 
+@pytest.fixture
+def avx512_bf16(monkeypatch):
+    """bitsandbytes' layers believe that the processor has these instructions."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..hf import Mamba2ForCausalLM
 from ..hf.loading import HYBRIDS, load_language_model
+from ..quantization.bitsandbytes import prevent_repacking
 from .arguments import checked_integer, checked_number, checked_tokens
 from .grammar import Calls, CompiledSchema
 from .hybrid_runner import HybridRunner
@@ -46,6 +47,7 @@ def _language_model(model: Any) -> Any:
     devices = {str(parameter.device) for parameter in model.parameters()}
     if len(devices) > 1 or "meta" in devices:
         raise ValueError(f"the model's weights are on {', '.join(sorted(devices))}; expected them on one real device")
+    prevent_repacking(model)
     return model
 
 

@@ -20,6 +20,7 @@ from .. import ops
 from ..backends import checked_name
 from ..ops.checks import FLOATS
 from ..ops.linear import is_eager_inference, leaves_to_torch
+from ..quantization.bitsandbytes import prevent_repacking
 from ..quantization.weight import QuantizedWeight
 
 
@@ -115,7 +116,10 @@ class Projection:
         module = self.module
         if is_plain(module, nn.Linear):
             return _linear(self.backend, x, module.weight, module.bias)
-        if self.backend == "portable" or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return module(x)
+        prevent_repacking(module)  # a block's projection may be replaced at any time
+        if self.backend == "portable":
             return module(x)
         with _OnOurGemm(self.backend):  # under hooks or a wrapper such as LoRA, the GEMM is still ours
             return module(x)

@@ -77,8 +77,8 @@ def test_named_tokens_can_be_trained(corpus, trained, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hybrid", "mamba2"])
+@pytest.mark.usefixtures("avx512_bf16")
 def test_lora_on_a_4_bit_base(corpus, tmp_path, kind):
-    pytest.importorskip("bitsandbytes")
     mamba2 = {"model_type": "mamba2", "hidden_size": 64, "num_hidden_layers": 1, "num_heads": 2, "n_groups": 1}
     full = save(NEMOTRON if kind == "hybrid" else mamba2, tmp_path / "full")
     four_bit = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")

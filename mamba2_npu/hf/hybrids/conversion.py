@@ -10,6 +10,7 @@ from ...backends import checked_name
 from ...nn.layers import set_backend
 from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...ops.checks import step_size_range
+from ...quantization.bitsandbytes import prevent_repacking
 from ..cache import pop_cache, restored_on_failure
 from ..checkpoints.saving import save_pretrained
 from ..model.layer import Mamba2Mixer
@@ -100,6 +101,7 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
             vars(each)["save_pretrained"] = partial(save_pretrained, type(each).save_pretrained, each)
             if each.can_generate():
                 vars(each)["generate"] = partial(_generate, each)
+    prevent_repacking(model)
     if backend is not None:
         set_backend(model, backend)
     return model

@@ -19,6 +19,7 @@ from ...dtypes import torch_name
 from ...nn.layers import HasBackend
 from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...quantization import prepare
+from ...quantization.bitsandbytes import prevent_repacking
 from ..checkpoints.adapters import Adapter, name_as_base
 from ..checkpoints.compressed import with_quantized_weights
 from ..checkpoints.layouts import MISTRAL_CONFIG
@@ -95,7 +96,7 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
                 open_weights(weight_files(source, kwargs | {"local_files_only": True, "force_download": False}))
             raise
         model = result[0] if kwargs.get("output_loading_info") else result
-        prepare(model)
+        prevent_repacking(prepare(model))
         if config_file is not None:
             name_as_base(model, source, os.path.dirname(config_file), kwargs)
         if model.can_generate() and not has_generation_config:
