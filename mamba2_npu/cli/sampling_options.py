@@ -71,7 +71,7 @@ def request_options(
     end_tokens: Collection[int] = (),
 ) -> dict[str, Any]:
     """The arguments of `Engine.submit` for one prompt. max_length: the engine's. end_tokens: a chat template's."""
-    from ..engine.sampling import token_limit
+    from ..engine.params import MaxLength, token_limit
     from ..hf.tokenizers.tokenizer import stop_strings, stop_token_ids
 
     config = model.generation_config
@@ -80,14 +80,8 @@ def request_options(
         raise ValueError(
             "--top-k, --top-p and --min-p shape sampling, but --temperature is 0 (greedy); give one above 0"
         )
-    new_tokens = token_limit(config, prompt_length, args.max_new_tokens, args.default_new_tokens)
-    if max_length is not None:
-        if prompt_length + (args.max_new_tokens or 1) > max_length:
-            raise ValueError(
-                f"the prompt's {prompt_length} tokens and {args.max_new_tokens or 1} more exceed the {max_length} that "
-                "the model's context and --kv-cache-bytes allow"
-            )
-        new_tokens = min(new_tokens, max_length - prompt_length)
+    most = None if max_length is None else MaxLength(max_length, "the model's context and --kv-cache-bytes")
+    new_tokens = token_limit(config, prompt_length, args.max_new_tokens, args.default_new_tokens, most)
     return {name: getattr(args, name) for name in _SETTINGS} | {
         "max_new_tokens": new_tokens,
         "stop_tokens": stop_token_ids(model, tokenizer, end_tokens),

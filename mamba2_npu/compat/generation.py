@@ -18,11 +18,12 @@ class _Samplers:
     ) -> None:
         from transformers import GenerationConfig
 
+        from ..engine.params import SamplingParams
         from ..engine.sampling import Sampler
 
         config = GenerationConfig(do_sample=True, min_p=min_p, repetition_penalty=penalty)
-        settings: dict[str, Any] = {"temperature": temperature, "top_k": max(top_k, 0), "top_p": top_p or 1.0}
-        self.samplers = [Sampler(config, prompt, **settings) for prompt in prompts.cpu().numpy()]
+        params = SamplingParams(config, temperature=temperature, top_k=max(top_k, 0), top_p=top_p or 1.0)
+        self.samplers = [Sampler(params, prompt) for prompt in prompts.cpu().numpy()]
         self.generated: list[list[int]] = [[] for _ in self.samplers]
 
     def choose(self, logits: Tensor, forced: Tensor | None = None) -> Tensor:

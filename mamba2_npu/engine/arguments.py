@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 TokenIds = NDArray[np.int32]
+ANY_VOCABULARY = 2**31  # the size that admits every token id
 
 
 def checked_integer(name: str, value: Any, least: int, most: float = math.inf) -> int:

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -13,20 +13,23 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..hf import Mamba2ForCausalLM
 from ..hf.loading import HYBRIDS, load_language_model
 from ..quantization.bitsandbytes import prevent_repacking
-from .arguments import checked_integer, checked_number, checked_tokens
+from .arguments import ANY_VOCABULARY, checked_integer, checked_number, checked_tokens
 from .grammar import Calls, CompiledSchema
 from .hybrid_runner import HybridRunner
 from .inbox import Inbox
 from .job import Job
 from .kv_cache import DEFAULT_KV_CACHE_BYTES
-from .processors import LogitBias, LogitsProcessor
+from .params import MaxLength, SamplingParams, token_limit
+from .processors import LogitsProcessor
 from .request import Request
 from .runner import Runner
-from .sampling import Sampler, token_limit
+from .sampling import Sampler
 from .scheduler import Scheduler
 from .status import Status
 from .text import TextTools
 from .worker import GRACE_SECONDS, Worker
+
+_DEFAULT_NEW_TOKENS = 64
 
 
 def _language_model(model: Any) -> Any:
@@ -115,6 +118,9 @@ class Engine:
             return HybridRunner(language_model, max_batch, kv_bytes, graphs)
 
         self._worker = Worker(inbox, lambda: Scheduler(make_runner(), inbox, piece_length, cache_bytes, frozen))
+        most = self._worker.max_length
+        cause = "kv_cache_bytes" if most == self._worker.kv.max_tokens else "max_position_embeddings"
+        self._max_length = None if most is None else MaxLength(most, cause)
         self._process = os.getpid()
         # An engine that is dropped finishes what it accepted and frees its thread.
         weakref.finalize(self, inbox.close).atexit = False
@@ -174,14 +180,26 @@ class Engine:
         prompt = checked_tokens("token_ids", token_ids, vocab_size)
         if not len(prompt):
             raise ValueError("token_ids is empty; expected at least one token, such as the beginning-of-text token")
-        eos = model.generation_config.eos_token_id if config.eos_token_id is None else config.eos_token_id
-        stops = frozenset(
-            token for token in ([] if eos is None else [eos] if isinstance(eos, int) else eos) if token < vocab_size
+        params = SamplingParams(
+            config,
+            vocab_size,
+            model.generation_config.eos_token_id,
+            stop_tokens=stop_tokens,
+            stop_strings=stop_strings,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
+            logits_processor=logits_processor,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
         )
-        if stop_tokens is not None:
-            listed = list(stop_tokens) if isinstance(stop_tokens, Set) else stop_tokens
-            stops = frozenset(checked_tokens("stop_tokens", listed, vocab_size).tolist())
-        max_new_tokens = self._token_limit(config, len(prompt), max_new_tokens)
+        max_new_tokens = token_limit(config, len(prompt), max_new_tokens, _DEFAULT_NEW_TOKENS, self._max_length)
         if on_token is not None and not callable(on_token):
             raise TypeError(f"on_token is {on_token!r}; expected a function that takes a token id")
         if timeout is not None:
@@ -189,28 +207,9 @@ class Engine:
         request = Request(self._inbox)
         if on_done is not None:
             request.add_done_callback(on_done)
-        logprobs, prompt_logprobs = (
-            None if count is None else checked_integer(name, count, 0, vocab_size)
-            for name, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs))
-        )
-        text = self._text.detokenizer(config.stop_strings if stop_strings is None else stop_strings, prompt, stops)
-        sampler = Sampler(
-            config,
-            prompt,
-            stops,
-            temperature,
-            top_k,
-            top_p,
-            seed,
-            min_p=min_p,
-            repetition_penalty=repetition_penalty,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            logit_bias=None if logit_bias is None else LogitBias(logit_bias, vocab_size),
-            logits_processor=logits_processor,
-            grammar=self._text.grammar(json_schema, vocab_size, stops),
-        )
-        job = Job(request, prompt, max_new_tokens, stops, sampler, on_token, text, logprobs, prompt_logprobs)
+        text = self._text.detokenizer(params, prompt)
+        sampler = Sampler(params, prompt, self._text.grammar(json_schema, vocab_size, params.stop_tokens))
+        job = Job(request, prompt, max_new_tokens, params, sampler, on_token, text)
         self._inbox.put(job, timeout if block else 0)
         return request
 
@@ -222,19 +221,6 @@ class Engine:
         if (model := self._model()) is None:
             raise RuntimeError("the engine is closed")
         return model
-
-    def _token_limit(self, config: Any, prompt_length: int, given: int | None) -> int:
-        """A default is cut to what fits; a limit that the caller gave is obeyed or refused."""
-        limit = token_limit(config, prompt_length, given, default=64)
-        if self.max_length is None or prompt_length + limit <= self.max_length:
-            return limit
-        if given is None and prompt_length < self.max_length:
-            return self.max_length - prompt_length
-        by_memory = self.max_length == self._worker.kv.max_tokens
-        raise ValueError(
-            f"the prompt has {prompt_length} tokens and max_new_tokens is {limit}; expected at most {self.max_length} "
-            f"together, the limit of {'kv_cache_bytes' if by_memory else 'max_position_embeddings'}"
-        )
 
     def status(self) -> Status:
         status = self._inbox.status()
@@ -256,7 +242,7 @@ class Engine:
 
     def clear_cache(self, *, keep: Sequence[int] | Tensor = ()) -> None:
         """Forget every cached prefix, except the longest one that the token ids `keep` start with."""
-        self._worker.cache.clear(checked_tokens("keep", keep, 2**31))
+        self._worker.cache.clear(checked_tokens("keep", keep, ANY_VOCABULARY))
 
     def close(self, *, cancel: bool = False, timeout: float | None = None) -> None:
         """Refuse new requests, finish or `cancel` the rest, and free the slots, the cache and the thread.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..hf.tokenizers.streaming import Detokenizer
 from .arguments import TokenIds
+from .params import SamplingParams
 from .request import Request
 from .sampling import Sampler
 
@@ -14,12 +15,10 @@ class Job:
     request: Request
     prompt: TokenIds
     max_new_tokens: int
-    stop_tokens: frozenset[int]
+    params: SamplingParams
     sampler: Sampler
     on_token: Callable[[int], object] | None
     text: Detokenizer | None  # watches for the stop strings
-    logprobs: int | None  # how many of the likeliest tokens to report, if logprobs are wanted
-    prompt_logprobs: int | None
 
     slot: int = -1
     started: bool = False  # its slot holds the state after prompt[:position]
@@ -38,7 +37,7 @@ class Job:
         """Take the next token. Returns the finish reason if the answer ends with it."""
         self.generated.append(token)
         grammar = self.sampler.grammar
-        stopped = token in self.stop_tokens or (grammar is not None and grammar.advance(token))
+        stopped = token in self.params.stop_tokens or (grammar is not None and grammar.advance(token))
         is_last = stopped or len(self.generated) == self.max_new_tokens
         if self.text is not None:
             self.text.add(token)

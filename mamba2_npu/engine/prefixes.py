@@ -49,7 +49,7 @@ class Prefixes:
         If one of `others` is about to prefill much more of that prompt, the job is left unstarted, to try again later.
         """
         epoch = self.cache.epoch
-        scored = job.prompt_logprobs is not None  # then every token must go through the model
+        scored = job.params.prompt_logprobs is not None  # then every token must go through the model
         found = None if scored else self.cache.longest_prefix(job.prompt)
         position = 0 if found is None else found.length
         ahead = {

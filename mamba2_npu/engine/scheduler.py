@@ -187,7 +187,7 @@ class Scheduler:
 
     def _score(self, job: Job, hidden: Tensor) -> None:
         """Add the logprobs of the prompt tokens that follow a chunk's hidden states [T, d], if they are wanted."""
-        if job.prompt_logprobs is None:
+        if job.params.prompt_logprobs is None:
             return
         scores = job.request.prompt_logprobs
         if not scores:
@@ -196,7 +196,7 @@ class Scheduler:
         for start in range(0, len(following), _MOST_SCORED_ROWS):
             tokens = following[start : start + _MOST_SCORED_ROWS]
             logits = self._runner.logits(hidden[start : start + len(tokens)])
-            scores += token_logprobs(logits, tokens, job.prompt_logprobs)
+            scores += token_logprobs(logits, tokens, job.params.prompt_logprobs)
 
     def _answer(self, last_hidden: dict[Job, Tensor]) -> None:
         """Start the answers to whole prompts, from the hidden states [d] of their last tokens."""
@@ -226,7 +226,8 @@ class Scheduler:
         if token is None:
             cause = " after the request's biases, bans and processors" if logits.max().isfinite() else ""
             raise FloatingPointError(f"the logits for new token {len(job.generated) + 1} are not finite{cause}")
-        logprobs = None if job.logprobs is None else token_logprobs(logits[None], [token], job.logprobs)[0]
+        top = job.params.logprobs
+        logprobs = None if top is None else token_logprobs(logits[None], [token], top)[0]
         if not job.request._add_token(token, logprobs):
             return
         reason = job.advance(token)

@@ -8,8 +8,9 @@ from transformers import PreTrainedTokenizerBase
 
 from ..hf.tokenizers.streaming import Detokenizer
 from ..hf.tokenizers.tokenizer import load_tokenizer
-from .arguments import TokenIds, checked_strings
+from .arguments import TokenIds
 from .grammar import CompiledSchema, Grammar, grammar_vocabulary
+from .params import SamplingParams
 
 
 class TextTools:
@@ -30,11 +31,12 @@ class TextTools:
                 self._tokenizer = load_tokenizer(self._checkpoint)
             return self._tokenizer
 
-    def detokenizer(self, stop_strings: Any, prompt: TokenIds, stop_tokens: Collection[int]) -> Detokenizer | None:
-        """What watches an answer for `stop_strings`, if there are any."""
-        if stop_strings is None or not (strings := checked_strings("stop_strings", stop_strings)):
+    def detokenizer(self, params: SamplingParams, prompt: TokenIds) -> Detokenizer | None:
+        """What watches an answer for its stop strings, if there are any."""
+        if not params.stop_strings:
             return None
-        return Detokenizer(self._tokenizer_for("stop_strings"), prompt.tolist(), stop_tokens, strings)
+        tokenizer = self._tokenizer_for("stop_strings")
+        return Detokenizer(tokenizer, prompt.tolist(), params.stop_tokens, params.stop_strings)
 
     def compiled(self, schema: Any, vocab_size: int) -> CompiledSchema:
         tokenizer = self._tokenizer_for("json_schema")

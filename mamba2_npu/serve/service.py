@@ -11,8 +11,8 @@ from typing import Any
 from ..engine import Engine, Request
 from ..engine.arguments import checked_tokens
 from ..engine.grammar import Calls
+from ..engine.params import ContextLengthError, MaxLength, SamplingParams, token_limit
 from ..engine.processors import LogitsProcessor
-from ..engine.sampling import Sampler, token_limit
 from ..hf.tokenizers.chat_encoder import ChatEncoder
 from ..hf.tokenizers.streaming import token_stream
 from ..hf.tokenizers.tokenizer import stop_strings, stop_token_ids, turn_off_word_cache
@@ -44,7 +44,7 @@ class Service:
         self.template = ChatEncoder(tokenizer) if tokenizer.chat_template else None
         self.logprobs = LogprobFormatter(tokenizer)
         self._model, self._config = model, model.generation_config
-        Sampler(self._config, checked_tokens("prompt", [0], 1))  # refuses a config that would fail every request
+        SamplingParams(self._config)  # refuses a config that would fail every request
         # A choice passes through the engine's queue even when a slot is free, so the limit is kept here, on the sum.
         self.capacity, self._admission = max_batch + limits.max_queue, threading.Lock()
         self.engine = Engine(
@@ -79,11 +79,11 @@ class Service:
                 raise self._too_long("more for its prompt alone", param)
 
     def new_token_limit(self, prompt_length: int, given: int | None, default: int, param: str) -> int:
-        room = self.max_length - prompt_length
-        if room < (1 if given is None else given):
+        try:
+            return token_limit(self._config, prompt_length, given, default, MaxLength(self.max_length, "--max-length"))
+        except ContextLengthError:  # clients look for OpenAI's wording
             answer = "at least 1" if given is None else given
-            raise self._too_long(f"{prompt_length} for its prompt and {answer} for the answer", param)
-        return min(token_limit(self._config, prompt_length, given, default), room)
+            raise self._too_long(f"{prompt_length} for its prompt and {answer} for the answer", param) from None
 
     def check_choices(self, count: int) -> None:
         if count > (most := min(MAX_CHOICES, self.capacity)):

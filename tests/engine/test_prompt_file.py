@@ -91,7 +91,8 @@ def test_rows_of_messages_go_through_the_chat_template(generate, family, tmp_pat
 def test_a_prompt_that_a_hybrid_cannot_hold_is_refused_before_any_output(generate, tmp_path):
     tiny_hybrid("bamba", vocab_size=257, max_position_embeddings=16).save_pretrained(tmp_path / "short")
     status, rows, err = generate(["a" * 10, "a" * 11], "--tokenizer=bytes", model=tmp_path / "short")
-    assert (status, rows) == (1, []) and "line 2: the prompt's 11 tokens and 6 more exceed the 16" in err
+    assert (status, rows) == (1, []) and "line 2: the prompt has 11 tokens and max_new_tokens is 6" in err
+    assert "at most 16 together, the limit of the model's context and --kv-cache-bytes" in err
 
 
 def test_the_output_is_utf_8_in_any_locale(generate):

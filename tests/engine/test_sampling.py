@@ -7,12 +7,14 @@ from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWa
 
 from mamba2_npu import Engine
 from mamba2_npu.engine import sampling
+from mamba2_npu.engine.params import SamplingParams
 
 from .support import WAIT, alone, prompt, tiny_model
 
 
 def Sampler(temperature, top_k, top_p, seed):
-    return sampling.Sampler(GenerationConfig(), np.array([1]), (), temperature, top_k, top_p, seed)
+    params = SamplingParams(GenerationConfig(), temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    return sampling.Sampler(params, np.array([1]))
 
 
 def next_tokens(logits, samplers):
