@@ -1,4 +1,4 @@
-"""Runs that commit 3670008 stopped at step 2 resume to the results that it reached."""
+"""Runs that commit 3670008 (format 1) and release 0.2.0 stopped at step 2 resume to the results that those reached."""
 
 import json
 import shutil
@@ -19,19 +19,26 @@ def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "runs"))
 
 
-def assert_resumes(name, capsys, *flags):
+def assert_resumes(name, capsys, *flags, tolerance=1e-5):
     assert main(["finetune", f"{name}.yaml", *flags]) == 0
     assert f"Resuming from {name}/checkpoint-2" in capsys.readouterr().out
     # CPUs round differently. Losing the optimiser's state or the random state moves the weights by over 1e-3.
-    assert_same_weights(name, f"{name}-resumed", 1e-5)
+    assert_same_weights(name, f"{name}-resumed", tolerance)
     for key in ("loss", "grad_norm", "learning_rate", "eval_loss"):
-        assert losses(name, key) == pytest.approx(losses(f"{name}-resumed", key), rel=1e-5)
+        assert losses(name, key) == pytest.approx(losses(f"{name}-resumed", key), rel=tolerance)
 
 
 @pytest.mark.parametrize("name", ["full", "lora"])
 def test_a_stored_run_resumes(name, capsys):
     assert_resumes(name, capsys)
     assert load_model(name).config.hidden_size == 4
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("full", 1e-5), ("lora", 5e-4)])  # the adapter's base is quantised
+def test_a_run_of_release_0_2_resumes(name, tolerance, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED.parents[1] / "v2", tmp_path / "v2"))
+    assert_resumes(name, capsys, tolerance=tolerance)
+    assert load_model(name).can_generate()
 
 
 def test_it_resumes_under_the_long_name_of_its_precision(capsys):
