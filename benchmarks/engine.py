@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from mamba2_npu import Engine
-from mamba2_npu.dtypes import NAMES, torch_name
 from mamba2_npu.hf.loading import new_model
+from mamba2_npu.utils.dtypes import NAMES, torch_name
 
 from .harness import alternate
 

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mamba2_npu import Engine
-from mamba2_npu.dtypes import NAMES, torch_name
+from mamba2_npu.utils.dtypes import NAMES, torch_name
 
 from .engine import PROMPT_LENGTH, decode_rate
 from .harness import alternate, seconds, take_turns

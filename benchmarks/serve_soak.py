@@ -21,8 +21,8 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from mamba2_npu import Engine
+from mamba2_npu.chat.template import DEFAULT_CHAT_TEMPLATE
 from mamba2_npu.hf.loading import byte_tokenizer, new_model
-from mamba2_npu.hf.tokenizers.chat_template import DEFAULT_CHAT_TEMPLATE
 
 from .serve_process import events, our_server, send
 

@@ -11,7 +11,7 @@ from ..backends.ascend import checks
 from ..backends.ascend.samples import Samples, Sizes
 from ..backends.ascend.timing import median_milliseconds
 from ..nn.block import Mamba2Block
-from ..resources import data_dir
+from ..utils.resources import data_dir
 
 SIZES = Sizes(batch=4, length=2048, heads=16, headdim=64, groups=4, d_state=128, extras=False)
 ESTIMATES = data_dir("kernels") / "ascend" / "estimates.json"  # written by benchmarks/ascend_estimates.py

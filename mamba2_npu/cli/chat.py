@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .chat_options import add_template_argument, set_template
+from .inputs import standard_input_lines
 from .model_options import add_model_arguments, load
 from .sampling_options import add_kv_argument, add_sampling_arguments, request_options, set_generation_config
-from .text_files import standard_input_lines
 
 if TYPE_CHECKING:
+    from ..chat.answers import Part
+    from ..chat.encoder import ChatEncoder
     from ..engine import Engine, Request
-    from ..hf.tokenizers.answers import Part
-    from ..hf.tokenizers.chat_encoder import ChatEncoder
 
 _DEFAULT_NEW_TOKENS = 4096
 _STATE_BYTES = 2**30  # more than any published model's state
@@ -48,7 +48,7 @@ class Conversation:
 
     def ask(self, text: str) -> None:
         """Print the answer. One that is interrupted stays in the chat as far as it got."""
-        from ..hf.tokenizers.answers import AnswerParser
+        from ..chat.answers import AnswerParser
 
         template, args, question = self._template, self._args, {"role": "user", "content": text}
         reasoning = args.json_schema is None
@@ -115,7 +115,7 @@ def _typed_lines() -> Iterator[str]:
         while True:
             if not sys.stdout.isatty():  # the prompt does not belong among the answers
                 print("> ", end="", file=sys.stderr, flush=True)
-            yield input("> " * sys.stdout.isatty())
+            yield input("> " if sys.stdout.isatty() else "")
     print(file=sys.stderr)
 
 
@@ -130,10 +130,10 @@ def _questions() -> Iterator[str]:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..chat.encoder import ChatEncoder
     from ..engine import Engine
     from ..engine.kv_cache import DEFAULT_KV_CACHE_BYTES
     from ..hf import Mamba2ForCausalLM
-    from ..hf.tokenizers.chat_encoder import ChatEncoder
 
     model, tokenizer = load(args)
     set_template(tokenizer, args)

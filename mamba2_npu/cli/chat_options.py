@@ -11,7 +11,7 @@ def add_template_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def set_template(tokenizer: Any, args: argparse.Namespace) -> None:
-    from ..hf.tokenizers.chat_template import read_template
+    from ..chat.template import read_template
 
     if args.chat_template is None:
         return

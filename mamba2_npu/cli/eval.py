@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..finetune.files import ROW_FORMATS, data_path, file_format
+from .inputs import open_text
 from .model_options import add_model_arguments, load, number
-from .text_files import open_text
 
 _HYBRID_CONTEXT = 4096
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from . import prompt_file
 from .chat_options import add_template_argument, set_template
+from .inputs import read_text
 from .model_options import add_model_arguments, load, number
 from .sampling_options import add_kv_argument, add_sampling_arguments, request_options, set_generation_config
-from .text_files import read_text
 
 _PREFILL_CHUNK = 2048  # tokens prefilled at once, which bounds a long prompt's memory
 _DEFAULT_NEW_TOKENS = 256
@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
     set_template(tokenizer, args)
     set_generation_config(model, args)
 
+    from ..chat.encoder import ChatEncoder
     from ..engine import Engine
-    from ..hf.tokenizers.chat_encoder import ChatEncoder
     from ..hf.tokenizers.streaming import Detokenizer
 
     template = ChatEncoder(tokenizer) if has_chats else None

@@ -3,8 +3,8 @@
 import argparse
 import platform
 
-from ..ascend_releases import torch_mismatch
-from ..resources import installed_version
+from ..utils.ascend_releases import torch_mismatch
+from ..utils.resources import installed_version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .. import dtypes
+from ..utils import dtypes
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:

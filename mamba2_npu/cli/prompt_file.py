@@ -13,12 +13,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .inputs import read_text
 from .sampling_options import request_options
-from .text_files import read_text
 
 if TYPE_CHECKING:
+    from ..chat.encoder import ChatEncoder
     from ..engine import Request
-    from ..hf.tokenizers.chat_encoder import ChatEncoder
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".xlsx", ".docx", ".gz")
@@ -38,7 +38,7 @@ class Prompt(NamedTuple):
 
 def _chat(prompt: Prompt) -> tuple[list[dict[str, Any]], Any]:
     """The messages and tools, read as fine-tuning reads them."""
-    from ..hf.tokenizers.messages import read_messages, read_tools
+    from ..chat.messages import read_messages, read_tools
 
     messages = read_messages(prompt.messages, "the chat")
     if not messages or messages[-1]["role"] == "assistant":

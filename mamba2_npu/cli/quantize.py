@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .. import dtypes
+from ..utils import dtypes
 from .model_options import add_source_arguments, chosen_tokenizer, quiet_transformers
 
 

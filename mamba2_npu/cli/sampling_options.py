@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Collection
 from typing import Any
 
+from .inputs import read_text
 from .model_options import number
-from .text_files import read_text
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 

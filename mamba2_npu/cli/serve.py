@@ -36,9 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-new-tokens", limits.max_new_tokens, "the limit of a chat request that gives no max_tokens"),
         ("--max-body-bytes", limits.max_body_bytes, "the largest request"),
     ):
-        group.add_argument(
-            flag, type=number(int, 1), default=default, help=meaning + " (default: %(default)s)" * bool(default)
-        )
+        text = f"{meaning} (default: %(default)s)" if default else meaning
+        group.add_argument(flag, type=number(int, 1), default=default, help=text)
     add_kv_argument(group)
     group.add_argument("--cache-bytes", type=number(int, 0), help="the memory of the prefix cache; 0 turns it off")
 

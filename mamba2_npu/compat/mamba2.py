@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..backends.precision import cast, state_dtype
 from ..nn.block import Mamba2Block
 from ..nn.layout import SeqLayout
-from ..nn.mixer import MixerParts, decode, prefill, unchanged
+from ..nn.mixer import MixerParts, decode, prefill, prefill_projected
 from ..ops.checks import check_positive, check_tensor
 from ..ops.documents import document_lengths
 from ..state import Mamba2State
@@ -106,7 +106,6 @@ class Mamba2(Mamba2Block):
         layout = packed_layout(u, seq_idx, cu_seqlens)
         parts = self._prefill_parts(u)
         projected = parts.in_proj(u)  # upstream's cache holds one more input than a `Mamba2State`, taken from here
-        parts = parts._replace(in_proj=unchanged)
         if cu_seqlens is None:
             conv, ssm = self._get_states_from_cache(inference_params, len(u), initialize_states=not continues)
             return zero_padding(self._prefill_cached(parts, projected, layout, conv, ssm), seq_idx)
@@ -145,7 +144,7 @@ class Mamba2(Mamba2Block):
         window, dtype = conv_state.mT, state_dtype(projected)
         # Copies, since a backward may need the values that are overwritten below.
         state = Mamba2State(window[:, 1:].to(dtype, copy=True), ssm_state.to(dtype, copy=True))
-        y, (state,) = prefill(parts, projected, layout, state)
+        y, (state,) = prefill_projected(parts, projected, layout, state)
         with torch.no_grad():
             xBC = projected[:, -self.d_conv :, -self.nheads - window.shape[2] : -self.nheads]
             window[:, 0] = torch.cat([window, xBC.to(window.dtype)], dim=1)[:, -self.d_conv]

@@ -100,9 +100,9 @@ def mamba_split_conv1d_scan_combined(
     norm_before_gate: bool = True,
     state_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """All of a Mamba2 layer after in_proj. Returns [B, T, out], and the final states [B, H, P, N] if asked for.
+    """All of a Mamba2 layer after in_proj. Returns [batch, T, out], and the final states [batch, H, P, N] if asked for.
 
-    zxbcdt: [B, T, 2 * M + 2 * H * P + 2 * G * N + H], where M, often 0, is the width of a gated MLP.
+    zxbcdt: [batch, T, 2 * M + 2 * H * P + 2 * G * N + H], where M, often 0, is the width of a gated MLP.
     conv1d_weight: [H * P + 2 * G * N, K]. dt_bias, A: [H]. D: [H], with `headdim`, or [H, P].
     rmsnorm_weight: [H * P]. outproj_weight: [out, M + H * P].
     """

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hf.tokenizers.tool_calls import CallFormat
+from ..chat.tool_calls import CallFormat
 
 # With free whitespace, a model that is unsure can write it until the token limit.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

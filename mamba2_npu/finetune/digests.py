@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..hf.tokenizers.messages import Message
-from .rows import Chat, Completion, Labelled
+from ..chat.messages import Chat, Message
+from .rows import Completion, Labelled
 
 GROUP_LEVELS = 8
 

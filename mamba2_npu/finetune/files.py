@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ..errors import DataError
-from ..resources import data_dir
+from ..utils.errors import DataError
+from ..utils.resources import data_dir
 from .folder import RunFolder
 
 PYTHON_DOCS = "builtin:python-docs"

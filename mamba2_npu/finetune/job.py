@@ -11,10 +11,10 @@ import torch
 from transformers import IntervalStrategy, PreTrainedTokenizerBase
 from transformers.utils import logging
 
+from ..chat.template import DEFAULT_CHAT_TEMPLATE
 from ..hf.checkpoints.layouts import MISTRAL_CONFIG
 from ..hf.checkpoints.sources import checked_source, first_file
 from ..hf.loading import byte_tokenizer, load_tokenizer
-from ..hf.tokenizers.chat_template import DEFAULT_CHAT_TEMPLATE
 from ..nn.parallel import context_parallel
 from ..quantization import is_quantized
 from .arguments import RecipeArguments, training_arguments

@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from openpyxl.utils.escape import unescape
 
-from ..decoding import decoded, open_options
-from ..errors import DataError
+from ..utils.errors import DataError
+from ..utils.text_files import decoded, open_options
 from .files import PYTHON_DOCS, ROW_FORMATS, file_format, open_file
 from .rows import EXPECTED_COLUMNS, TEXT_BLOCK, Record, Row, RowParser, Text, text_blocks
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any, BinaryIO, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from .. import dtypes
-from ..decoding import codec_name
-from ..resources import data_dir
+from ..utils import dtypes
+from ..utils.resources import data_dir
+from ..utils.text_files import codec_name
 
 Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Column = Literal["text", "prompt", "completion", "messages", "label"]

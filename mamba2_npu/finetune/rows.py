@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import DataError
-from ..hf.tokenizers.messages import Message, checked_text, from_json, normalize, read_messages, read_tools
+from ..chat.messages import Chat, Message, checked_text, from_json, normalize, read_messages, read_tools
+from ..utils.errors import DataError
 
 TEXT_BLOCK = 2**16
 MAX_ROW_CHARACTERS = 2**20  # a tokenizer needs some 200 bytes for each
@@ -41,13 +41,6 @@ class Text(NamedTuple):
 class Completion(NamedTuple):
     prompt: str
     completion: str
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
-    answers: list[int]  # the indices of the messages to learn
-    where: str
-    tools: list[dict[str, Any]] | None = None
 
 
 class Labelled(NamedTuple):
@@ -95,7 +88,7 @@ def _refuse_preferences(values: Mapping[str, Any], names: list[str], where: str)
     if "chosen" not in names:  # OpenAI's format, whose prompt is not a column
         raise DataError(where, _PREFERENCES)
     if prompt := next((name for name in ("prompt", "instruction", "question", "input") if name in names), None):
-        columns = f"prompt: {prompt}, " * (prompt != "prompt") + "completion: chosen"
+        columns = "completion: chosen" if prompt == "prompt" else f"prompt: {prompt}, completion: chosen"
     else:
         columns = "messages: chosen" if isinstance(values["chosen"], list) else "text: chosen"
     raise DataError(where, f"{_PREFERENCES}. To train on the chosen answers alone, give --columns '{{{columns}}}'")

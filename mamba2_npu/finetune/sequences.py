@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from .chat import AnswerFinder
+from ..chat.answer_spans import AnswerFinder
+from ..chat.messages import Chat
 from .digests import Digests, digest, row_digests, whole_text
-from .rows import Chat, Completion, Empty, Labelled, Row, Text
+from .rows import Completion, Empty, Labelled, Row, Text
 
 CHARACTERS_PER_BATCH = 2**20
 ROWS_PER_BATCH = 1024
@@ -93,7 +94,7 @@ def _some(names: list[str], total: int = 0, separator: str = ", ") -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _texts(row: Row) -> tuple[str, ...]:

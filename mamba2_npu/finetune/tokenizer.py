@@ -4,10 +4,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from ..chat.template import ChatTemplate, read_template
+from ..chat.thinking import with_thinking
 from ..hf.loading import load_tokenizer
-from ..hf.tokenizers.chat_template import ChatTemplate, read_template
 from .recipe import Recipe
-from .thinking import with_thinking
 
 
 def _own_tokenizer(recipe: Recipe) -> PreTrainedTokenizerBase | None:
@@ -55,9 +55,10 @@ def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int:
     """The token with which the chat template ends an answer."""
     ending, added = ChatTemplate(tokenizer).endings[0], tokenizer.get_added_vocab()
     if ending not in added:
+        or_add = ", or the model's name to add that token" if ending.strip() else ""
         raise ValueError(
             f"the chat template ends an answer with {ending!r}, which is not a special token, so the model would not"
-            " stop; give --chat-template default" + ", or the model's name to add that token" * bool(ending.strip())
+            f" stop; give --chat-template default{or_add}"
         )
     return added[ending]
 

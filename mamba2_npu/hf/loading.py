@@ -16,9 +16,9 @@ from transformers import (
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from .. import quantization
-from ..dtypes import torch_name
 from ..nn.mixer import RECURRENCE_PARAMETERS
-from ..resources import data_dir
+from ..utils.dtypes import torch_name
+from ..utils.resources import data_dir
 from .checkpoints.adapters import Adapter, name_as_base
 from .checkpoints.compressed import is_ours, with_quantized_weights
 from .checkpoints.layouts import translate_config

@@ -9,7 +9,7 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ..backends.precision import cast, state_dtype
 from ..nn.layout import SeqLayout
-from ..nn.mixer import MixerParts, conv_dim, decode, prefill, unchanged
+from ..nn.mixer import MixerParts, conv_dim, decode, prefill_projected
 from ..nn.pool import is_writable
 from ..ops.checks import is_transformed
 from ..state import Mamba2State
@@ -64,7 +64,7 @@ def mix_on_stock_cache(parts: MixerParts, x: Tensor, layout: SeqLayout, cache: A
     channels, taps = conv_dim(parts), parts.d_conv
     state, rollback = read_state(cache, index, taps), cache.get_recurrent_states_to_keep(index)
     projected = parts.in_proj(x if layout.padding is None else x.masked_fill(~layout.padding.real[..., None], 0))
-    y, states = prefill(parts._replace(in_proj=unchanged), projected, layout, state, rollback)
+    y, states = prefill_projected(parts, projected, layout, state, rollback)
     inputs = projected.narrow(-1, parts.A_log.shape[0] * parts.headdim, channels)
     cache.update_conv_state(inputs.mT, index, conv_kernel_size=taps)
     cache.update_recurrent_state([state.ssm for state in states], index)

@@ -64,7 +64,7 @@ def check_state(parts: MixerParts, state: Mamba2State, batch: int | str, x: Tens
 
 
 def convolve(parts: MixerParts, x: Tensor, state: Tensor | None, layout: SeqLayout) -> tuple[Tensor, Tensor]:
-    """`ops.causal_conv` of x [B, T, W] with the weights of `conv1d`, or by calling it if it is hooked or wrapped."""
+    """`ops.causal_conv` of x [batch, T, W] with `conv1d`'s weights, or by calling it if it is hooked or wrapped."""
     conv1d, lengths = parts.conv1d, None if layout.padding is None else layout.padding.lengths
     if is_plain_conv(conv1d):
         options: dict[str, Any] = {"state": state, "seq_idx": layout.documents, "lengths": lengths}
@@ -113,9 +113,9 @@ def _mlp(parts: MixerParts, gate_and_value: list[Tensor]) -> Tensor | None:
     return ops.gated_norm(gate_and_value[1], gate_and_value[0], backend=parts.backend) if gate_and_value else None
 
 
-def project(parts: MixerParts, x: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    """x [..., d] -> the MLP part's output (if there is one), z, xBC and dt."""
-    *of_mlp, z, xBC, dt = _split_projection(parts, parts.in_proj(x))
+def branches(parts: MixerParts, projected: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+    """in_proj's output -> the MLP part's output (if there is one), z, xBC and dt."""
+    *of_mlp, z, xBC, dt = _split_projection(parts, projected)
     return _mlp(parts, of_mlp), z, xBC, dt
 
 
@@ -124,15 +124,15 @@ def widened(values: Tensor) -> Tensor:
     return values.float() if values.dtype == torch.float16 else values
 
 
-def output(parts: MixerParts, mlp: Tensor | None, y: Tensor, z: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """`dtype` is that of the projection, if z has been widened already."""
+def gate(parts: MixerParts, mlp: Tensor | None, y: Tensor, z: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """out_proj's input. `dtype` is that of the projection, if z has been widened already."""
     dtype = dtype or z.dtype
     y = parts.norm(y, z) if y.dtype == dtype else parts.norm(y, cast(z, y.dtype)).to(dtype)
-    return parts.out_proj(y if mlp is None else torch.cat([mlp, y], dim=-1))
+    return y if mlp is None else torch.cat([mlp, y], dim=-1)
 
 
 def split_xBC(parts: MixerParts, xBC: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The convolved xBC [B, T, W] -> the scan's x [B, T, H, P], and its B and C [B, T, G, N]."""
+    """The convolved xBC [batch, T, W] -> the scan's x [batch, T, H, P], and its B and C [batch, T, G, N]."""
     groups, width = (parts.ngroups, parts.d_state), parts.ngroups * parts.d_state
     x, B, C = widened(xBC).split([conv_dim(parts) - 2 * width, width, width], dim=-1)
     return x.unflatten(-1, (parts.A_log.shape[0], parts.headdim)), B.unflatten(-1, groups), C.unflatten(-1, groups)
@@ -141,7 +141,7 @@ def split_xBC(parts: MixerParts, xBC: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def scan(
     parts: MixerParts, x: Tensor, B: Tensor, C: Tensor, dt: Tensor, state: Tensor | None, layout: SeqLayout
 ) -> tuple[Tensor, Tensor]:
-    """The results of `split_xBC` and dt [B, T, H] -> y [B, T, H * P] and the next ssm state."""
+    """The results of `split_xBC` and dt [batch, T, H] -> y [batch, T, H * P] and the next ssm state."""
     y, state = ops.ssd(
         x,
         dt,
@@ -160,66 +160,86 @@ def scan(
     return y.flatten(-2), state
 
 
-def _prefill_segment(
-    parts: MixerParts, x: Tensor, layout: SeqLayout, state: Mamba2State | None
-) -> tuple[Tensor, Mamba2State]:
-    conv, ssm = (None, None) if state is None else (layout.initial(state.conv), layout.initial(state.ssm))
-    mlp, z, xBC, dt = project(parts, layout.move(x))
-    xBC, conv = convolve(parts, xBC, conv, layout)
-    y, ssm = scan(parts, *split_xBC(parts, xBC), dt, ssm, layout)
-    seq_idx = layout.next_ids(None if state is None else state.seq_idx)
-    return layout.move_back(output(parts, mlp, y, z)), Mamba2State(conv, ssm, seq_idx)
+def segment_length(parts: MixerParts, x: Tensor, *steps: object) -> int | None:
+    """How many tokens of each row to process at a time, if not all of them.
 
-
-def segment_length(parts: MixerParts, x: Tensor) -> int | None:
-    """How many tokens of each row to process at a time, if not all of them."""
+    steps: the parts that would be called on each segment. A hook on one of them expects whole rows.
+    """
     if x.device.type != "cpu" or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
     rows = max(_FEWEST_SEGMENT_ROWS, _SEGMENT_ELEMENTS // conv_dim(parts))
     length = max(_SHORTEST_SEGMENT, rows // max(1, x.shape[0]) // _SHORTEST_SEGMENT * _SHORTEST_SEGMENT)
     if x.shape[1] < length * 3 // 2 or not is_plain_conv(parts.conv1d):
         return None
-    modules = [
-        part.module if isinstance(part, Projection) else part for part in (parts.in_proj, parts.norm, parts.out_proj)
-    ]
+    modules = [part.module if isinstance(part, Projection) else part for part in steps]
     if not all(is_plain(module, nn.Linear, RMSNorm) for module in modules if isinstance(module, nn.Module)):
         return None
     return length
 
 
-def unchanged(x: Tensor) -> Tensor:
-    return x
+def _mix(
+    parts: MixerParts, projected: Tensor, layout: SeqLayout, state: Mamba2State | None
+) -> tuple[Tensor, Mamba2State]:
+    """in_proj's output -> out_proj's input and the next state. Both tensors are in the order of `layout.move`."""
+    conv, ssm = (None, None) if state is None else (layout.initial(state.conv), layout.initial(state.ssm))
+    mlp, z, xBC, dt = branches(parts, projected)
+    xBC, conv = convolve(parts, xBC, conv, layout)
+    y, ssm = scan(parts, *split_xBC(parts, xBC), dt, ssm, layout)
+    seq_idx = layout.next_ids(None if state is None else state.seq_idx)
+    return gate(parts, mlp, y, z), Mamba2State(conv, ssm, seq_idx)
+
+
+def _segments(x: Tensor, layout: SeqLayout, bounds: tuple[int, ...]) -> list[tuple[Tensor, SeqLayout]]:
+    pieces = x.split([end - start for start, end in pairwise(bounds)], dim=1)
+    return list(zip(pieces, layout.split(bounds), strict=True))
+
+
+def _segments_of(size: int | None, x: Tensor, layout: SeqLayout) -> list[tuple[Tensor, SeqLayout]]:
+    return [(x, layout)] if size is None else _segments(x, layout, (*range(0, x.shape[1], size), x.shape[1]))
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 def prefill(
     parts: MixerParts, x: Tensor, layout: SeqLayout, state: Mamba2State | None = None, rollback: int = 0
 ) -> tuple[Tensor, list[Mamba2State]]:
-    """x [B, T, d] -> y [B, T, d], and a list that ends with the next state. `state` is left unchanged.
+    """x [batch, T, d] -> y [batch, T, d], and a list that ends with the next state. `state` is left unchanged.
 
     rollback: the list also gets the states from up to this many tokens earlier, for speculative decoding.
     """
     if state is not None:
         check_state(parts, state, x.shape[0], x)
-    length = x.shape[1]
-    out_proj: Callable[[Tensor], Tensor] = unchanged
-    if rollback and length > 1:
-        bounds = (0, *range(max(length - rollback, 1), length + 1))
-        # The projections still see all tokens at once, which is what makes verifying a draft cheap.
-        x, out_proj = layout.move_back(parts.in_proj(layout.move(x))), parts.out_proj
-        parts = parts._replace(in_proj=unchanged, out_proj=unchanged)
-    elif (size := segment_length(parts, x)) is not None:
-        bounds = (*range(0, length, size), length)
-    else:
-        y, state = _prefill_segment(parts, x, layout, state)
-        return y, [state]
+    if rollback and x.shape[1] > 1:
+        return prefill_projected(parts, layout.move_back(parts.in_proj(layout.move(x))), layout, state, rollback)
+    outputs = []
+    for segment, each in _segments_of(segment_length(parts, x, parts.in_proj, parts.norm, parts.out_proj), x, layout):
+        y, state = _mix(parts, parts.in_proj(each.move(segment)), each, state)
+        outputs.append(each.move_back(parts.out_proj(y)))
+    assert state is not None
+    return _joined(outputs), [state]
 
-    outputs, states = [], list[Mamba2State]()
-    segments = x.split([end - start for start, end in pairwise(bounds)], dim=1)
-    for segment, segment_layout in zip(segments, layout.split(bounds), strict=True):
-        y, state = _prefill_segment(parts, segment, segment_layout, state)
-        outputs.append(y)
-        states = [*states, state] if rollback else [state]
-    return out_proj(torch.cat(outputs, dim=1)), states
+
+def prefill_projected(
+    parts: MixerParts, projected: Tensor, layout: SeqLayout, state: Mamba2State | None = None, rollback: int = 0
+) -> tuple[Tensor, list[Mamba2State]]:
+    """`prefill` from in_proj's output [batch, T, channels], for a caller that needs that too."""
+    if state is not None:
+        check_state(parts, state, projected.shape[0], projected)
+    length, outputs, states = projected.shape[1], [], []
+    if rollback and length > 1:
+        for segment, each in _segments(projected, layout, (0, *range(max(length - rollback, 1), length + 1))):
+            y, state = _mix(parts, each.move(segment), each, state)
+            outputs.append(each.move_back(y))
+            states.append(state)
+        # The projections still see all tokens at once, which is what makes verifying a draft cheap.
+        return parts.out_proj(_joined(outputs)), states
+    for segment, each in _segments_of(segment_length(parts, projected, parts.norm, parts.out_proj), projected, layout):
+        y, state = _mix(parts, each.move(segment), each, state)
+        outputs.append(each.move_back(parts.out_proj(y)))
+    assert state is not None
+    return _joined(outputs), [state]
 
 
 def _decode_by_prefill(parts: MixerParts, x: Tensor, state: Mamba2State, slots: Tensor | None) -> Tensor:
@@ -237,7 +257,7 @@ def _decode_by_prefill(parts: MixerParts, x: Tensor, state: Mamba2State, slots: 
 
 @torch.no_grad()
 def decode(parts: MixerParts, x: Tensor, state: Mamba2State, slots: Tensor | None = None) -> Tensor:
-    """x [B, d] -> y [B, d], advancing `state` in place. The arguments are those of `Mamba2Block.step`."""
+    """x [batch, d] -> y [batch, d], advancing `state` in place. The arguments are those of `Mamba2Block.step`."""
     check_state(parts, state, x.shape[0] if slots is None else "slots", x)
     if not is_plain_conv(parts.conv1d):
         return _decode_by_prefill(parts, x, state, slots)
@@ -259,4 +279,4 @@ def decode(parts: MixerParts, x: Tensor, state: Mamba2State, slots: Tensor | Non
         dt_limit=parts.dt_limit,
         backend=parts.backend,
     )
-    return output(parts, _mlp(parts, of_mlp), y, z, projected.dtype)
+    return parts.out_proj(gate(parts, _mlp(parts, of_mlp), y, z, projected.dtype))

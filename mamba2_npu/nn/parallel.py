@@ -46,7 +46,7 @@ def all_gather(value: Tensor, group: Any) -> Tensor:
 
 
 def last_known(values: Tensor, default: Tensor | None = None) -> Tensor:
-    """int64 [ranks, B] -> [B]: the last that is not NO_DOCUMENT, or else `default`."""
+    """int64 [ranks, B] -> [batch]: the last that is not NO_DOCUMENT, or else `default`."""
     known = values.new_full(values.shape[1:], NO_DOCUMENT) if default is None else default
     for value in values:
         known = torch.where(value == NO_DOCUMENT, known, value)
@@ -71,18 +71,18 @@ def join_layout(
 
 
 def _in_last_document(layout: SeqLayout, like: Tensor) -> Tensor:
-    """bool [B, T]: the real tokens of each row's last document, after `layout.move`."""
+    """bool [batch, T]: the real tokens of each row's last document, after `layout.move`."""
     real = torch.ones_like(like[..., 0], dtype=torch.bool) if layout.padding is None else layout.padding.moved_real
     return real if layout.documents is None else real & (layout.documents.values == layout.documents.values[:, -1:])
 
 
 def _keeps_history(layout: SeqLayout, like: Tensor) -> Tensor:
-    """bool [B]: whether no document starts in the row."""
+    """bool [batch]: whether no document starts in the row."""
     return like.new_ones(len(like), dtype=torch.bool) if layout.starts is None else ~layout.starts.any(1)
 
 
 def _conv_effect(xBC: Tensor, layout: SeqLayout, history: int) -> tuple[Tensor, Tensor]:
-    """What xBC [B, T, W] puts into a conv state, [B, K - 1, W], and by how many places it shifts one, [B]."""
+    """What xBC [batch, T, W] puts into a conv state, [batch, K - 1, W], and how far it shifts one, [batch]."""
     batch, length, _ = xBC.shape
     ends = torch.full((batch,), length, device=xBC.device) if layout.padding is None else layout.padding.lengths
     index = ends[:, None] + torch.arange(-history, 0, device=xBC.device)
@@ -98,7 +98,7 @@ def _shifted(conv: Tensor, added: Tensor, places: Tensor) -> Tensor:
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
-    """[B, T, H, P] -> [B, G, T, H / G * P]."""
+    """[batch, T, H, P] -> [batch, G, T, H / G * P]."""
     return x.flatten(2).unflatten(-1, (groups, -1)).transpose(1, 2)
 
 
@@ -107,10 +107,10 @@ def _masked(values: Tensor, kept: Tensor | None) -> Tensor:
 
 
 class _AddedState(torch.autograd.Function):
-    """The sum over tokens of weight * outer(x, B), [B, H, P, N]. It saves only what the scan saves anyway.
+    """The sum over tokens of weight * outer(x, B), [batch, H, P, N]. It saves only what the scan saves anyway.
 
-    x: [B, T, H, P]. B: [B, T, G, N]. weights: [B, T, H].
-    kept: bool [B, T], the tokens that count, or None for all. A weight of 0 alone would let a NaN through.
+    x: [batch, T, H, P]. B: [batch, T, G, N]. weights: [batch, T, H].
+    kept: bool [batch, T], the tokens that count, or None for all. A weight of 0 alone would let a NaN through.
     """
 
     @staticmethod
@@ -135,7 +135,7 @@ class _AddedState(torch.autograd.Function):
 
 
 def _ssm_effect(parts: MixerParts, x: Tensor, B: Tensor, dt: Tensor, layout: SeqLayout) -> tuple[Tensor, Tensor]:
-    """What the scan of these tokens adds to an ssm state, [B, H, P, N], and how much of one it keeps, [B, H]."""
+    """What these tokens' scan adds to an ssm state, [batch, H, P, N], and how much of one it keeps, [batch, H]."""
     dtype, kept = state_dtype(x), None if layout.is_dense else _in_last_document(layout, dt)
     dt = dt if kept is None else dt.masked_fill(~kept[..., None], 0)
     steps = F.softplus(dt.to(dtype) + parts.dt_bias.to(dtype)).clamp(*step_size_range(parts.dt_limit))
@@ -166,19 +166,19 @@ def _across_ranks(first: Tensor, added: Tensor, change: Tensor, apply: Any, grou
 def prefill(
     parts: MixerParts, x: Tensor, layout: SeqLayout, state: Mamba2State | None, group: Any
 ) -> tuple[Tensor, Mamba2State]:
-    """`mixer.prefill` for this rank's slice x [B, T, d]. Both states are those of the whole row, on every rank."""
+    """`mixer.prefill` for this rank's slice x [batch, T, d]. Both states are those of the whole row, on every rank."""
     if not x.numel():
         raise ValueError("this rank's slice is empty; expected at least one token, which may be masked")
     zeros = Mamba2State(*(x.new_zeros(shape, dtype=state_dtype(x)) for shape in mixer.state_shapes(parts, len(x))))
     first, history = zeros if state is None else state, parts.d_conv - 1
     mixer.check_state(parts, first, len(x), x)
-    size = mixer.segment_length(parts, x) or x.shape[1]
+    size = mixer.segment_length(parts, x, parts.in_proj, parts.norm, parts.out_proj) or x.shape[1]
     layouts = layout.split((*range(0, x.shape[1], size), x.shape[1])) if size < x.shape[1] else [layout]
     segments = x.split(size, 1)
 
     @cache
     def projected(index: int) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-        return mixer.project(parts, layouts[index].move(segments[index]))
+        return mixer.branches(parts, parts.in_proj(layouts[index].move(segments[index])))
 
     # Only the last segments are projected ahead of this exchange. The others' backward then frees memory as it goes.
     added, places = zeros.conv, 0
@@ -200,7 +200,7 @@ def prefill(
     outputs = []
     for (mlp, z, operands, dt), each in zip(convolved, layouts, strict=True):
         y, ssm = mixer.scan(parts, *operands, dt, each.initial(ssm), each)
-        outputs.append(each.move_back(mixer.output(parts, mlp, y, z)))
+        outputs.append(each.move_back(parts.out_proj(mixer.gate(parts, mlp, y, z))))
     ids = first.seq_idx
     if state is not None and layout.seq_idx is not None:
         ids = last_known(all_gather(layout.next_ids(None), group), ids)  # type: ignore[arg-type]

@@ -63,13 +63,13 @@ def chunk_cumsum(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Step sizes and, within each of C chunks of L steps, the running sum of the log decay.
 
-    A, dt_bias: [H]. dt: [B, C, L, H]. dt_mask: broadcastable to dt; it gets no gradient.
+    A, dt_bias: [H]. dt: [batch, C, L, H]. dt_mask: broadcastable to dt; it gets no gradient.
     softplus: false for step sizes that are already positive.
 
     Returns, in fp32 (fp64 for an fp64 dt):
-        dt_out     = clamp(min(softplus(dt + dt_bias), 1e7), dt_limit) * dt_mask    [B, C, L, H]
-        dacs       = cumsum(dt_out * A, over L)                                     [B, C, L, H]
-        dacs_chunk = dacs[:, :, -1:]                                                [B, C, 1, H]
+        dt_out     = clamp(min(softplus(dt + dt_bias), 1e7), dt_limit) * dt_mask    [batch, C, L, H]
+        dacs       = cumsum(dt_out * A, over L)                                     [batch, C, L, H]
+        dacs_chunk = dacs[:, :, -1:]                                                [batch, C, 1, H]
     """
     check_tensor("dt", dt, ("batch", "chunks", "chunk_length", "heads"))
     check_positive(chunk_length=dt.shape[2], heads=dt.shape[3])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 
-def _spoilt_rows(seq_idx: Tensor | None, *results: Tensor) -> list[int]:
+def _nonfinite_rows(seq_idx: Tensor | None, *results: Tensor) -> list[int]:
     # On an NPU, reading the answer would stall the task queue in every layer.
     if seq_idx is None or not (seq_idx.is_cpu or (seq_idx.is_cuda and not torch.cuda.is_current_stream_capturing())):
         return []
@@ -29,7 +29,7 @@ class _Document:
         self.is_first, self.is_last = start == 0, end == length
 
     def take(self, values: Tensor) -> Tensor:
-        """[B, T, ...] -> [1, lead + tokens, ...], with zeros for the earlier documents' part of the first chunk."""
+        """[batch, T, ...] -> [1, lead + tokens, ...], with zeros for the earlier documents' part of the first chunk."""
         own = values[self.row, self.tokens]
         return torch.cat([own.new_zeros(1, self.lead, *own.shape[2:]), own], dim=1)
 
@@ -55,7 +55,7 @@ def _documents(seq_idx: Tensor, row: int, size: int) -> Iterator[_Document]:
 def scan_fwd(kernel: Callable[..., Any], *operands: Any) -> tuple[Tensor, Tensor]:
     y, final = kernel(*operands)
     *tensors, seq_idx = operands
-    for row in _spoilt_rows(seq_idx, y, final):
+    for row in _nonfinite_rows(seq_idx, y, final):
         for document in _documents(seq_idx, row, tensors[1].shape[2]):
             part, final[document.row] = kernel(*document.operands(*tensors))
             document.put(y, part)
@@ -66,7 +66,7 @@ def scan_bwd(kernel: Callable[..., Any], dy: Tensor, d_final: Tensor | None, *op
     """The gradients of A and D stay as they are, since all the documents share them."""
     gradients = dx, d_dt, d_dacs, _, dB, dC, _, d_state = kernel(dy, d_final, *operands)
     *tensors, seq_idx = operands
-    for row in _spoilt_rows(seq_idx, dx, d_dt, d_dacs, dB, dC, d_state):
+    for row in _nonfinite_rows(seq_idx, dx, d_dt, d_dacs, dB, dC, d_state):
         for document in _documents(seq_idx, row, d_dt.shape[2]):
             leaving = d_final[document.row] if document.is_last and d_final is not None else None
             own = kernel(document.take(dy), leaving, *document.operands(*tensors))

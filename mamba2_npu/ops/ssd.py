@@ -18,7 +18,7 @@ from .scan import check_scan_operands, scan_of_precision
 
 
 def _in_chunks(values: Tensor, size: int) -> Tensor:
-    """[B, T, H] -> [B, C, size, H], zero-filled."""
+    """[batch, T, H] -> [batch, C, size, H], zero-filled."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         # A spare chunk, which the scan never reads, keeps C above 1. An axis of 1 would specialise the graph,
         # and so would a reshape.

@@ -47,12 +47,12 @@ def step(
 ) -> Tensor:
     """One token through the convolution, SiLU and the recurrence. Updates both states in place; has no gradient.
 
-    xBC: [B, W], with W = H * P + 2 * G * N. dt: [B, H].
+    xBC: [batch, W], with W = H * P + 2 * G * N. dt: [batch, H].
     conv_state: [S, K - 1, W] and ssm_state: [S, H, P, N], contiguous fp32.
     conv_weight: [W, K]. conv_bias: [W]. A_log, dt_bias: [H]. D: [H] or [H, P].
-    slots: [B], each row's place in the states, by default its own. A row with -1 is idle: its output is 0.
+    slots: [batch], each row's place in the states, by default its own. A row with -1 is idle: its output is 0.
 
-    Returns y [B, H * P].
+    Returns y [batch, H * P].
     """
     if is_transformed():
         raise RuntimeError("step updates its states in place, so it has no derivative; use the forward with a state")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.packing import GROUP
-from ..dtypes import QUANTIZED_BITS
+from ..utils.dtypes import QUANTIZED_BITS
 from .rounding import check_range, round_rows
 from .weight import QuantizedWeight
 

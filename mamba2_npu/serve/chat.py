@@ -9,10 +9,10 @@ from uuid import uuid4
 
 from torch import Tensor
 
+from ..chat.answers import AnswerParser, Part
+from ..chat.messages import Message, checked_text, read_messages
 from ..engine import Request
 from ..engine.processors import LogitsProcessor
-from ..hf.tokenizers.answers import AnswerParser, Part
-from ..hf.tokenizers.messages import Message, checked_text, read_messages
 from .body import check_depth
 from .completion import Choice, Completion, Json
 from .errors import ApiError
@@ -64,7 +64,8 @@ class ChatChoice(Choice):
 
     def finish(self) -> list[Json]:
         delta = self._delta(self._parser.finish())
-        return [{"delta": delta}] * bool(delta) + [{"delta": {}, "finish_reason": self._finish_reason()}]
+        last = {"delta": {}, "finish_reason": self._finish_reason()}
+        return [{"delta": delta}, last] if delta else [last]
 
     def whole(self) -> Json:
         parts = [part for token in self.request.tokens for part in self._parser.add(token)]

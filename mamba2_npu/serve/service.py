@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from ..chat.encoder import ChatEncoder
 from ..engine import Engine, Request
 from ..engine.arguments import checked_tokens
 from ..engine.grammar import Calls
 from ..engine.params import ContextLengthError, MaxLength, SamplingParams, token_limit
 from ..engine.processors import LogitsProcessor
-from ..hf.tokenizers.chat_encoder import ChatEncoder
 from ..hf.tokenizers.streaming import token_stream
 from ..hf.tokenizers.tokenizer import stop_strings, stop_token_ids, turn_off_word_cache
 from .body import check_schema_size

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..chat.tool_calls import CallFormat
 from ..engine.grammar import Calls
-from ..hf.tokenizers.tool_calls import CallFormat
 from .errors import ApiError
 from .fields import ChatFields, Function
 

@@ -10,8 +10,8 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from mamba2_npu.ascend_releases import TORCH_NPU_FOR_CANN
 from mamba2_npu.backends.ascend.build import binding_headers
+from mamba2_npu.utils.ascend_releases import TORCH_NPU_FOR_CANN
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "kernels/ascend"

@@ -215,7 +215,7 @@ def test_empty_input(target, batch, length):
 
 
 def test_long_input_taken_in_segments(target, monkeypatch):
-    monkeypatch.setattr(mixer, "segment_length", lambda parts, x: 4)
+    monkeypatch.setattr(mixer, "segment_length", lambda *_: 4)
     block = make_block(target, bias=True)
     mask, seq_idx = torch.rand(3, 22) < 0.8, torch.arange(22) // torch.tensor([[4], [5], [30]])
     check_against_recurrence(block, make_input(block, 3, 22), None, seq_idx)

@@ -34,7 +34,7 @@ def test_a_command_without_its_extra_says_what_to_install(monkeypatch, capsys):
 
 
 def test_info_names_a_mismatch_that_keeps_torch_from_loading(monkeypatch, capsys):
-    monkeypatch.setattr("mamba2_npu.resources.version", {"torch": "2.13.0", "torch-npu": "2.9.0"}.get)
+    monkeypatch.setattr("mamba2_npu.utils.resources.version", {"torch": "2.13.0", "torch-npu": "2.9.0"}.get)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", None)
         assert cli.main(["info"]) == 1

@@ -62,7 +62,7 @@ def test_another_instruction_set_is_measured_again(clock, monkeypatch):
 
 def test_another_release_is_measured_again(clock, monkeypatch):
     assert not clock.choose(True, 2, 1)
-    monkeypatch.setattr("mamba2_npu.resources.version", {"mamba2-npu": "99.0"}.get)
+    monkeypatch.setattr("mamba2_npu.utils.resources.version", {"mamba2-npu": "99.0"}.get)
     assert clock.choose(True, 1, 2)
 
 

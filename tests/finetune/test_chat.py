@@ -6,14 +6,15 @@ import pytest
 import torch
 import transformers
 
+from mamba2_npu.chat.messages import Chat
+from mamba2_npu.chat.template import DEFAULT_CHAT_TEMPLATE, read_template
 from mamba2_npu.cli import main
 from mamba2_npu.finetune.files import DataError
 from mamba2_npu.finetune.preview import marked
-from mamba2_npu.finetune.rows import Chat, RowParser
+from mamba2_npu.finetune.rows import RowParser
 from mamba2_npu.finetune.sequences import Encoder
 from mamba2_npu.finetune.tokenizer import set_default_thinking
 from mamba2_npu.hf.loading import byte_tokenizer, load_model, load_tokenizer, new_model
-from mamba2_npu.hf.tokenizers.chat_template import DEFAULT_CHAT_TEMPLATE, read_template
 
 from .runs import ARCHITECTURE, conversation, train, write_jsonl
 

@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from mamba2_npu import dtypes
 from mamba2_npu.cli import main
 from mamba2_npu.finetune.arguments import training_arguments
 from mamba2_npu.finetune.lora import lora_config
 from mamba2_npu.finetune.recipe import load_recipe, shipped_recipes
 from mamba2_npu.hf.loading import model_config
+from mamba2_npu.utils import dtypes
 
 REQUIRED = {"data": ["a.txt"], "output_dir": "out"}
 

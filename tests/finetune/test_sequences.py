@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from mamba2_npu.chat.messages import Chat
 from mamba2_npu.finetune import sequences as sequences_module
 from mamba2_npu.finetune.files import DataError
 from mamba2_npu.finetune.packing import BatchRows, collate
-from mamba2_npu.finetune.rows import Chat, Completion, Empty, Text, text_blocks
+from mamba2_npu.finetune.rows import Completion, Empty, Text, text_blocks
 from mamba2_npu.finetune.sequences import Counts, Encoder, write_sequences
 from mamba2_npu.hf.loading import byte_tokenizer
 

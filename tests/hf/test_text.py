@@ -8,9 +8,9 @@ import sentencepiece
 import transformers
 from sentencepiece import sentencepiece_model_pb2
 
+from mamba2_npu.chat.encoder import ChatEncoder
 from mamba2_npu.hf.loading import byte_tokenizer, load_tokenizer, model_config, pick_device
 from mamba2_npu.hf.tokenizers import tokenizer as tokenizers
-from mamba2_npu.hf.tokenizers.chat_encoder import ChatEncoder
 from mamba2_npu.hf.tokenizers.streaming import Detokenizer, token_stream
 
 from .tiny import MISTRAL_SIZES, save_mistral, save_state_spaces, tiny_model

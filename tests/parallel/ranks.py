@@ -113,7 +113,7 @@ def main(rank, ranks, store):
         ):
             check_block(backend, packed, masked, with_state)
     check_block("cpu", True, True, True, d_conv=1, d_ssm=16, D_has_hdim=True, dt_limit=(0.05, 0.1))
-    with patch.object(mixer, "segment_length", lambda parts, x: 4):
+    with patch.object(mixer, "segment_length", lambda *_: 4):
         check_block("cpu", False, False, False)
         check_block("cpu", True, True, True)
         check_model("ddp", "seq_idx")

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from mamba2_npu.chat.template import DEFAULT_CHAT_TEMPLATE
 from mamba2_npu.hf.loading import byte_tokenizer
-from mamba2_npu.hf.tokenizers.chat_template import DEFAULT_CHAT_TEMPLATE
 
 
 class Family(NamedTuple):

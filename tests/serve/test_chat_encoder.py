@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mamba2_npu.chat.answers import AnswerParser
+from mamba2_npu.chat.encoder import ChatEncoder
+from mamba2_npu.chat.messages import read_messages
 from mamba2_npu.finetune.rows import RowParser
 from mamba2_npu.finetune.sequences import Encoder
-from mamba2_npu.hf.tokenizers.answers import AnswerParser
-from mamba2_npu.hf.tokenizers.chat_encoder import ChatEncoder
-from mamba2_npu.hf.tokenizers.messages import read_messages
 
 from .templates import CALLS, FAMILIES, TAGS, TOOLS, WITH_TOOLS, tokenizer_for
 

@@ -36,14 +36,14 @@ def _fit(*tensors: Tensor) -> bool:
     )
 
 
-def takes_product(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, transpose_b: bool) -> bool:
+def takes_gemm(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, transpose_b: bool) -> bool:
     if a.dtype == torch.float32 and (bias is not None or transpose_a or not transpose_b):
         return False  # ATB's only fp32 kernel is a @ b.T
     outputs = a.shape[1 if transpose_a else 0] * b.shape[0 if transpose_b else 1]
     return a.dtype in DTYPES and outputs <= MAX_ELEMENTS and _fit(a, b, *([] if bias is None else [bias]))
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, transpose_b: bool) -> Tensor:
+def gemm(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, transpose_b: bool) -> Tensor:
     """a @ b + bias, where either matrix may be transposed first."""
     return runtime.binding().atb_linear.default(a, b, bias, transpose_a, transpose_b)
 

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from ...resources import cache_dir, data_dir
+from ...utils.resources import cache_dir, data_dir
 from .machine import Machine, Unavailable, detect
 from .timing import Timing
 

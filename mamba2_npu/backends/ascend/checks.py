@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import portable
 from . import atb, fused_scan, weight_quant
-from .routing import LAUNCHERS, atb_norm, check_name, torch_product, workload
+from .routing import LAUNCHERS, atb_norm, check_name, torch_gemm, workload
 from .samples import (
     CHUNK,
     CROWDED,
@@ -51,7 +51,7 @@ class Case(NamedTuple):
 def kernel_of(check: str) -> str:
     """The kernel whose arguments this check's cases have."""
     if check.startswith("atb"):
-        return "product" if check.startswith("atb_linear") else "gated_norm_fwd"
+        return "gemm" if check.startswith("atb_linear") else "gated_norm_fwd"
     if check.startswith("weight_quant"):
         return "quantized_linear_fwd"
     return check.removeprefix("fused_").rpartition("_")[0] if check.startswith("fused") else check
@@ -83,8 +83,8 @@ def _linear_cases(dtype: torch.dtype) -> Iterator[Case]:
     # The forward pass, the same with a bias, and the two gradients.
     uses = [(False, False, True), (True, False, True), (False, False, False), (False, True, False)]
     for bias, transpose_a, transpose_b in uses[:1] if dtype == torch.float32 else uses:
-        arguments = partial(Samples.product, bias=bias, transpose_a=transpose_a, transpose_b=transpose_b)
-        yield Case(atb.product, torch_product, arguments, dtype)
+        arguments = partial(Samples.gemm, bias=bias, transpose_a=transpose_a, transpose_b=transpose_b)
+        yield Case(atb.gemm, torch_gemm, arguments, dtype)
 
 
 def _weight_quant_cases(bits: int) -> Iterator[Case]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from ...ascend_releases import cann_mismatch, torch_mismatch
+from ...utils.ascend_releases import cann_mismatch, torch_mismatch
 
 SUPPORTED_CHIPS = re.compile(r"Ascend910(B\d|_93)")
 # Of the calls in kernels/ascend/host/acl.h, those that an older CANN lacks and no kernel can do without.

@@ -109,8 +109,8 @@ def _atb_takes_norm(x: Tensor, z: Tensor | None, weight: Tensor | None, eps: flo
     return z is None and weight is not None and group_size == x.shape[1] and atb.takes_rms_norm(x, weight, eps)
 
 
-_ATB_LINEAR = _vendors("atb_linear", atb.product, atb.takes_product, lambda a, *_: a.dtype, LINEAR_OP_MS)
-# By kernel. Of those that were timed equal, the first is used. The kernel "product" is one GEMM of a projection.
+_ATB_LINEAR = _vendors("atb_linear", atb.gemm, atb.takes_gemm, lambda a, *_: a.dtype, LINEAR_OP_MS)
+# By kernel. Of those that were timed equal, the first is used. The kernel "gemm" is one matrix product of a projection.
 CANDIDATES: dict[str, list[Candidate]] = {
     **{kernel: [_ours(kernel)] for kernel in LAUNCHERS if hasattr(portable, kernel)},
     **{f"fused_{kernel}": [_fused(kernel)] for kernel in ("scan_fwd", "scan_bwd")},
@@ -118,7 +118,7 @@ CANDIDATES: dict[str, list[Candidate]] = {
         _vendors("atb_rms_norm", atb_norm, _atb_takes_norm, lambda x, *_: x.dtype),
         _ours("gated_norm_fwd"),
     ],
-    "product": [_ATB_LINEAR],
+    "gemm": [_ATB_LINEAR],
     "quantized_linear_fwd": [
         _vendors(
             "weight_quant",
@@ -165,11 +165,12 @@ class Workload(NamedTuple):
 
 @cache
 def _gemm_variant(bias: bool, transpose_a: bool, transpose_b: bool) -> str:
-    return f"a{'.T' * transpose_a} @ b{'.T' * transpose_b}{' + bias' * bias}"
+    operands = f"{'a.T' if transpose_a else 'a'} @ {'b.T' if transpose_b else 'b'}"
+    return f"{operands} + bias" if bias else operands
 
 
 def workload(kernel: str, args: Sequence[Any]) -> Workload:
-    if kernel == "product":
+    if kernel == "gemm":
         a, b, bias, transpose_a, transpose_b = args
         multiplications = a.numel() * b.shape[0 if transpose_b else 1]
         return Workload(a.dtype, _gemm_variant(bias is not None, transpose_a, transpose_b), multiplications)
@@ -204,7 +205,7 @@ def _choose(kernel: str, args: Sequence[Any], only_if_faster: bool) -> Callable[
     for candidate in _ranked(kernel, args, workload(kernel, args), only_if_faster):
         if _refusal(candidate, args) is None:
             return candidate.run
-    return torch_product if kernel == "product" else getattr(portable, kernel)
+    return torch_gemm if kernel == "gemm" else getattr(portable, kernel)
 
 
 def _run(kernel: str, *args: Any, only_if_faster: bool = False) -> Any:
@@ -296,26 +297,26 @@ def describe() -> list[str]:
     return lines
 
 
-def torch_product(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, transpose_b: bool) -> Tensor:
-    """Torch's op with the arguments of `atb.product`."""
+def torch_gemm(a: Tensor, b: Tensor, bias: Tensor | None, transpose_a: bool, transpose_b: bool) -> Tensor:
+    """Torch's op with the arguments of `atb.gemm`."""
     a = a.T if transpose_a else a
     if transpose_b:
         return portable.linear_fwd(a, b, bias)
     return a.mm(b) if bias is None else bias.addmm(a, b)
 
 
-_product = partial(_run, "product")
+_gemm = partial(_run, "gemm")
 
 
 def linear_fwd(x: Tensor, weight: Tensor, bias: Tensor | None, only_if_faster: bool = False) -> Tensor:
-    return _product(x, weight, bias, False, True, only_if_faster=only_if_faster)
+    return _gemm(x, weight, bias, False, True, only_if_faster=only_if_faster)
 
 
 def linear_bwd(
     dy: Tensor, x: Tensor, weight: Tensor, need_dx: bool, need_dweight: bool, only_if_faster: bool = False
 ) -> tuple[Tensor, Tensor]:
     def gradient(needed: bool, other: Tensor, transpose: bool) -> Tensor:
-        return _product(dy, other, None, transpose, False, only_if_faster=only_if_faster) if needed else x.new_empty(0)
+        return _gemm(dy, other, None, transpose, False, only_if_faster=only_if_faster) if needed else x.new_empty(0)
 
     return gradient(need_dx, weight, False), gradient(need_dweight, x, True)
 

@@ -165,8 +165,8 @@ class Samples:
         bias = self._optional(self._random(outputs, dtype=self.dtype))
         return self._activation(self.rows, groups * packing.GROUP), words.to(self.device), scales, bias, outputs
 
-    def product(self, bias: bool, transpose_a: bool, transpose_b: bool) -> tuple[Any, ...]:
-        """For `atb.product`."""
+    def gemm(self, bias: bool, transpose_a: bool, transpose_b: bool) -> tuple[Any, ...]:
+        """For `atb.gemm`."""
         rows, inner, columns = self.rows, self.inner, self.conv_width + self.sizes.heads
         a = self._activation(*((inner, rows) if transpose_a else (rows, inner)))
         b = self._random(*((columns, inner) if transpose_b else (inner, columns)), dtype=self.dtype)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ...resources import cache_dir, installed_version
+from ...utils.resources import cache_dir, installed_version
 from . import extension
 
 Product = Callable[[], object]

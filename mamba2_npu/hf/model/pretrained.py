@@ -15,11 +15,11 @@ from transformers import initialization as init
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from ...dtypes import torch_name
 from ...nn.layers import HasBackend
 from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...quantization import prepare
 from ...quantization.bitsandbytes import prevent_repacking
+from ...utils.dtypes import torch_name
 from ..checkpoints.adapters import Adapter, name_as_base
 from ..checkpoints.compressed import with_quantized_weights
 from ..checkpoints.layouts import MISTRAL_CONFIG

@@ -83,7 +83,7 @@ def test_hits_and_misses_are_by_device_and_whole_value():
         a = torch.randn(16, 16).half()
         for transposes in [(False, False), (False, True), (True, False), (False, True)]:
             expected = (a.T if transposes[0] else a).double() @ (a.T if transposes[1] else a).double()
-            assert_close(atb.product(a.npu(), a.npu(), None, *transposes), expected, torch.float16)
+            assert_close(atb.gemm(a.npu(), a.npu(), None, *transposes), expected, torch.float16)
         return atb.cache_statistics()
 
     assert in_new_thread(work) == atb.CacheStatistics(hits=3, misses=7, evictions=0, size=7, capacity=32)

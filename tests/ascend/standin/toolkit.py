@@ -66,7 +66,7 @@ def _lay_out(home):
 
 def _listed_cann():
     """The CANN that the vendor lists for this torch_npu, which turns some of its features on by that version."""
-    table = runpy.run_path(ROOT / "mamba2_npu/ascend_releases.py")["TORCH_NPU_FOR_CANN"]
+    table = runpy.run_path(ROOT / "mamba2_npu/utils/ascend_releases.py")["TORCH_NPU_FOR_CANN"]
     series = next((series for series in table if version("torch_npu") in table[series]), [*table][-1])
     return "8.3.RC1" if series == "8.3" else f"{series}.0"
 

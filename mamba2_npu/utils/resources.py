@@ -15,7 +15,7 @@ def installed_version(package: str) -> str:
 
 def data_dir(name: Literal["configs", "kernels"]) -> Path:
     """The folder inside an installed package, or beside the package in a checkout."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 
 

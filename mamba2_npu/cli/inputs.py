@@ -1,11 +1,11 @@
-"""Reading the text files that commands are given."""
+"""Reads what a command is given: a text file, or standard input."""
 
 import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..decoding import decoded, open_options
+from ..utils.text_files import decoded, open_options
 
 _CHARACTERS_PER_READ = 2**16
 

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from ..errors import DataError
-from ..hf.tokenizers.chat_encoder import END_THINK, THINK
-from ..hf.tokenizers.chat_marks import Field, describe, mark_chat, marked_fields, share_marks, unmarked
-from ..hf.tokenizers.chat_template import ADVICE, QUESTION, ChatTemplate
-from ..hf.tokenizers.messages import Message
-from .rows import Chat
+from ..utils.errors import DataError
+from .encoder import END_THINK, THINK
+from .marks import Field, describe, mark_chat, marked_fields, share_marks, unmarked
+from .messages import Chat, Message
+from .template import ADVICE, QUESTION, ChatTemplate
 from .thinking import with_thinking
 
 _CHECKED_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"}
@@ -122,7 +121,7 @@ class AnswerFinder(ChatTemplate):
         first = index - 1
         while first and marked[first]["role"] not in ("user", "assistant"):
             first -= 1
-        window = [QUESTION] * (marked[first]["role"] == "assistant") + marked[first:index]
+        window = [QUESTION, *marked[first:index]] if marked[first]["role"] == "assistant" else marked[first:index]
         prompt, places = unmarked(self.render(window, chat.where, add_generation_prompt=True, chat_template=source))
         previous = [place for (owner, what), place in places.items() if owner == index - 1 and what != "name"]
         return prompt[max(previous, default=0) :]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .chat_encoder import END_THINK, THINK, ChatEncoder
-from .streaming import Detokenizer
+from ..hf.tokenizers.streaming import Detokenizer
+from .encoder import END_THINK, THINK, ChatEncoder
 from .tool_calls import ends_in_argument, parse_calls
 
 

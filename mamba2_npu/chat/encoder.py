@@ -8,10 +8,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ...errors import DataError
-from .chat_marks import MARK_START, describe, mark_chat, marked_fields, unmarked
-from .chat_template import ADVICE, ChatTemplate, template_variables
+from ..utils.errors import DataError
+from .marks import MARK_START, describe, mark_chat, marked_fields, unmarked
 from .messages import Message
+from .template import ADVICE, ChatTemplate, template_variables
 from .tool_calls import call_format
 
 THINK, END_THINK = "<think>", "</think>"
@@ -76,7 +76,7 @@ class ChatEncoder(ChatTemplate):
         )
         # transformers escapes the special tokens that stand whole in a value. One can also hide in a key, or form when
         # the template joins or edits text, so compare with a chat that is too plain to spell any.
-        plain, plain_tools = mark_chat(list(map(self._defused_message, messages)), self._defused(tools))
+        plain, plain_tools = mark_chat(list(map(self._escape_message, messages)), self._escape_control_tokens(tools))
         text, places = unmarked(self.render(plain, where, plain_tools, **options))
         for field in marked_fields([plain, plain_tools]):
             if field not in places and field[1] not in ("name", "reasoning"):
@@ -102,26 +102,26 @@ class ChatEncoder(ChatTemplate):
                 raise DataError(where, f"the chat template has no variable {name[:60]!r} that can be set")
         return variables
 
-    def _defused_message(self, message: Message) -> Message:
+    def _escape_message(self, message: Message) -> Message:
         """Templates treat an answer by its reasoning tags, so these stay, quoted to tell them from the template's."""
-        defused: Message = self._defused(message)
+        escaped: Message = self._escape_control_tokens(message)
         if message["role"] == "assistant":
             pieces = enumerate(_THINK_TAG.split(message["content"]))
-            defused["content"] = "".join(
-                _QUOTE + piece + _END_QUOTE if at % 2 else self._defused(piece) for at, piece in pieces
+            escaped["content"] = "".join(
+                _QUOTE + piece + _END_QUOTE if at % 2 else self._escape_control_tokens(piece) for at, piece in pieces
             )
-        return defused
+        return escaped
 
-    def _defused(self, value: Any) -> Any:
+    def _escape_control_tokens(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self._defused_key(key): self._defused(item) for key, item in value.items()}
+            return {self._escape_key(key): self._escape_control_tokens(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._defused(item) for item in value]
+            return [self._escape_control_tokens(item) for item in value]
         return value.translate(self._brackets) if isinstance(value, str) else value
 
-    def _defused_key(self, key: str) -> str:
+    def _escape_key(self, key: str) -> str:
         """Nemotron 3's template writes a schema's keys as tags."""
-        return _BLANK + key if key.lstrip("/") in self._tag_names else self._defused(key)
+        return _BLANK + key if key.lstrip("/") in self._tag_names else self._escape_control_tokens(key)
 
     def next_turn(self, earlier: list[Message], question: Message, ended: bool, reasoning: bool = True) -> list[int]:
         """The tokens from the end of the text of the answer to `earlier` up to the start of the answer to `question`.

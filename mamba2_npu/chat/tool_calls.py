@@ -6,8 +6,8 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ...errors import DataError
-from .chat_template import QUESTION, ChatTemplate
+from ..utils.errors import DataError
+from .template import QUESTION, ChatTemplate
 
 _TAGS = {"<tool_call>": "</tool_call>", "<TOOLCALL>": "</TOOLCALL>"}
 _PROBE = {"type": "function", "function": {"name": "probe", "arguments": {}}}

@@ -9,9 +9,9 @@ import jinja2
 import jinja2.meta
 from transformers import PreTrainedTokenizerBase
 
-from ...errors import DataError
+from ..hf.tokenizers.tokenizer import byte_tokenizer, load_tokenizer
+from ..utils.errors import DataError
 from .messages import REASONING_KEYS, Message
-from .tokenizer import byte_tokenizer, load_tokenizer
 
 # For tokenizers that have no chat template. It is saved with the model, so that generation uses it too.
 DEFAULT_CHAT_TEMPLATE = (

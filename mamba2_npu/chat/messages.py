@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...errors import DataError
+from ..utils.errors import DataError
 
 Message = dict[str, Any]
 
@@ -16,6 +16,13 @@ _OTHER_KEYS |= dict.fromkeys(REASONING_KEYS, "reasoning_content")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_KEYS = {"function", "name", "id", "type", "index", "parsed_arguments"}  # OpenAI's client adds the last two
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    answers: list[int]  # the indices of the messages to learn
+    where: str
+    tools: list[dict[str, Any]] | None = None
 
 
 def normalize(name: str) -> str:
