@@ -17,8 +17,8 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from . import readers
-from .files import PYTHON_DOCS, ROW_FORMATS, file_format, find_files
-from .held_out import hold_out, hold_out_by_sequence, repeats
+from .files import PYTHON_DOCS, ROW_FORMATS, Choice, data_or_code, file_format, find_files
+from .held_out import hold_out, repeats
 from .packing import BatchRows
 from .recipe import Recipe
 from .rows import Row, RowParser
@@ -28,7 +28,6 @@ from .tokenizer import end_of_turn
 SPLIT = "split.npz"
 # A passage this long is seldom written twice by chance. It is about the same length of text in both units.
 PASSAGE_TOKENS, PASSAGE_BYTES = 13, 50
-_FORMAT_1_COLUMNS = {name: name for name in ("text", "prompt", "completion", "messages")}
 
 
 def digest_of_files(files: Iterable[Path]) -> str:
@@ -53,14 +52,14 @@ def _digest_of_dataset(dataset: datasets.Dataset) -> str:
 class Sources:
     """The files or hub splits of the "train" part, and of the "eval" part if the recipe gives one."""
 
-    def __init__(self, recipe: Recipe, format_1: bool = False) -> None:
-        self.recipe, self.format_1 = recipe, format_1
+    def __init__(self, recipe: Recipe, choose: Choice = data_or_code) -> None:
+        self.recipe = recipe
         self.skipped: dict[str, list[Path]] = {}
         self.parts: dict[str, list[Path] | datasets.Dataset] = {}
         given = {"train": (recipe.data, recipe.dataset_split), "eval": (recipe.eval_data, recipe.eval_split)}
         for part, (patterns, split) in given.items():
             if patterns:
-                self.parts[part], self.skipped[part] = find_files(patterns, format_1)
+                self.parts[part], self.skipped[part] = find_files(patterns, choose)
             elif split:
                 self.parts[part] = datasets.load_dataset(recipe.dataset, recipe.dataset_config, split=split)
         if recipe.data and recipe.eval_data:  # the held-out file may be in the training folder
@@ -69,15 +68,13 @@ class Sources:
             if not self.parts["train"]:
                 raise ValueError("every file of data is also in eval_data, so nothing is left to train on")
         has_rows = recipe.dataset or any(file_format(f) in ROW_FORMATS for part in self.parts.values() for f in part)
-        if recipe.columns and not has_rows and not format_1:
+        if recipe.columns and not has_rows:
             raise ValueError(f"--columns is for files of rows ({', '.join(ROW_FORMATS)}), and the data is all text")
 
     def digests(self) -> dict[str, str]:
-        """A run in format 1 knows a hub data set only by its name."""
         return {
             part: digest_of_files(source) if isinstance(source, list) else _digest_of_dataset(source)
             for part, source in self.parts.items()
-            if isinstance(source, list) or not self.format_1
         }
 
     def _rows(self, part: str, parser: RowParser) -> Iterator[Row]:
@@ -89,10 +86,17 @@ class Sources:
     def tokenize(self, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
         """Check every row, and write its tokens and the held-out split into `folder`."""
         recipe = self.recipe
-        columns = recipe.columns or (_FORMAT_1_COLUMNS if self.format_1 else {})
-        parser = RowParser(columns, recipe.chat and not self.format_1, recipe.max_length)
+        parser = RowParser(recipe.columns, recipe.chat, recipe.max_length)
+        if any(counts.chats for counts in self.encode(tokenizer, parser, folder)):
+            end_of_turn(tokenizer)  # refuses a template under which the model could not stop
+        parser.check_named_columns()
+        _write_split(folder, recipe, PASSAGE_BYTES if len(tokenizer) < 512 else PASSAGE_TOKENS)
+
+    def encode(self, tokenizer: PreTrainedTokenizerBase, parser: RowParser, folder: Path) -> list[Counts]:
+        """Write each part's tokens and counts into `folder`."""
+        written = []
         for part in self.parts:
-            encoder, parser.unused = Encoder(tokenizer, recipe.max_length), set()
+            encoder, parser.unused = Encoder(tokenizer, self.recipe.max_length), set()
             with tqdm(self._rows(part, parser), f"Reading {part} data", unit=" rows", delay=2, leave=False) as progress:
                 write_sequences(encoder(progress), folder / f"{part}.arrow")
             counts = encoder.counts
@@ -100,21 +104,20 @@ class Sources:
             counts.skipped_files = list(map(str, self.skipped.get(part, ())))
             if counts.tokens == counts.dropped_tokens:
                 raise ValueError(f"nothing to learn in the {part} data: {counts.describe()}")
-            if counts.chats and not self.format_1:
-                end_of_turn(tokenizer)  # refuses a template under which the model could not stop
             (folder / f"{part}.json").write_text(json.dumps(dataclasses.asdict(counts)))
-        if not self.format_1:
-            parser.check_named_columns()
-            _write_split(folder, recipe, PASSAGE_BYTES if len(tokenizer) < 512 else PASSAGE_TOKENS)
+            written.append(counts)
+        return written
 
 
-def _sequences(folder: Path) -> tuple[datasets.Dataset, datasets.Dataset]:
+def open_sequences(folder: Path) -> tuple[datasets.Dataset, datasets.Dataset]:
     """The sequences that the training data and the held-out data are taken from, which may be the same object."""
     train, given = datasets.Dataset.from_file(str(folder / "train.arrow")), folder / "eval.arrow"
     return train, datasets.Dataset.from_file(str(given)) if given.exists() else train
 
 
-def _split(train: datasets.Dataset, held_out: datasets.Dataset, recipe: Recipe, choose: Any) -> tuple[Any, Any]:
+def split_sequences(
+    train: datasets.Dataset, held_out: datasets.Dataset, recipe: Recipe, choose: Any
+) -> tuple[Any, Any]:
     if held_out is not train:
         return np.ones(len(train), dtype=bool), np.ones(len(held_out), dtype=bool)
     held = choose(train, recipe.held_out, recipe.seed)
@@ -133,7 +136,7 @@ def _meaning(label: str) -> str | Decimal:
 
 
 def _write_split(folder: Path, recipe: Recipe, passage_length: int) -> None:
-    train, held_out = _sequences(folder)
+    train, held_out = open_sequences(folder)
     if len(labels := _labels(train)) == 1:
         raise ValueError(f"every row has the label {labels[0]!r}; a classifier needs at least two")
     spellings: dict[str | Decimal, str] = {}
@@ -142,7 +145,7 @@ def _write_split(folder: Path, recipe: Recipe, passage_length: int) -> None:
             raise ValueError(f"the labels {other!r} and {label!r} differ only in spelling; use one, or rename one")
     if unknown := set(_labels(held_out)) - set(labels):
         raise ValueError(f"the held-out data has the label {min(unknown)!r}, which the training data lacks")
-    trained, held = _split(train, held_out, recipe, hold_out)
+    trained, held = split_sequences(train, held_out, recipe, hold_out)
     np.savez(folder / SPLIT, trained, held, repeats(held_out, held, train, trained, passage_length))
 
 
@@ -183,14 +186,10 @@ class Data(NamedTuple):
 def open_data(folder: Path, recipe: Recipe, processes: int) -> Data:
     """Pack what `Sources.tokenize` wrote. Every process gets the same answer."""
     counts = {p.stem: Counts(**json.loads(p.read_bytes())) for p in sorted(folder.glob("*.json"), reverse=True)}
-    train, held_out = _sequences(folder)
+    train, held_out = open_sequences(folder)
     labels = _labels(train)
-    if (folder / SPLIT).exists():
-        with np.load(folder / SPLIT) as split:
-            trained, held, repeated = split.values()
-    else:
-        trained, held = _split(train, held_out, recipe, hold_out_by_sequence)
-        repeated = np.zeros_like(held)
+    with np.load(folder / SPLIT) as split:
+        trained, held, repeated = split.values()
 
     def batch_rows(sequences: datasets.Dataset, chosen: np.ndarray, accumulation_steps: int) -> BatchRows:
         pack_to = recipe.max_length if recipe.packing and not labels else None

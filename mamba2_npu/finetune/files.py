@@ -3,7 +3,7 @@
 import glob
 import gzip
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,6 +22,7 @@ CODE_FORMATS = tuple(f".{suffix}" for suffix in _LANGUAGES.split())
 _LICENCE = re.compile(r"(licen[cs]e|copying)(\b|_)", re.IGNORECASE)
 _NOTES = re.compile(r"(readme|changelog|contributing|citation|notice|requirements)(\b|_)", re.IGNORECASE)
 _SETTINGS = re.compile(r"(metadata|dataset_infos?|config|package|package-lock)\.json", re.IGNORECASE)
+Choice = Callable[[list[Path], str], set[Path]]
 
 
 class Found(NamedTuple):
@@ -67,7 +68,7 @@ def _size(files: list[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _wanted(files: list[Path], pattern: str) -> set[Path]:
+def data_or_code(files: list[Path], pattern: str) -> set[Path]:
     """Either a data set without its stray scripts, or source code with its documents."""
     rows = list(filter(_holds_rows, files))
     code = [file for file in files if file_format(file) in CODE_FORMATS]
@@ -84,10 +85,10 @@ def _wanted(files: list[Path], pattern: str) -> set[Path]:
     return {*code, *texts}
 
 
-def find_files(patterns: Sequence[str], format_1: bool = False) -> Found:
+def find_files(patterns: Sequence[str], choose: Choice = data_or_code) -> Found:
     """The files that are named, match a pattern or lie under a folder, without duplicates.
 
-    format_1: for a run that started on every text and table of a folder, and on no source code.
+    choose: which of the files under a folder or pattern to read.
     """
     files: dict[Path, Path] = {}
     seen: dict[Path, Path] = {}
@@ -104,7 +105,7 @@ def find_files(patterns: Sequence[str], format_1: bool = False) -> Found:
         if not (found := _outside_runs(found, given)):
             raise FileNotFoundError(f"no data at {pattern} (a hub data set is named with --dataset)")
         readable = {file for file in found if file_format(file) in TEXT_FORMATS + ROW_FORMATS}
-        if not (wanted := readable if format_1 else _wanted(found, pattern)):
+        if not (wanted := choose(found, pattern)):
             problem = "this is not data, and nothing beside it is" if readable else "unknown kind of file"
             raise DataError(min(readable, default=found[0]), f"{problem}; {expected}")
         for file in found:

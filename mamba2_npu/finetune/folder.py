@@ -12,7 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .checkpoints import damage, holds_only_its_own_files, write_inventory
+from ..utils.atomic import CONFIGS, move_into_place, move_model
+from .checkpoints import find_missing_file, holds_only_its_own_files, write_inventory
 
 FORMAT = 2
 MANIFEST = "run.json"
@@ -21,22 +22,6 @@ SCRATCH = ".mamba2-npu-scratch"
 MERGED = "merged"
 ADAPTER_CONFIG = "adapter_config.json"
 _LOGS = (".log", ".out", ".err")  # a shell or a scheduler makes these before the command starts
-CONFIGS = ("config.json", ADAPTER_CONFIG)
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def move_into_place(source: Path, destination: Path) -> None:
-    for path in (*source.rglob("*"), source):
-        _fsync(path)
-    os.replace(source, destination)
-    _fsync(destination.parent)
 
 
 def _stamp(path: Path) -> list[int]:
@@ -72,9 +57,6 @@ class RunFolder:
     def started_run(self) -> dict[str, Any]:
         """The manifest of a run that has left more than its manifest, which other settings could replace."""
         return (self.manifest() or {}) if self.path.is_dir() and self._contents() != {MANIFEST} else {}
-
-    def is_format_1(self) -> bool:
-        return self.started_run().get("mamba2_npu_run") == 1
 
     def _write_manifest(self, manifest: dict[str, Any]) -> None:
         draft = self.path / SCRATCH / MANIFEST
@@ -138,11 +120,15 @@ class RunFolder:
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
     def checkpoint_to_resume(self) -> Path | None:
-        *earlier, newest = [None, *self.checkpoints().values()]
-        if newest is not None and (problem := damage(newest, self.is_format_1())):
-            instead = f"resume from {earlier[-1].name}" if earlier[-1] else "start again"
-            raise ValueError(f"{newest} is incomplete: {problem}. Restore it, or move the folder away to {instead}")
+        newest = next(reversed(self.checkpoints().values()), None)
+        if newest is not None and (problem := find_missing_file(newest)):
+            raise self.cannot_resume(problem)
         return newest
+
+    def cannot_resume(self, problem: str) -> ValueError:
+        *earlier, newest = self.checkpoints().values()
+        instead = f"resume from {earlier[-1].name}" if earlier else "start again"
+        return ValueError(f"{newest} is incomplete: {problem}. Restore it, or move the folder away to {instead}")
 
     def add_checkpoint(self, staged: Path) -> None:
         write_inventory(staged)
@@ -152,7 +138,7 @@ class RunFolder:
     def prune_checkpoints(self, keep: int) -> None:
         """A checkpoint that the user has added to or changed stays."""
         for checkpoint in list(self.checkpoints().values())[:-keep]:
-            if not checkpoint.is_symlink() and holds_only_its_own_files(checkpoint, self.is_format_1()):
+            if not checkpoint.is_symlink() and holds_only_its_own_files(checkpoint):
                 shutil.rmtree(checkpoint.rename(self.fresh_staging() / checkpoint.name))
 
     def _set_aside(self, name: str) -> None:
@@ -172,17 +158,18 @@ class RunFolder:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
             self._set_aside(path.name)
         self._write_manifest(manifest | {"status": "saving", "saving": {path.name: _stamp(path) for path in staged}})
-        for path in staged:
-            move_into_place(path, self.path / path.name)
+        move_model(self.staging, self.path)
         self._write_manifest(manifest | {"status": "finished", "results": results})
 
     def has_merged(self) -> bool:
-        claimed = (self.manifest() or {}).get("merged") or self.is_format_1()
-        return bool(claimed) and (self.path / MERGED / CONFIGS[0]).exists()
+        return "merged" in (self.manifest() or {}) and (self.path / MERGED / CONFIGS[0]).exists()
+
+    def record_merged(self) -> None:
+        self._write_manifest((self.manifest() or {}) | {"merged": True})
 
     def publish_merged(self) -> None:
         self._set_aside(MERGED)
-        self._write_manifest((self.manifest() or {}) | {"merged": True})
+        self.record_merged()
         move_into_place(self.staging, self.path / MERGED)
 
     def point_adapter_at(self, base: str) -> None:

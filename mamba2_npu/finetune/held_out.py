@@ -49,14 +49,6 @@ def hold_out(sequences: Dataset, share: float, seed: int) -> np.ndarray:
     return held
 
 
-def hold_out_by_sequence(sequences: Dataset, share: float, seed: int) -> np.ndarray:
-    """The split of a run in format 1, which resumes with the data that it started on."""
-    digests = sequences.data["digest"].to_numpy()
-    distinct = np.unique(digests)
-    count = min(int(np.ceil(share * len(distinct))), MAX_HELD_OUT, len(distinct) - 1)
-    return np.isin(digests, np.random.default_rng(seed).choice(distinct, count, replace=False))
-
-
 class _Passages(NamedTuple):
     """Stretches [start, stop) of learned tokens with their hashes, in a batch of sequences that is laid end to end."""
 

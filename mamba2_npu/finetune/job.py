@@ -17,9 +17,12 @@ from ..hf.checkpoints.sources import checked_source, first_file
 from ..hf.loading import byte_tokenizer, load_tokenizer
 from ..nn.parallel import context_parallel
 from ..quantization import is_quantized
+from ..utils.atomic import CONFIGS, move_into_place
+from . import migration
 from .arguments import RecipeArguments, training_arguments
-from .data import Data, Sources, digest_of_files, open_data
-from .folder import CONFIGS, MERGED, RunFolder, move_into_place
+from .data import Data, Sources, open_data
+from .folder import MERGED, RunFolder
+from .identity import run_identity
 from .lora import base_name, lora_config
 from .model import Inputs, build_model, load_trained
 from .processes import on_main, say
@@ -30,53 +33,12 @@ from .sharding import ShardedTrainer
 from .tokenizer import build_tokenizer, end_of_turn, set_default_thinking, stop_at
 from .trainer import RecipeTrainer
 
-# These may change when a run resumes. The last three may change if `rows_per_step` stays the same.
-_FREE_KEYS = (
-    "output_dir",
-    "merge",
-    "device",
-    "activation_checkpointing",
-    "fsdp",
-    "eval_steps",
-    "save_steps",
-    "save_minutes",
-    "keep_checkpoints",
-    "report_to",
-    "batch_size",
-    "gradient_accumulation_steps",
-    "context_parallel",
-)
-_MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model")
-
 
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after a checkpoint was saved."""
 
     def __init__(self, signal_number: int) -> None:
         self.signal_number = signal_number
-
-
-def _by_content(value: Any) -> Any:
-    """Replace a local path with a digest, so that its files may move but not change."""
-    if not isinstance(value, str) or value in ("bytes", "default") or not (path := Path(value)).exists():
-        return value
-    files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.suffix in _MODEL_FILES)
-    return f"files with digest {digest_of_files(files)}"
-
-
-def _identity(recipe: Recipe, sources: Sources, processes: int) -> dict[str, Any]:
-    """The settings and inputs that decide the final weights."""
-    identity = recipe.model_dump(exclude=dict.fromkeys(_FREE_KEYS, True) | {"trainer": {"fsdp_config"}})
-    identity |= {key: _by_content(identity[key]) for key in ("model", "tokenizer", "chat_template", "architecture")}
-    digests = sources.digests()
-    for part, key in (("train", "data"), ("eval", "eval_data")):
-        identity[key] = f"rows with digest {digests[part]}" if part in digests else None
-        if part in sources.parts and part not in digests:
-            del identity[key]
-    if sources.format_1:  # its recipe could hold keys that had no effect, and are now refused
-        idle = {"held_out": "eval" in sources.parts, "dataset_split": recipe.data}
-        identity = {key: value for key, value in identity.items() if not idle.get(key)}
-    return identity | {"rows_per_step": recipe.batch_size * recipe.gradient_accumulation_steps * processes}
 
 
 def _pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
@@ -95,11 +57,9 @@ def _prepare(
     recipe: Recipe, revision: str | None, folder: RunFolder, tokenizer: PreTrainedTokenizerBase, processes: int
 ) -> dict[str, Any]:
     """`revision` is the one that was asked for, before it was pinned."""
-    sources = Sources(recipe, folder.is_format_1())
-    if sources.format_1 and (recipe.chat_template or recipe.encoding != "utf-8" or revision):
-        raise ValueError(f"{folder.path} holds a run that started without chat_template, encoding and revision")
+    sources = Sources(recipe)
     stored = recipe.model_dump() | {"requested_revision": revision}
-    manifest = folder.claim(_identity(recipe, sources, processes), stored)
+    manifest = folder.claim(run_identity(recipe, sources.digests(), processes), stored)
     if manifest["status"] != "finished" and not folder.tokens.exists():
         sources.tokenize(tokenizer, folder.fresh_staging())
         move_into_place(folder.staging, folder.tokens)
@@ -155,22 +115,26 @@ def _results(trainer: RecipeTrainer, data: Data, tokenizer: PreTrainedTokenizerB
 
 
 def _train(
-    recipe: Recipe, args: RecipeArguments, folder: RunFolder, tokenizer: PreTrainedTokenizerBase, new_tokens: list[int]
+    recipe: Recipe,
+    args: RecipeArguments,
+    folder: RunFolder,
+    tokenizer: PreTrainedTokenizerBase,
+    new_tokens: list[int],
+    adapts_to_chats: bool,
 ) -> dict[str, Any]:
+    """adapts_to_chats: whether chats set the result's stop token, and whether it thinks by default."""
     data = open_data(folder.tokens, recipe, args.groups)
     say("\n".join(data.describe()))
-    has_chats, format_1 = any(counts.chats for counts in data.counts.values()), on_main(folder.is_format_1)
-    if format_1:
-        say("This run was started by an earlier release, and keeps that release's rows, held-out split and adapters")
+    has_chats = any(counts.chats for counts in data.counts.values())
     if has_chats and not tokenizer.chat_template:
         tokenizer.chat_template = DEFAULT_CHAT_TEMPLATE
-    if data.counts["train"].chats and not format_1:
+    if data.counts["train"].chats and adapts_to_chats:
         set_default_thinking(tokenizer, data.thinking)
     checkpoint = on_main(folder.checkpoint_to_resume)
     steps = _set_intervals(args, recipe, data, resuming=checkpoint is not None)
-    inputs = Inputs(tokenizer, new_tokens, data.labels, format_1)
+    inputs = Inputs(tokenizer, new_tokens, data.labels)
     model = build_model(recipe, inputs, checkpoint, bf16=args.bf16, sharded=args.sharded)
-    if has_chats and not format_1:
+    if has_chats and adapts_to_chats:
         stop_at(model, end_of_turn(tokenizer))
     if args.context_parallel > 1:
         context_parallel(model, torch.distributed.new_subgroups(args.context_parallel)[0])
@@ -225,18 +189,23 @@ def finetune(recipe: Recipe) -> dict[str, Any]:
         say("One process has nothing to shard: start several with torchrun or accelerate launch to use FSDP")
     folder, revision = RunFolder(recipe.output_dir, say), recipe.revision
     recipe = on_main(lambda: _pinned(recipe, folder))
-    tokenizer, new_tokens = build_tokenizer(recipe, check=not on_main(folder.is_format_1))
+    is_old = on_main(lambda: migration.is_needed(folder))
+    tokenizer, new_tokens = migration.original_tokenizer(recipe) if is_old else build_tokenizer(recipe)
     with ExitStack() as cleanup:
         if logging.is_progress_bar_enabled():  # transformers' own bars would break up ours
             logging.disable_progress_bar()
             cleanup.callback(logging.enable_progress_bar)
         on_main(lambda: cleanup.enter_context(folder.locked()))
-        manifest = on_main(lambda: _prepare(recipe, revision, folder, tokenizer, args.groups))
+        prepare = migration.migrate if is_old else _prepare
+        manifest = on_main(lambda: prepare(recipe, revision, folder, tokenizer, args.groups))
         if manifest["status"] == "finished":
             say("This run has already finished")
             if recipe.lora is not None:  # the base has been recognised by its content, and may have moved
                 on_main(lambda: folder.point_adapter_at(base_name(recipe)))
-        results = manifest.get("results") or _train(recipe, args, folder, tokenizer, new_tokens)
+        elif is_old:
+            say(migration.NOTICE)
+            recipe = migration.original_recipe(recipe)
+        results = manifest.get("results") or _train(recipe, args, folder, tokenizer, new_tokens, not is_old)
         print_results(results)
         say(f"The {'model' if recipe.lora is None else 'adapter'} is in {folder.path}, with its loss plot, loss.png")
         if recipe.merge:

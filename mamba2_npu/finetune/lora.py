@@ -116,11 +116,11 @@ def _describe(adapted: Any, config: peft.LoraConfig) -> None:
             say(f"{title}: {_by_kind(name.removesuffix('.weight') for name in names)}")
 
 
-def add_adapters(model: Any, recipe: Recipe, new_tokens: list[int], experts: bool) -> peft.PeftModel:
+def add_adapters(model: Any, recipe: Recipe, new_tokens: list[int]) -> peft.PeftModel:
     config = lora_config(recipe)
     if not model.can_generate():
         config.task_type = "SEQ_CLS"
-    if experts and config.target_modules == "all-linear" and config.target_parameters is None:
+    if config.target_modules == "all-linear" and config.target_parameters is None:
         _target_experts(model, config)
     if new_tokens:
         _target_tokens(model, config, new_tokens)

@@ -28,7 +28,6 @@ class Inputs(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
     new_tokens: list[int]  # the ids that the base model has not been trained on
     labels: list[str]  # a classifier's classes
-    format_1: bool  # the run's adapters were chosen before they reached routed experts
 
 
 def _new_model(spec: str | dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Any:
@@ -140,7 +139,7 @@ def build_model(recipe: Recipe, inputs: Inputs, checkpoint: Path | None, *, bf16
         kind, config, buffers = on_main(lambda: (type(model), model.config, dict(model.named_buffers())))
         model = model if loads_weights else _meta_model(kind, config, dtypes, buffers)
     if recipe.lora is not None:
-        model = add_adapters(model, recipe, inputs.new_tokens, experts=not inputs.format_1)
+        model = add_adapters(model, recipe, inputs.new_tokens)
         for parameter in model.parameters():
             if parameter.requires_grad:  # PEFT leaves `modules_to_save` in the base model's dtype
                 parameter.data = parameter.data.float()

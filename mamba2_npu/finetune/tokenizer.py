@@ -27,9 +27,9 @@ def _borrow_template(tokenizer: PreTrainedTokenizerBase, source: str) -> None:
         tokenizer.add_tokens([ending], special_tokens=True)
 
 
-def build_tokenizer(recipe: Recipe, check: bool = True) -> tuple[PreTrainedTokenizerBase, list[int]]:
+def build_tokenizer(recipe: Recipe) -> tuple[PreTrainedTokenizerBase, list[int]]:
     """The tokenizer, and the ids of the tokens that it adds to the model's own."""
-    own = _own_tokenizer(recipe) if check or recipe.tokenizer is None else None
+    own = _own_tokenizer(recipe)
     tokenizer: Any = own if recipe.tokenizer is None else load_tokenizer(recipe.tokenizer)
     known, vocabulary = (tokenizer if own is None else own).get_vocab(), tokenizer.get_vocab()
     if moved := [token for token in known if vocabulary.get(token) != known[token]]:

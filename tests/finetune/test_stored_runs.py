@@ -9,7 +9,7 @@ import pytest
 from mamba2_npu import load_model
 from mamba2_npu.cli import main
 
-from .runs import assert_same_weights, losses
+from .runs import assert_same_weights, contents, losses, signal_during_step
 
 STORED = Path(__file__).parents[1] / "stored/v1/runs"
 
@@ -61,6 +61,40 @@ def test_it_is_not_resumed_without_its_optimizer(capsys):
 def test_its_old_checkpoint_is_still_pruned(capsys):
     assert_resumes("lora", capsys, "--save-steps", "3", "--keep-checkpoints", "1")
     assert [path.name for path in Path("lora").glob("checkpoint-*")] == ["checkpoint-6"]
+
+
+def test_an_old_checkpoint_that_the_user_added_to_is_kept(capsys):
+    Path("lora/checkpoint-2/notes.txt").touch()
+    assert_resumes("lora", capsys, "--save-steps", "3", "--keep-checkpoints", "1")
+    assert sorted(path.name for path in Path("lora").glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-6"]
+
+
+def test_it_resumes_without_its_tokens(capsys):
+    shutil.rmtree("full/.mamba2-npu-scratch")
+    assert_resumes("full", capsys)
+
+
+def test_it_can_be_stopped_again(capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        signal_during_step(patch, 4)
+        assert main(["finetune", "lora.yaml"]) == 130
+    assert main(["finetune", "lora.yaml"]) == 0
+    assert "Resuming from lora/checkpoint-4" in capsys.readouterr().out
+    assert_same_weights("lora", "lora-resumed", 1e-5)
+
+
+def test_another_recipe_leaves_it_as_it_is(capsys):
+    before = contents("full")
+    assert main(["finetune", "full.yaml", "--seed", "1"]) == 1
+    assert "holds another run" in capsys.readouterr().err and contents("full") == before
+
+
+def test_its_merged_model_is_not_merged_again(capsys):
+    assert_resumes("lora", capsys)
+    load_model("lora").save_pretrained("lora/merged")  # format 1 did not record that
+    before = contents("lora/merged")
+    assert main(["finetune", "lora.yaml", "--merge"]) == 0
+    assert contents("lora/merged") == before
 
 
 def test_it_resumes_on_a_folder_with_files_that_are_now_skipped(capsys):

@@ -13,6 +13,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from transformers.utils.hub import create_and_tag_model_card
 
+from ...utils.atomic import move_model, old_files
 from .adapters import BASE_RECORD, base_digest, record_base
 from .compressed import compressed_state_dict, record_config
 
@@ -53,28 +54,18 @@ def save_over(folder: Path, write: Callable[[Path], object], variant: str | None
     """Have `write` fill an empty folder, then move its files into `folder`. Returns their names."""
     folder.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))  # renames work only within one file system
-    new, old = work / "new", work / "old"
+    new = work / "new"
     try:
         new.mkdir()
-        old.mkdir()
         write(new)
-        names = sorted(os.listdir(new), key=_is_config)
-        for name in names:
-            with open(new / name, "rb+") as file:  # some file systems report a full disk only now
-                os.fsync(file.fileno())
-        # Configs leave first and arrive last, so a process that is killed here leaves no mixture that would load.
-        replaced = sorted(_replaced(folder, names, variant), key=_is_config, reverse=True)
-        _move_all([(folder / name, old / name) for name in replaced] + [(new / name, folder / name) for name in names])
+        names = sorted(os.listdir(new))
+        move_model(new, folder, _replaced(folder, names, variant))
     except BaseException:
-        if not any(old.glob("*")):  # otherwise moving back failed too, and these are the only copies
+        if not any(old_files(new).glob("*")):  # otherwise moving back failed too, and these are the only copies
             shutil.rmtree(work, ignore_errors=True)
         raise
     shutil.rmtree(work, ignore_errors=True)
     return names
-
-
-def _is_config(name: str) -> bool:
-    return name in (CONFIG_NAME, ADAPTER_CONFIG_NAME)
 
 
 def _replaced(folder: Path, names: Sequence[str], variant: str | None) -> list[str]:
@@ -88,20 +79,6 @@ def _replaced(folder: Path, names: Sequence[str], variant: str | None) -> list[s
                 patterns += [rf"{stem}{tag}{_SHARD}\.{extension}", rf"{stem}\.{extension}\.index{tag}\.json"]
     pattern = re.compile("|".join(patterns))
     return [path.name for path in folder.iterdir() if pattern.fullmatch(path.name) and not path.is_dir()]
-
-
-def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
-    """Make every move, or undo those that were made."""
-    started = []
-    try:
-        for source, target in moves:
-            started.append((source, target))  # noted first, since Ctrl-C can come just after a move
-            os.replace(source, target)
-    except BaseException:
-        for source, target in reversed(started):
-            if not os.path.lexists(source):
-                os.replace(target, source)
-        raise
 
 
 def upload(
