@@ -14,8 +14,8 @@ from collections.abc import Sequence
 import torch
 
 from mamba2_npu.backends.ascend import checks, routing
+from mamba2_npu.backends.ascend import report as ascend_report
 from mamba2_npu.backends.ascend.samples import Samples
-from mamba2_npu.cli import ascend_report
 
 from . import ascend_peer, ascend_scalar
 from .ascend_workloads import (

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from . import backends
+
 
 class Steps:
     """Marks the steps of a trace, as ranges named `step 0`, `step 1` and so on."""
@@ -65,8 +67,7 @@ def profile(folder: str | os.PathLike[str], *, dump_arguments: bool = False) -> 
     path = Path(folder).expanduser().resolve()
     with ExitStack() as stack:
         if dump_arguments:
-            from .backends import ascend
-
+            ascend = backends.load("ascend")
             if (reason := ascend.unavailable()) is not None:
                 raise RuntimeError(f"dump_arguments needs the Ascend back end: {reason}")
             stack.enter_context(ascend.runtime.dump_arguments(path / "arguments"))

@@ -13,6 +13,8 @@ from .model_options import add_model_arguments, load
 from .sampling_options import add_kv_argument, add_sampling_arguments, request_options, set_generation_config
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from ..chat.answers import Part
     from ..chat.encoder import ChatEncoder
     from ..engine import Engine, Request
@@ -37,7 +39,9 @@ class Conversation:
     way each prompt starts with the last answer, whose state is in the engine's prefix cache.
     """
 
-    def __init__(self, engine: "Engine", model: Any, template: "ChatEncoder", args: argparse.Namespace) -> None:
+    def __init__(
+        self, engine: "Engine", model: "PreTrainedModel", template: "ChatEncoder", args: argparse.Namespace
+    ) -> None:
         self._engine, self._model, self._template, self._args = engine, model, template, args
         self.clear()
 

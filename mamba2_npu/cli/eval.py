@@ -6,11 +6,14 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..finetune.files import ROW_FORMATS, data_path, file_format
 from .inputs import open_text
 from .model_options import add_model_arguments, load, number
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _HYBRID_CONTEXT = 4096
 
@@ -46,7 +49,7 @@ class _Counted:
             yield chunk
 
 
-def _context(args: argparse.Namespace, model: Any) -> int | None:
+def _context(args: argparse.Namespace, model: "PreTrainedModel") -> int | None:
     from ..hf import Mamba2ForCausalLM
 
     if args.context is None and not isinstance(model, Mamba2ForCausalLM):
@@ -54,7 +57,7 @@ def _context(args: argparse.Namespace, model: Any) -> int | None:
     return args.context
 
 
-def _perplexity(loss: float, model: Any) -> float:
+def _perplexity(loss: float, model: "PreTrainedModel") -> float:
     if not loss < math.log(1e308):
         raise ValueError(f"the loss is {loss}; the weights are damaged, or overflow {model.dtype}")
     return math.exp(loss)

@@ -17,6 +17,8 @@ from .inputs import read_text
 from .sampling_options import request_options
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from ..chat.encoder import ChatEncoder
     from ..engine import Request
 
@@ -147,7 +149,11 @@ def _row(prompt: Prompt, ids: list[int], request: "Request", tokenizer: Any, opt
 
 
 def run(
-    model: Any, tokenizer: Any, template: "ChatEncoder | None", prompts: list[Prompt], args: argparse.Namespace
+    model: "PreTrainedModel",
+    tokenizer: Any,
+    template: "ChatEncoder | None",
+    prompts: list[Prompt],
+    args: argparse.Namespace,
 ) -> None:
     import torch
     from tqdm import tqdm

@@ -4,10 +4,13 @@ import argparse
 import json
 import secrets
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .inputs import read_text
 from .model_options import number
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
@@ -39,7 +42,7 @@ def add_kv_argument(parser: Any) -> None:
     )
 
 
-def set_generation_config(model: Any, args: argparse.Namespace) -> None:
+def set_generation_config(model: "PreTrainedModel", args: argparse.Namespace) -> None:
     if args.no_generation_config:
         model.generation_config = type(model.generation_config)(eos_token_id=model.generation_config.eos_token_id)
 
@@ -63,7 +66,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, default_new_tokens: 
 
 
 def request_options(
-    model: Any,
+    model: "PreTrainedModel",
     tokenizer: Any,
     prompt_length: int,
     args: argparse.Namespace,

@@ -78,7 +78,7 @@ def _set_intervals(args: RecipeArguments, recipe: Recipe, data: Data, resuming: 
     return steps
 
 
-def _describe(model: Any, args: RecipeArguments, data: Data, steps: int) -> None:
+def _describe(model: torch.nn.Module, args: RecipeArguments, data: Data, steps: int) -> None:
     total = sum(p.numel() for p in model.parameters())
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"

@@ -10,6 +10,7 @@ from typing import Any
 import peft
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
+from transformers import PreTrainedModel
 
 from .processes import say
 from .recipe import Recipe, check_arguments
@@ -42,7 +43,7 @@ def tied_parameters(model: nn.Module) -> set[nn.Parameter]:
     return {parameter for parameter, count in uses.items() if count > 1}
 
 
-def _unadaptable_modules(model: Any) -> dict[str, str]:
+def _unadaptable_modules(model: PreTrainedModel) -> dict[str, str]:
     """The modules that LoRA cannot adapt, each with the reason."""
     tied, reasons = tied_parameters(model), {}
     for name, module in model.named_modules():
@@ -72,7 +73,7 @@ def _routed_experts(model: nn.Module) -> list[str]:
     return [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "conv1d" not in name]
 
 
-def _target_experts(model: Any, config: peft.LoraConfig) -> None:
+def _target_experts(model: PreTrainedModel, config: peft.LoraConfig) -> None:
     experts = [
         name
         for name in _routed_experts(model)
@@ -85,7 +86,7 @@ def _target_experts(model: Any, config: peft.LoraConfig) -> None:
         config.target_parameters = experts
 
 
-def _target_tokens(model: Any, config: peft.LoraConfig, tokens: list[int]) -> None:
+def _target_tokens(model: PreTrainedModel, config: peft.LoraConfig, tokens: list[int]) -> None:
     """Train these rows of the embeddings and, if it has its own, of the head."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     modules = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
@@ -116,7 +117,7 @@ def _describe(adapted: Any, config: peft.LoraConfig) -> None:
             say(f"{title}: {_by_kind(name.removesuffix('.weight') for name in names)}")
 
 
-def add_adapters(model: Any, recipe: Recipe, new_tokens: list[int]) -> peft.PeftModel:
+def add_adapters(model: PreTrainedModel, recipe: Recipe, new_tokens: list[int]) -> peft.PeftModel:
     config = lora_config(recipe)
     if not model.can_generate():
         config.task_type = "SEQ_CLS"

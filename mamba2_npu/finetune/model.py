@@ -7,7 +7,7 @@ import peft
 import torch
 from accelerate import PartialState, init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
 from ..hf.checkpoints.adapters import name_classes
@@ -125,7 +125,9 @@ def _meta_model(kind: type, config: Any, dtypes: dict[str, torch.dtype], buffers
     return model if isinstance(model, _OURS) else convert(model)
 
 
-def build_model(recipe: Recipe, inputs: Inputs, checkpoint: Path | None, *, bf16: bool, sharded: bool) -> nn.Module:
+def build_model(
+    recipe: Recipe, inputs: Inputs, checkpoint: Path | None, *, bf16: bool, sharded: bool
+) -> PreTrainedModel | peft.PeftModel:
     """Build the model on the CPU. For FSDP, only the main process loads weights; the others get meta tensors."""
     set_seed(recipe.seed)
     # Weights that are trained stay fp32, or small updates would be rounded away.

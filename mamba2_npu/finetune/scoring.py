@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from ..hf import Mamba2ForCausalLM
 from .files import data_path
@@ -16,7 +17,9 @@ from .sequences import Counts, Encoder
 
 
 @torch.inference_mode()
-def score_rows(model: Any, tokenizer: Any, recipe: Recipe, max_length: int | None) -> tuple[int, float, Counts]:
+def score_rows(
+    model: PreTrainedModel, tokenizer: Any, recipe: Recipe, max_length: int | None
+) -> tuple[int, float, Counts]:
     """The number of predicted tokens, their summed loss in nats, and the counts."""
     if max_length == 1:
         raise ValueError("a context of 1 token leaves nothing to predict in a row; expected at least 2")

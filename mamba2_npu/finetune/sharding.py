@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from .lora import tied_parameters
@@ -36,7 +38,7 @@ class ShardedTrainer(RecipeTrainer):
 
     optimizer: Any
 
-    def __init__(self, model: Any, *, args: Any, **kwargs: Any) -> None:
+    def __init__(self, model: PreTrainedModel | PeftModel, *, args: Any, **kwargs: Any) -> None:
         shard(model, args)
         options = args.accelerator_config  # accumulating unreduced gradients would keep them whole on every device
         options.gradient_accumulation_kwargs = (options.gradient_accumulation_kwargs or {}) | {"sync_each_batch": True}

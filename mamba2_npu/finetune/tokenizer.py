@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from peft import PeftModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..chat.template import ChatTemplate, read_template
 from ..chat.thinking import with_thinking
@@ -63,7 +64,7 @@ def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int:
     return added[ending]
 
 
-def stop_at(model: Any, token: int) -> None:
+def stop_at(model: PreTrainedModel | PeftModel, token: int) -> None:
     stops = model.generation_config.eos_token_id
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     if token not in stops:

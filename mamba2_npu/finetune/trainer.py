@@ -15,7 +15,7 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import GenerationConfig, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers import GenerationConfig, PreTrainedModel, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.utils import GENERATION_CONFIG_NAME
 
@@ -33,7 +33,7 @@ from .recipe import Recipe
 from .report import ProgressBar, perplexity
 
 
-def _save_weights(model: Any, folder: Path, state_dict: Any) -> None:
+def _save_weights(model: PreTrainedModel | PeftModel, folder: Path, state_dict: Any) -> None:
     """The generation config is written apart: PEFT leaves it out, and transformers refuses some that it has loaded."""
     base: Any = model
     options = {"state_dict": state_dict}
@@ -43,11 +43,11 @@ def _save_weights(model: Any, folder: Path, state_dict: Any) -> None:
         if has_new_rows or type(base.get_input_embeddings().weight) is QuantizedWeight:
             options["save_embedding_layers"] = False
     if not base.can_generate():
-        model.save_pretrained(folder, **options)
+        model.save_pretrained(str(folder), **options)
         return
     config, base.generation_config = base.generation_config, GenerationConfig()
     try:
-        model.save_pretrained(folder, **options)
+        model.save_pretrained(str(folder), **options)
     finally:
         base.generation_config = config
     config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
@@ -77,7 +77,16 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
     model: Any
     processing_class: Any
 
-    def __init__(self, model: Any, *, args: Any, recipe: Recipe, folder: RunFolder, data: Data, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel | PeftModel,
+        *,
+        args: Any,
+        recipe: Recipe,
+        folder: RunFolder,
+        data: Data,
+        **kwargs: Any,
+    ) -> None:
         self._is_mamba2 = any(isinstance(module, Mamba2ForCausalLM) for module in model.modules())
         if self._is_mamba2 or data.labels:  # only a hybrid's experts can go unused
             args.ddp_find_unused_parameters = False
@@ -101,7 +110,9 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         self.bar = ProgressBar()
         self.add_callback(self.bar)
         self.recipe, self.folder = recipe, folder
-        self._base_digest = cache(partial(base_digest, model))
+        self._base_digest = cache(
+            partial(base_digest, model.get_base_model() if isinstance(model, PeftModel) else model)
+        )
         self.stopped_by: int | None = None
         self._signal = 0
         self._step_totals = torch.zeros(2, device=self.args.device)  # this process's loss and tokens

@@ -64,7 +64,7 @@ class ChatChoice(Choice):
 
     def finish(self) -> list[Json]:
         delta = self._delta(self._parser.finish())
-        last = {"delta": {}, "finish_reason": self._finish_reason()}
+        last: Json = {"delta": {}, "finish_reason": self._finish_reason()}
         return [{"delta": delta}, last] if delta else [last]
 
     def whole(self) -> Json:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from ..chat.encoder import ChatEncoder
 from ..engine import Engine, Request
 from ..engine.arguments import checked_tokens
@@ -37,7 +39,7 @@ class Service:
     """Owns the engine. `engine_options` go to `Engine`."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, name: str, limits: Limits, max_batch: int, **engine_options: Any
+        self, model: PreTrainedModel, tokenizer: Any, name: str, limits: Limits, max_batch: int, **engine_options: Any
     ) -> None:
         self.name, self.tokenizer, self.limits, self.created = name, tokenizer, limits, int(time.time())
         turn_off_word_cache(tokenizer)  # or memory would grow with every new prompt

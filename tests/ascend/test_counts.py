@@ -19,8 +19,8 @@ from benchmarks.ascend_workloads import (
     staged_scan,
 )
 from mamba2_npu.backends import CHUNK_LENGTH
+from mamba2_npu.backends.ascend import report as ascend_report
 from mamba2_npu.backends.ascend import runtime
-from mamba2_npu.cli import ascend_report
 from tests.ascend.emulator import CoreCounts
 from tests.ascend.emulator.build import KERNELS
 

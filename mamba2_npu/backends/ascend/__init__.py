@@ -4,6 +4,7 @@ from ..portable import quantized_linear_bwd
 from . import runtime
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
+from .command import build_and_check
 from .fused_scan import new_kept
 from .gated_norm import gated_norm_bwd
 from .routing import (
@@ -24,6 +25,7 @@ from .scan import scan_bwd, scan_fwd
 from .step import step
 
 __all__ = [
+    "build_and_check",
     "causal_conv_bwd",
     "causal_conv_fwd",
     "chunk_cumsum_bwd",

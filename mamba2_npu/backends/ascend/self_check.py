@@ -1,7 +1,4 @@
-"""Runs the checks on the device, in child processes: a bad kernel can hang, crash, or leave the NPU's queue unusable.
-
-python -m mamba2_npu.backends.ascend.self_check RESULTS DEVICE SECONDS CHECK...
-"""
+"""Runs the checks on the device, in child processes: a bad kernel can hang, crash, or break the NPU's queue."""
 
 import faulthandler
 import json
@@ -45,7 +42,8 @@ def _check_here(results: Path, device: torch.device, seconds: float, names: list
 def _check_in_child(names: list[str], device: torch.device, seconds: float, log: Path) -> list[str | list[Timing]]:
     """For one or more of the first `names`, why it failed or else its timings."""
     with tempfile.NamedTemporaryFile("r") as results, log.open("a") as output:
-        command = [sys.executable, "-m", __name__, results.name, str(device), str(seconds), *names]
+        program = f"import {__name__} as child; child.main()"
+        command = [sys.executable, "-c", program, results.name, str(device), str(seconds), *names]
         # From beside this package, so that the child imports this very copy, whatever the user's folder holds.
         folder, variables = Path(__file__).parents[3], os.environ | {"MAMBA2_NPU_CACHE": str(cache_folder())}
         status = subprocess.run(command, stdout=output, stderr=output, cwd=folder, env=variables).returncode
@@ -75,5 +73,6 @@ def run(build: Build, device: torch.device, seconds: float, progress: Callable[[
     build.save_verdicts(verdicts, timings)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """A child's program. Its arguments are RESULTS DEVICE SECONDS CHECK..."""
     _check_here(Path(sys.argv[1]), torch.device(sys.argv[2]), float(sys.argv[3]), sys.argv[4:])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import (
     ADAPTER_CONFIG_NAME,
     ADAPTER_SAFE_WEIGHTS_NAME,
@@ -46,7 +46,7 @@ def weights_digest(folder: str) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def name_as_base(model: Any, source: str, folder: str, options: Mapping[str, Any]) -> None:
+def name_as_base(model: PreTrainedModel, source: str, folder: str, options: Mapping[str, Any]) -> None:
     """Give the model the name that PEFT and TRL will record and reload, so that it leads to these very weights.
 
     They keep no revision, subfolder or working folder, so any of those becomes the files' absolute folder.
@@ -56,12 +56,12 @@ def name_as_base(model: Any, source: str, folder: str, options: Mapping[str, Any
     if variant := options.get("variant"):  # no name leads to a variant, and this one makes that an error
         name = f"{name} ({variant})"
     model.name_or_path = model.config.name_or_path = name
-    model.file_stamps = _stamps(name) if os.path.isdir(name) else None
+    vars(model)["file_stamps"] = _stamps(name) if os.path.isdir(name) else None
 
 
-def base_digest(model: Any) -> str | None:
+def base_digest(model: PreTrainedModel) -> str | None:
     """The digest of the folder that the model was loaded from, or None if that no longer holds the same files."""
-    folder, stamps = model.name_or_path, getattr(model, "file_stamps", None)
+    folder, stamps = model.name_or_path or "", getattr(model, "file_stamps", None)
     return weights_digest(folder) if stamps and os.path.isdir(folder) and _stamps(folder) == stamps else None
 
 
@@ -70,7 +70,7 @@ def name_classes(config: Any, labels: list[str]) -> None:
     config.label2id = {label: index for index, label in enumerate(labels)}
 
 
-def record_base(staging: Path, destination: Path, model: Any, digest: Callable[[], str | None]) -> None:
+def record_base(staging: Path, destination: Path, model: PreTrainedModel, digest: Callable[[], str | None]) -> None:
     """If `staging` holds an adapter of `model`, record what PEFT does not.
 
     That is the base's quantised type, a classifier's labels, and how to recognise a local base and find it from
@@ -80,7 +80,7 @@ def record_base(staging: Path, destination: Path, model: Any, digest: Callable[[
         return
     record: dict[str, Any] = {"quantize": kind} if (kind := quantized_kind(model)) else {}
     if hasattr(model, "score"):
-        record["labels"] = [label for _, label in sorted(model.config.id2label.items())]
+        record["labels"] = [label for _, label in sorted((model.config.id2label or {}).items())]
     if os.path.isabs(base := json.loads(config.read_bytes()).get("base_model_name_or_path") or ""):
         relative = os.path.relpath(os.path.realpath(base), os.path.realpath(destination))
         if relative == "." and not (destination / CONFIG_NAME).exists():
@@ -194,7 +194,7 @@ class Adapter:
             model.generation_config = GenerationConfig.from_pretrained(self.folder)
         return model
 
-    def apply(self, model: Any) -> Any:
+    def apply(self, model: PreTrainedModel) -> Any:
         """`model` with this adapter, which is merged where that is possible and exact."""
         from peft import PeftModel
         from peft.tuners.trainable_tokens import TrainableTokensLayer
@@ -222,7 +222,7 @@ class Adapter:
         name_as_base(model, self.source, self.folder, self.hub_options)
         return model
 
-    def attach(self, model: Any, name: str) -> None:
+    def attach(self, model: PreTrainedModel, name: str) -> None:
         """Add this adapter to `model` unmerged, as one that transformers' own methods can switch and save."""
         import peft
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ...backends.packing import GROUP, dequantize, slabs, to_rows
 from ...quantization import QuantizedWeight, bits_for, is_vocabulary
@@ -74,7 +75,7 @@ def _stored_form(name: str, weight: Any) -> dict[str, Tensor]:
     }
 
 
-def compressed_state_dict(model: Any, state_dict: Any) -> tuple[Any, dict[str, Any] | None]:
+def compressed_state_dict(model: PreTrainedModel, state_dict: Any) -> tuple[Any, dict[str, Any] | None]:
     """What to save in place of `state_dict`, which is None for the model's own, and the quantization_config."""
     values = model.parameters() if state_dict is None else state_dict.values()
     if not any(type(value) is QuantizedWeight for value in values):

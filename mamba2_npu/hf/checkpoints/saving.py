@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi
+from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from transformers.utils.hub import create_and_tag_model_card
 
@@ -21,7 +22,7 @@ _SHARD = r"(-\d{5}-of-\d{5})?"
 _ADAPTER_FILES = rf"{re.escape(ADAPTER_CONFIG_NAME)}|{re.escape(BASE_RECORD)}|adapter_model{_SHARD}\.(safetensors|bin)"
 
 
-def save_pretrained(save: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+def save_pretrained(save: Callable[..., None], model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     """transformers' `save(model, ...)`, with all its options, through `save_over`."""
     options = dict(inspect.signature(save).bind(model, *args, **kwargs).arguments)
     if options.get("distributed_checkpoint"):  # every rank writes its own part into this folder

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from .loss import summed_cross_entropy
 
@@ -13,7 +13,7 @@ _LOGITS_PER_CHUNK = 2**25
 
 @torch.inference_mode()
 def chunk_losses(
-    model: Any, tokens: Iterable[int], start_token: int, context: int | None = None
+    model: PreTrainedModel, tokens: Iterable[int], start_token: int, context: int | None = None
 ) -> Iterator[tuple[int, float]]:
     """For each chunk of `tokens`, its length and its summed loss in nats. `start_token` comes before the first.
 

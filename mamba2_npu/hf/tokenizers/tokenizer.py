@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..checkpoints.adapters import Adapter
@@ -119,7 +119,7 @@ def start_token_id(tokenizer: Any) -> int:
     return start
 
 
-def stop_token_ids(model: Any, tokenizer: Any, end_tokens: Iterable[int] = ()) -> list[int]:
+def stop_token_ids(model: PreTrainedModel, tokenizer: Any, end_tokens: Iterable[int] = ()) -> list[int]:
     """The tokens that end a generation: the model's, the tokenizer's and a chat template's `end_tokens`."""
     stops = model.generation_config.eos_token_id
     stops = [*(stops if isinstance(stops, (list, tuple)) else [stops]), tokenizer.eos_token_id, *end_tokens]

@@ -12,9 +12,9 @@ import torch
 from mamba2_npu import cli, ops
 from mamba2_npu.backends import ascend
 from mamba2_npu.backends.ascend import atb, build, checks, machine, routing, runtime, self_check
+from mamba2_npu.backends.ascend import report as ascend_report
 from mamba2_npu.backends.ascend.samples import LONG_RAGGED, RAGGED, Samples, Sizes
 from mamba2_npu.backends.ascend.timing import Timing
-from mamba2_npu.cli import ascend_report
 from mamba2_npu.nn.layers import Projection
 from tests.ascend import emulator
 from tests.ascend.standin import launches, ledger
@@ -302,7 +302,6 @@ EIGHT_RANKS = """
 
     from mamba2_npu import cli
     from mamba2_npu.backends.ascend import build, self_check
-    from mamba2_npu.cli import ascend_report, build_ascend
 
     # Forked before any device is open, which spares each rank the imports.
     processes = multiprocessing.get_context("fork")

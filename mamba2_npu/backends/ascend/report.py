@@ -3,15 +3,15 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.ascend import checks
-from ..backends.ascend.samples import Samples, Sizes
-from ..backends.ascend.timing import median_milliseconds
-from ..nn.block import Mamba2Block
-from ..utils.resources import data_dir
+from ...utils.resources import data_dir
+from . import checks
+from .samples import Samples, Sizes
+from .timing import median_milliseconds
 
 SIZES = Sizes(batch=4, length=2048, heads=16, headdim=64, groups=4, d_state=128, extras=False)
 ESTIMATES = data_dir("kernels") / "ascend" / "estimates.json"  # written by benchmarks/ascend_estimates.py
@@ -20,6 +20,7 @@ BLOCK_DTYPES = (torch.float32, torch.bfloat16)
 BLOCK_ALLOWANCE = 4  # a block chains several kernels, each within its own tolerance
 
 Work = Callable[[], Sequence[Tensor]]
+BlockClass = Callable[..., Any]  # `Mamba2Block`, which lies above the back ends and so is passed in
 
 
 def cases(check: str) -> dict[torch.dtype, checks.Case]:
@@ -48,7 +49,7 @@ def _kernel_rows(passed: Sequence[str], device: torch.device) -> Iterator[bool]:
             yield _row(row_name(name, dtype), error, checks.TOLERANCE[dtype], pair, device)
 
 
-def _block_work(block: Mamba2Block, x: Tensor) -> dict[str, Work]:
+def _block_work(block: Any, x: Tensor) -> dict[str, Work]:
     state = block.init_state(len(x))
 
     def train() -> Sequence[Tensor]:
@@ -61,9 +62,9 @@ def _block_work(block: Mamba2Block, x: Tensor) -> dict[str, Work]:
     }
 
 
-def _block_rows(device: torch.device) -> Iterator[bool]:
+def _block_rows(block_class: BlockClass, device: torch.device) -> Iterator[bool]:
     d_model = SIZES.heads * SIZES.headdim // 2
-    new_block = partial(Mamba2Block, d_model, d_state=SIZES.d_state, headdim=SIZES.headdim, ngroups=SIZES.groups)
+    new_block = partial(block_class, d_model, d_state=SIZES.d_state, headdim=SIZES.headdim, ngroups=SIZES.groups)
     for dtype in BLOCK_DTYPES:
         torch.manual_seed(0)
         blocks = [new_block(backend=backend, dtype=dtype).to(device) for backend in ("auto", "portable")]
@@ -76,7 +77,7 @@ def _block_rows(device: torch.device) -> Iterator[bool]:
             yield _row(row_name(name, dtype), error, limit, [ours[name], portable[name]], device)
 
 
-def write(passed: Sequence[str], device: torch.device) -> bool:
+def write(passed: Sequence[str], block_class: BlockClass, device: torch.device) -> bool:
     """Print the report as Markdown, for the checks that `passed`. Returns whether every error is within tolerance."""
     print(f"\n{SIZES}")
     print("Errors are fractions of the largest value. Times are between device events: medians of alternated runs.")
@@ -85,4 +86,4 @@ def write(passed: Sequence[str], device: torch.device) -> bool:
         "| work | dtype | error | estimate, ms | ascend, ms | portable, ms | speed-up |\n|---|---|---|---|---|---|---|"
     )
     with torch.get_device_module(device).device(device):
-        return all([*_kernel_rows(passed, device), *_block_rows(device)])
+        return all([*_kernel_rows(passed, device), *_block_rows(block_class, device)])
