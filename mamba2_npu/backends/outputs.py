@@ -41,6 +41,17 @@ def scan_bwd(*args: Any) -> tuple[Tensor, ...]:
     return _like(x), _like(dt), _like(dacs), dA, _like(B), _like(C), dD, d_state
 
 
+def selective_scan_fwd(x: Tensor, dt: Tensor, A: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _like(x), x.new_empty((x.shape[0], *A.shape), dtype=state_dtype(x))
+
+
+def selective_scan_bwd(*args: Any) -> tuple[Tensor, ...]:
+    x, dt, A, B, C, D, z, dt_bias, state = args[2:11]
+    dA, dD, d_bias, d_state = (new_gradient(operand, x) for operand in (A, D, dt_bias, state))
+    dz = new_gradient(None, x) if z is None else _like(x)
+    return _like(x), _like(dt), dA, _like(B), _like(C), dD, dz, d_bias, d_state
+
+
 def gated_norm_fwd(x: Tensor, *_: Any) -> Tensor:
     return _like(x)
 

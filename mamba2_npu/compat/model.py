@@ -1,4 +1,4 @@
-"""mamba_ssm's language model: Mamba2 layers, with attention and MLP layers where its config asks for them."""
+"""mamba_ssm's language model: Mamba layers, with attention and MLP layers where its config asks for them."""
 
 import math
 import os
@@ -12,20 +12,23 @@ from torch import Tensor, nn
 from ..backends import checked_name
 from ..nn.layers import HasBackend, Projection
 from ..nn.layout import SeqLayout, positions_in_documents
-from ..ops.checks import INTEGERS, check_tensor, check_values
+from ..ops.checks import INTEGERS, check_positive, check_tensor, check_values
 from . import checkpoints
 from .attention import MHA
 from .cache import token_positions
 from .generation import GenerationMixin
 from .layers import Block, GatedMLP, residual_norm
+from .mamba1 import Mamba
 from .mamba2 import Mamba2
 from .norms import RMSNorm
 from .unimplemented import not_implemented
 
+_MIXERS: dict[str, type[nn.Module]] = {"Mamba1": Mamba, "Mamba2": Mamba2}
+
 
 @dataclass
 class MambaConfig:
-    """ssm_cfg holds `Mamba2`'s arguments and "layer": "Mamba2". attn_cfg holds `MHA`'s."""
+    """ssm_cfg holds the mixer's arguments, and as "layer" its kind, by default "Mamba1". attn_cfg holds `MHA`'s."""
 
     d_model: int = 2560
     d_intermediate: int = 0
@@ -47,7 +50,7 @@ class CausalLMOutput(NamedTuple):
 
 def create_block(
     d_model: int,
-    d_intermediate: int,
+    d_intermediate: int = 0,
     ssm_cfg: dict | None = None,
     attn_layer_idx: list | None = None,
     attn_cfg: dict | None = None,
@@ -67,11 +70,11 @@ def create_block(
     else:
         options = dict(ssm_cfg or {})
         kind = options.pop("layer", "Mamba1")
-        if kind in ("Mamba1", "Mamba3"):
-            raise not_implemented(kind.removesuffix("1"))
-        if kind != "Mamba2":
-            raise ValueError(f"ssm_cfg['layer'] is {kind!r}; expected 'Mamba2'")
-        mixer = Mamba2
+        if kind == "Mamba3":
+            raise not_implemented(kind)
+        if kind not in _MIXERS:
+            raise ValueError(f"ssm_cfg['layer'] is {kind!r}; expected one of {', '.join(_MIXERS)}")
+        mixer = _MIXERS[kind]
     block = Block(
         d_model,
         partial(mixer, layer_idx=layer_idx, **options, **factory),
@@ -110,8 +113,8 @@ class MixerModel(nn.Module):
         self,
         d_model: int,
         n_layer: int,
-        d_intermediate: int,
-        vocab_size: int,
+        d_intermediate: int = 0,
+        vocab_size: int = 0,
         ssm_cfg: dict | None = None,
         attn_layer_idx: list | None = None,
         attn_cfg: dict | None = None,
@@ -124,6 +127,7 @@ class MixerModel(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        check_positive(vocab_size=vocab_size)  # it has a default only because 1.x passes no d_intermediate
         self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         mixers = (d_model, d_intermediate, ssm_cfg, attn_layer_idx, attn_cfg)

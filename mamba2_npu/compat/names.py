@@ -12,6 +12,8 @@ def _from(module: str, names: str) -> dict[str, str]:
 
 _CONV = _from("conv", "causal_conv1d_fn causal_conv1d_update")
 _SCAN = _from("scan", "mamba_chunk_scan_combined mamba_split_conv1d_scan_combined")
+_SELECTIVE = _from("selective_scan", "mamba_inner_fn selective_scan_fn")
+_FORKS = _from("selective_scan", "bimamba_inner_fn mamba_inner_fn_no_out_proj")
 _NORM = _from("norms", "RMSNorm layer_norm_fn rms_norm_fn")
 _HUB = _from("checkpoints", "load_config_hf load_state_dict_hf")
 
@@ -21,12 +23,12 @@ IMPLEMENTED: dict[str, dict[str, str]] = {
     "causal_conv1d": _CONV,
     "causal_conv1d.causal_conv1d_interface": _CONV,
     "causal_conv1d.causal_conv1d_varlen": {"causal_conv1d_varlen_states": "conv"},
-    "mamba_ssm": {"Mamba2": "mamba2", "MambaLMHeadModel": "model"},
+    "mamba_ssm": {"Mamba": "mamba1", "Mamba2": "mamba2", "MambaLMHeadModel": "model", **_SELECTIVE},
     "mamba_ssm.models.config_mamba": {"MambaConfig": "model"},
     "mamba_ssm.models.mixer_seq_simple": {
         **_from("model", "MambaConfig MambaLMHeadModel MixerModel create_block _init_weights"),
         **_from("layers", "Block GatedMLP"),
-        **{"Mamba2": "mamba2", "MHA": "attention", "GenerationMixin": "generation"},
+        **{"Mamba": "mamba1", "Mamba2": "mamba2", "MHA": "attention", "GenerationMixin": "generation"},
         **_NORM,
         **_HUB,
     },
@@ -37,9 +39,19 @@ IMPLEMENTED: dict[str, dict[str, str]] = {
         **_CONV,
         **_SCAN,
     },
+    "mamba_ssm.modules.mamba_simple": {
+        **{"Mamba": "mamba1", "Block": "layers.BlockWithoutMLP", "selective_state_update": "scan"},
+        **{**_CONV, **_NORM, **_SELECTIVE, **_FORKS},
+    },
     "mamba_ssm.modules.mha": {"MHA": "attention"},
     "mamba_ssm.modules.mlp": {"GatedMLP": "layers"},
+    "mamba_ssm.ops.selective_scan_interface": {
+        # Upstream's mamba_inner_ref also calls the kernels.
+        **{"selective_scan_ref": "selective_scan", "mamba_inner_ref": "selective_scan.mamba_inner_fn"},
+        **{"causal_conv1d_fn": "conv", **_SELECTIVE, **_FORKS},
+    },
     "mamba_ssm.ops.triton.layer_norm": _NORM,
+    "mamba_ssm.ops.triton.layernorm": _NORM,  # its name in 1.x
     "mamba_ssm.ops.triton.layernorm_gated": {
         **{"LayerNorm": "norms.GatedLayerNorm", "RMSNorm": "norms.GatedRMSNorm"},
         **_from("norms", "layernorm_fn rmsnorm_fn"),
@@ -56,19 +68,18 @@ UNIMPLEMENTED: dict[str, str] = {
     "causal_conv1d.causal_conv1d_varlen": "_causal_conv1d_varlen_states causal_conv1d_varlen_states_ref",
     "causal_conv1d.cpp_functions": "causal_conv1d_fwd_function causal_conv1d_bwd_function "
     "causal_conv1d_update_function",
-    "mamba_ssm": "Mamba Mamba3 mamba_inner_fn selective_scan_fn",
+    "mamba_ssm": "Mamba3",
     "mamba_ssm.distributed.distributed_utils": "all_gather all_gather_raw all_reduce all_reduce_raw reduce_scatter "
     "reduce_scatter_raw sync_shared_params allreduce_sequence_parallel_grad get_dim_for_local_rank",
     "mamba_ssm.distributed.tensor_parallel": "ColumnParallelLinear RowParallelLinear VocabParallelEmbedding "
     "ColumnParallelEmbedding ParallelEmbeddings parallel_linear_func",
-    "mamba_ssm.models.mixer_seq_simple": "Mamba Mamba3",
+    "mamba_ssm.models.mixer_seq_simple": "Mamba3",
     "mamba_ssm.modules.mamba2_simple": "Mamba2Simple",
     "mamba_ssm.modules.mamba3": "Mamba3",
-    "mamba_ssm.modules.mamba_simple": "Mamba",
     "mamba_ssm.modules.mha": "_update_kv_cache",
     "mamba_ssm.modules.ssd_minimal": "segsum segsum_unstable ssd_minimal_discrete",
-    "mamba_ssm.ops.selective_scan_interface": "MambaInnerFn SelectiveScanFn _check_selective_scan_cuda mamba_inner_fn "
-    "mamba_inner_ref rms_norm_forward selective_scan_fn selective_scan_ref",
+    "mamba_ssm.ops.selective_scan_interface": "MambaInnerFn SelectiveScanFn _check_selective_scan_cuda "
+    "rms_norm_forward",
     "mamba_ssm.ops.triton.k_activations": "SwiGLU swiglu",
     "mamba_ssm.ops.triton.layer_norm": "LayerNormFn LayerNormLinearFn layer_norm_linear_fn layer_norm_ref rms_norm_ref",
     "mamba_ssm.ops.triton.layernorm_gated": "LayerNormFn rms_norm_ref",

@@ -9,8 +9,6 @@ from torch import nn
 def _reason(name: str) -> str:
     if "mamba3" in name.lower():
         return "it belongs to Mamba-3, and only Mamba2 is implemented"
-    if name == "Mamba" or name.lower().replace("_", "").startswith(("mambainner", "selectivescan")):
-        return "it belongs to Mamba-1, and only Mamba2 is implemented (in a config, ssm_cfg={'layer': 'Mamba2'})"
     if name.startswith("_"):
         return "it is private to upstream's own kernels; take the code path that calls the public functions"
     return "the drop-in has only Mamba2's layers, functions and language model; docs/mamba-ssm.md lists them"
@@ -18,11 +16,6 @@ def _reason(name: str) -> str:
 
 def not_implemented(name: str) -> NotImplementedError:
     return NotImplementedError(f"mamba2_npu.compat does not implement {name}: {_reason(name)}")
-
-
-class _Buildable(nn.Module):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
 
 
 @cache
@@ -35,9 +28,6 @@ def placeholder(name: str) -> Any:
     refuse.__name__ = refuse.__qualname__ = name
     if not name[0].isupper():
         return refuse
-    if name == "Mamba":  # some projects build one and then replace it with a Mamba2, so only using it raises
-        uses = ("forward", "step", "allocate_inference_cache", "_load_from_state_dict", "_save_to_state_dict")
-        return type(name, (_Buildable,), dict.fromkeys(uses, refuse))
     return type(name, (nn.Module,), {"__init__": refuse, "apply": staticmethod(refuse)})
 
 

@@ -124,6 +124,12 @@ class Projection:
         with _OnOurGemm(self.backend):  # under hooks or a wrapper such as LoRA, the GEMM is still ours
             return module(x)
 
+    def before_bias(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output and the bias that is still to be added, for a caller that can add it with less rounding."""
+        if is_plain(self.module, nn.Linear):
+            return _linear(self.backend, x, self.module.weight), self.module.bias
+        return self(x), None
+
 
 class RMSNorm(HasBackend):
     """`ops.gated_norm` with a learned weight."""

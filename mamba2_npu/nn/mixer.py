@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +48,17 @@ class MixerParts(NamedTuple):
     chunk_size: int | None = None
 
 
+class HasConv(Protocol):
+    """What `convolve` needs of a mixer's parts."""
+
+    @property
+    def conv1d(self) -> Any: ...
+    @property
+    def d_conv(self) -> int: ...
+    @property
+    def backend(self) -> str: ...
+
+
 def conv_dim(parts: MixerParts) -> int:
     return parts.A_log.shape[0] * parts.headdim + 2 * parts.ngroups * parts.d_state
 
@@ -63,7 +74,7 @@ def check_state(parts: MixerParts, state: Mamba2State, batch: int | str, x: Tens
         check_tensor(f"state.{name}", value, (batch, *shape[1:]), (state_dtype(x),), x.device)
 
 
-def convolve(parts: MixerParts, x: Tensor, state: Tensor | None, layout: SeqLayout) -> tuple[Tensor, Tensor]:
+def convolve(parts: HasConv, x: Tensor, state: Tensor | None, layout: SeqLayout) -> tuple[Tensor, Tensor]:
     """`ops.causal_conv` of x [batch, T, W] with `conv1d`'s weights, or by calling it if it is hooked or wrapped."""
     conv1d, lengths = parts.conv1d, None if layout.padding is None else layout.padding.lengths
     if is_plain_conv(conv1d):

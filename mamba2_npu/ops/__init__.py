@@ -7,6 +7,7 @@ from .chunk_cumsum import chunk_cumsum
 from .gated_norm import gated_norm
 from .linear import linear
 from .scan import scan
+from .selective_scan import selective_scan
 from .ssd import ssd, ssd_documents
 from .step import step
 from .updates import conv_update, ssm_update
@@ -18,6 +19,7 @@ __all__ = [
     "gated_norm",
     "linear",
     "scan",
+    "selective_scan",
     "ssd",
     "ssd_documents",
     "ssm_update",

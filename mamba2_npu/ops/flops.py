@@ -20,6 +20,7 @@ def _scan(x: Any, dt: Any, dacs: Any, A: Any, B: Any, *_: Any) -> int:
 _FORWARDS: dict[str, tuple[Callable[..., int], int]] = {
     "scan": (_scan, 2),
     "fused_scan": (_scan, 2),
+    "selective_scan": (lambda x, dt, A, *_: 6 * prod(x) * A[1], 2),  # each state element decays, is written and read
     "causal_conv": (lambda x, weight, *_: 2 * prod(x) * weight[1], 2),
     "chunk_cumsum": (lambda A, dt, *_: 2 * prod(dt), 3),
     "gated_norm": (lambda x, z, weight, *_: prod(x) * ((z is not None) + 4 * (weight is not None)), 1),

@@ -8,12 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.portable import chunk_cumsum_fwd, linear_fwd, quantized_linear_fwd
+from ..backends.portable import chunk_cumsum_fwd, linear_fwd, quantized_linear_fwd, selective_scan_fwd
 from ..backends.portable.causal_conv import Window
 from ..backends.portable.indexing import take_tokens
 from ..backends.precision import state_dtype
 
-__all__ = ["causal_conv_fwd", "chunk_cumsum_fwd", "gated_norm_fwd", "linear_fwd", "quantized_linear_fwd", "scan_fwd"]
+__all__ = [
+    "causal_conv_fwd",
+    "chunk_cumsum_fwd",
+    "gated_norm_fwd",
+    "linear_fwd",
+    "quantized_linear_fwd",
+    "scan_fwd",
+    "selective_scan_fwd",
+]
 
 
 def _silu(x: Tensor) -> Tensor:

@@ -42,15 +42,12 @@ def test_the_rest_imports_and_raises_when_used(upstream):
         upstream("ops.triton.ssd_combined._mamba_chunk_scan_combined_fwd")()
     with pytest.raises(NotImplementedError, match="Mamba-3"):
         upstream("ops.triton.mamba3.mamba3_siso_combined.mamba3_siso_combined")()
-    layer = upstream("Mamba")(d_model=8)
-    with pytest.raises(NotImplementedError, match="Mamba-1"):
-        layer.load_state_dict({}, strict=False)
 
 
 def test_transformers_finds_no_placeholder(upstream):
-    """On a GPU it would call the placeholder in place of its own Mamba-1 code."""
+    """On a GPU it would call the placeholder in place of its own code."""
     namespace = {"__name__": "transformers.utils", "module": importlib.import_module("mamba_ssm")}
-    assert eval("hasattr(module, 'Mamba2'), hasattr(module, 'selective_scan_fn')", namespace) == (True, False)
+    assert eval("hasattr(module, 'Mamba2'), hasattr(module, 'Mamba3')", namespace) == (True, False)
 
 
 def test_an_installed_package_is_hidden_only_on_request(tmp_path, monkeypatch, upstream):

@@ -148,8 +148,6 @@ def test_sample_draws_from_the_top_k(upstream):
 
 
 def test_what_cannot_be_obeyed_is_refused(build):
-    with pytest.raises(NotImplementedError, match="Mamba-1"):
-        build(ssm_cfg={})
     with pytest.raises(NotImplementedError, match="Mamba-3"):
         build(ssm_cfg={"layer": "Mamba3"})
     with pytest.raises(ValueError, match="position_ids has"):

@@ -143,6 +143,37 @@ def ssd(
     return Sample(ops.ssd, expected, tensors, dict(seq_idx=seq_idx, chunk_size=chunk_size))
 
 
+def selective_scan(batch=2, length=11, groups=2, per_group=3, d_state=5, extras=True, packed=False, softplus=True):
+    """extras: whether it has D, z, dt_bias and a state. packed: whether it has documents and a mask."""
+    width = groups * per_group
+
+    def expected(x, dt, A, B, C, seq_idx, dt_mask, softplus, D=0, z=None, dt_bias=0, state=None):
+        steps = F.softplus(dt + dt_bias) if softplus else dt + dt_bias
+        steps = steps if dt_mask is None else steps * dt_mask[..., None]
+        B, C = (values.repeat_interleave(per_group, 2) for values in (B, C))
+        S, outputs = x.new_zeros(batch, width, d_state) if state is None else state, []
+        for t, (step, x_t, B_t, C_t) in enumerate(zip(*(each.unbind(1) for each in (steps, x, B, C)), strict=True)):
+            if seq_idx is not None and t:
+                S = S * (seq_idx[:, t] == seq_idx[:, t - 1])[:, None, None]
+            S = (step[..., None] * A).exp() * S + (step * x_t)[..., None] * B_t
+            outputs.append((S * C_t).sum(-1))
+        return (torch.stack(outputs, 1) + D * x) * (1 if z is None else F.silu(z)), S
+
+    tensors = present(
+        x=torch.randn(batch, length, width),
+        dt=torch.randn(batch, length, width) - 1 if softplus else torch.rand(batch, length, width),
+        A=-0.05 - 2 * torch.rand(width, d_state),
+        B=torch.randn(batch, length, groups, d_state) / d_state**0.5,
+        C=torch.randn(batch, length, groups, d_state),
+        D=torch.randn(width) if extras else None,
+        z=torch.randn(batch, length, width) if extras else None,
+        dt_bias=torch.rand(width) / 4 if extras else None,
+        state=torch.randn(batch, width, d_state) / d_state**0.5 if extras else None,
+    )
+    seq_idx, dt_mask = (random_documents(batch, length), torch.rand(batch, length) < 0.8) if packed else (None, None)
+    return Sample(ops.selective_scan, expected, tensors, dict(seq_idx=seq_idx, dt_mask=dt_mask, softplus=softplus))
+
+
 def gated_norm(rows=5, groups=2, group_size=3, gate=True, norm=True, norm_before_gate=False):
     def expected(x, eps, group_size, norm_before_gate, z=None, weight=None):
         gate = 1 if z is None else F.silu(z)
@@ -174,6 +205,7 @@ SMALL = {
     "chunk_cumsum": lambda: chunk_cumsum(mask=True, dt_limit=(0.1, 3.0)),
     "causal_conv": lambda: causal_conv(state=True, packed=True, padded=True),
     "ssd": lambda: ssd(batch=1, length=7, per_group=1, headdim=2, d_state=3, chunk_size=3, state=True, packed=True),
+    "selective_scan": lambda: selective_scan(length=6, per_group=2, d_state=2, packed=True),
     "gated_norm": gated_norm,
     "linear": linear,
 }
@@ -191,6 +223,10 @@ VARIED = {
     "ssd-odd": lambda: ssd(2, 43, 2, 2, headdim=21, d_state=17, chunk_size=19, skip="channel", state=True, packed=True),
     "ssd-many-heads": lambda: ssd(3, 11, 1, 6, headdim=3, d_state=2, chunk_size=4, state=True, packed=True),
     "ssd-one-token": lambda: ssd(length=1, headdim=80, d_state=1, chunk_size=None, skip=None),
+    "selective_scan-usual": lambda: selective_scan(1, 70, 1, 64, d_state=16),
+    "selective_scan-odd": lambda: selective_scan(3, 37, 2, 21, d_state=19, packed=True),
+    "selective_scan-bare": lambda: selective_scan(1, 9, 1, 150, d_state=1, extras=False, softplus=False),
+    "selective_scan-one-token": lambda: selective_scan(length=1, per_group=16, d_state=8),
     "gated_norm-wide": lambda: gated_norm(rows=41, groups=3, group_size=77),
     "gated_norm-whole-vectors": lambda: gated_norm(group_size=32),
     "gated_norm-gate-last": lambda: gated_norm(group_size=32, norm_before_gate=True),

@@ -17,6 +17,7 @@ CALLS = {
     "chunk_cumsum": (ops.chunk_cumsum, dict(A="h", dt="bclh", dt_bias="h")),
     "ssd": (ops.ssd, dict(x="bthp", dt="bth", A="h", B="btgn", C="btgn", D="h", dt_bias="h", state="bhpn")),
     "scan": (ops.scan, dict(x="bthp", dt="bclh", dacs="bclh", A="h", B="btgn", C="btgn")),
+    "selective_scan": (ops.selective_scan, dict(x="btw", dt="btw", A="wn", B="btgn", C="btgn", D="w", state="bwn")),
     "step": (
         ops.step,
         dict(

@@ -16,6 +16,7 @@ OPS = {
     "chunk_cumsum": "chunk_cumsum",
     "causal_conv": "causal_conv",
     "scan": "ssd",
+    "selective_scan": "selective_scan",
     "gated_norm": "gated_norm",
     "linear": "linear",
 }

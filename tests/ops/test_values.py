@@ -36,7 +36,7 @@ def test_any_strides(target, name, layout):
     samples.VARIED[name]().check(target, layout=layout)
 
 
-@pytest.mark.parametrize("name", ["chunk_cumsum", "causal_conv", "ssd", "gated_norm"])
+@pytest.mark.parametrize("name", ["chunk_cumsum", "causal_conv", "ssd", "selective_scan", "gated_norm"])
 def test_fp32_parameters_with_bf16_activations(target, name):
     samples.SMALL[name]().check(target, torch.bfloat16, parameter_dtype=torch.float32)
 

@@ -1,6 +1,6 @@
 """AscendC kernels and ATB operations, for Atlas A2 and A3. `mamba2-npu build-ascend` compiles and checks them."""
 
-from ..portable import quantized_linear_bwd
+from ..portable import quantized_linear_bwd, selective_scan_bwd, selective_scan_fwd
 from . import runtime
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
@@ -46,6 +46,8 @@ __all__ = [
     "runtime",
     "scan_bwd",
     "scan_fwd",
+    "selective_scan_bwd",
+    "selective_scan_fwd",
     "speeds_up_linear",
     "step",
     "unavailable",

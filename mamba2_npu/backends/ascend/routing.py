@@ -331,4 +331,6 @@ _PROJECTIONS: dict[str, Callable[..., Any]] = {
     "linear_bwd": partial(linear_bwd, only_if_faster=True),
     "quantized_linear_fwd": partial(quantized_linear_fwd, only_if_faster=True),
     "quantized_linear_bwd": portable.quantized_linear_bwd,
+    "selective_scan_fwd": portable.selective_scan_fwd,
+    "selective_scan_bwd": portable.selective_scan_bwd,
 }

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..portable import selective_scan_bwd as selective_scan_bwd
+from ..portable import selective_scan_fwd as selective_scan_fwd
 from .extension import describe, kernel, unavailable
 from .linear import linear_bwd, linear_fwd
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd

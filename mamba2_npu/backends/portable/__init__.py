@@ -9,6 +9,7 @@ from .gated_norm import gated_norm_bwd, gated_norm_fwd
 from .linear import linear_bwd, linear_fwd
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
 from .scan import scan_bwd, scan_fwd
+from .selective_scan import selective_scan_bwd, selective_scan_fwd
 from .step import step
 
 __all__ = [
@@ -24,6 +25,8 @@ __all__ = [
     "quantized_linear_fwd",
     "scan_bwd",
     "scan_fwd",
+    "selective_scan_bwd",
+    "selective_scan_fwd",
     "step",
 ]
 
