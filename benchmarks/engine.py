@@ -1,6 +1,6 @@
 """The engine's batching, overhead and prefix cache, on a model with random weights.
 
-python -m benchmarks.engine [--device npu:0] [--model mamba2-130m]
+python -m benchmarks.engine [--device npu:0] [--model falcon-h1-0.5b]
 """
 
 import argparse
@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from mamba2_npu import Engine
+from mamba2_npu import Engine, convert
 from mamba2_npu.hf.loading import new_model
 from mamba2_npu.utils.dtypes import NAMES, torch_name
 
 from .harness import alternate
+from .shapes import SHAPES, random_hybrid
 
 PROMPT_LENGTH = 16
 
@@ -89,7 +90,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=[name for name in NAMES if name != "auto"])
-    parser.add_argument("--model", default="mamba2-130m", help="a name in configs/models, or a config file")
+    parser.add_argument(
+        "--model", default="mamba2-130m", help=f"a name in configs/models, a config file, or {' or '.join(SHAPES)}"
+    )
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a quick look")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--new-tokens", type=int, default=64)
@@ -98,8 +101,14 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     torch.manual_seed(0)
-    model = new_model(args.model, **({} if args.layers is None else {"num_hidden_layers": args.layers}))
-    model.to(args.device, getattr(torch, torch_name(args.dtype)))
+    dtype = getattr(torch, torch_name(args.dtype))
+    if args.model not in SHAPES:
+        model = new_model(args.model, **({} if args.layers is None else {"num_hidden_layers": args.layers}))
+    elif args.layers is None:
+        model = convert(random_hybrid(args.model, dtype))
+    else:
+        parser.error("--layers does not apply to a hybrid")
+    model.to(args.device, dtype)
 
     def tokens(count: int) -> list[int]:
         return torch.randint(1, model.config.vocab_size, (count,)).tolist()

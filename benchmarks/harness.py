@@ -14,6 +14,7 @@ import torch
 from mamba2_npu.backends.ascend.timing import device_milliseconds
 
 Result = TypeVar("Result")
+Measurement = Callable[[], float]  # does the work once, and returns its figure
 
 
 def seconds(work: Callable[[], object], device: torch.device | str = "cpu") -> float:
@@ -25,7 +26,7 @@ def seconds(work: Callable[[], object], device: torch.device | str = "cpu") -> f
     return device_milliseconds(work, torch.device(device)) / 1000
 
 
-def take_turns(measurements: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = 1) -> dict[str, float]:
+def take_turns(measurements: Mapping[str, Measurement], rounds: int, warm_up: int = 1) -> dict[str, float]:
     """The median of what each function returns over `rounds` turns, after those that warm up."""
     turns = [{name: measure() for name, measure in measurements.items()} for _ in range(warm_up + rounds)]
     return {name: statistics.median(turn[name] for turn in turns[warm_up:]) for name in measurements}

@@ -10,92 +10,25 @@ import argparse
 import json
 import re
 import shutil
+import statistics
 import subprocess
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
 import torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mamba2_npu import Mamba2ForCausalLM
 from mamba2_npu.hf.loading import load_tokenizer
 
+from .gguf_file import write_gguf
+
 PROMPTS = ("The for statement", "class ", "When an exception is raised", "A dictionary", "x = 1\n")
-
-
-def _mixer_tensors(mixer: Any) -> dict[str, torch.Tensor]:
-    return {
-        "ssm_in.weight": mixer.in_proj.weight,
-        "ssm_conv1d.weight": mixer.conv1d.weight[:, 0],
-        "ssm_conv1d.bias": mixer.conv1d.bias,
-        "ssm_dt.bias": mixer.dt_bias,
-        "ssm_a": -mixer.A_log.exp()[:, None],
-        "ssm_d": mixer.D[:, None],
-        "ssm_out.weight": mixer.out_proj.weight,
-    }
-
-
-def _mamba2_layer(layer: Any) -> dict[str, torch.Tensor]:
-    gains = layer.mixer.norm.weight.view(layer.mixer.ngroups, -1)
-    return _mixer_tensors(layer.mixer) | {"attn_norm.weight": layer.norm.weight, "ssm_norm.weight": gains}
-
-
-def _falcon_layer(layer: Any) -> dict[str, torch.Tensor]:
-    tensors = _mixer_tensors(layer.mamba)
-    tensors |= {"attn_norm.weight": layer.input_layernorm.weight, "ffn_norm": layer.pre_ff_layernorm.weight}
-    for name in ("q", "k", "v", "output"):
-        tensors[f"attn_{name}.weight"] = getattr(layer.self_attn, f"{name[0]}_proj").weight
-    for name in ("gate", "up", "down"):
-        tensors[f"ffn_{name}.weight"] = getattr(layer.feed_forward, f"{name}_proj").weight
-    return tensors
-
-
-def write_gguf(model: Any, path: Path, vocabulary: list[bytes] | None = None) -> Path:
-    """The model in fp32. Without a vocabulary the file serves only llama.cpp's benchmarks.
-
-    So does that of a Falcon-H1, whose multipliers are left out.
-    """
-    config, backbone, is_falcon = model.config, model.base_model, not isinstance(model, Mamba2ForCausalLM)
-    file = gguf.GGUFWriter(path, "falcon-h1" if is_falcon else "mamba2")
-    mixer = backbone.layers[0].mamba if is_falcon else backbone.layers[0].mixer
-    parts = mixer.parts()
-    file.add_context_length(1 << 12)
-    file.add_embedding_length(config.hidden_size)
-    file.add_block_count(config.num_hidden_layers)
-    file.add_feed_forward_length(config.intermediate_size if is_falcon else 0)
-    file.add_head_count(config.num_attention_heads if is_falcon else config.num_heads)
-    file.add_layer_norm_rms_eps(config.rms_norm_eps if is_falcon else config.layer_norm_epsilon)
-    if is_falcon:
-        file.add_head_count_kv(config.num_key_value_heads)
-        file.add_key_length(config.head_dim)
-        file.add_value_length(config.head_dim)
-    file.add_ssm_conv_kernel(parts.d_conv)
-    file.add_ssm_inner_size(len(parts.A_log) * parts.headdim)
-    file.add_ssm_state_size(parts.d_state)
-    file.add_ssm_time_step_rank(len(parts.A_log))  # where Mamba2 files keep the number of heads
-    file.add_ssm_group_count(parts.ngroups)
-    file.add_vocab_size(config.vocab_size)
-    file.add_tokenizer_model("none" if vocabulary is None else "rwkv")  # RWKV's tokenizer matches plain bytes
-    if vocabulary is not None:
-        file.add_token_list(["".join(f"\\x{byte:02x}" for byte in token) for token in vocabulary])
-
-    embeddings, norm = model.get_input_embeddings().weight, backbone.final_layernorm if is_falcon else backbone.norm_f
-    tensors = {"token_embd.weight": embeddings, "output_norm.weight": norm.weight}
-    if model.lm_head.weight is not embeddings:
-        tensors["output.weight"] = model.lm_head.weight
-    for index, layer in enumerate(backbone.layers):
-        own = _falcon_layer(layer) if is_falcon else _mamba2_layer(layer)
-        tensors |= {f"blk.{index}.{name}": value for name, value in own.items()}
-    for name, value in tensors.items():
-        file.add_tensor(name, value.detach().float().cpu().contiguous().numpy())
-    file.write_header_to_file()
-    file.write_kv_data_to_file()
-    file.write_tensors_to_file()
-    file.close()
-    return path
+# Its other defaults are its fastest on a CPU. Which of these wins depends on the model and on the work.
+SETTINGS = ("-fa on", "-fa off")
 
 
 def byte_vocabulary(tokenizer: Any, size: int) -> list[bytes]:
@@ -135,14 +68,35 @@ class Build:
             path.with_suffix(".unfinished").rename(result)
         return result
 
-    def seconds(self, path: Path, prompt: int = 0, generated: int = 0) -> float:
-        options = ("-t", torch.get_num_threads(), "-p", prompt, "-n", generated, "-r", 1, "-o", "jsonl")
-        return json.loads(self.run("llama-bench", "-m", path, *options).stdout)["avg_ns"] / 1e9
+    def seconds(
+        self, path: Path, prompt: int = 0, generated: int = 0, depth: int = 0, repeats: int = 1, setting: str = ""
+    ) -> float:
+        """The median of `repeats` times, each after the same `depth` tokens."""
+        options = ("-t", torch.get_num_threads(), "-p", prompt, "-n", generated, "-d", depth, "-r", repeats)
+        report = json.loads(self.run("llama-bench", "-m", path, *options, *setting.split(), "-o", "jsonl").stdout)
+        return statistics.median(report["samples_ns"]) / 1e9
 
-    def batched_decode_seconds(self, path: Path, sequences: int, generated: int) -> float:
+    def batched_decode_seconds(self, path: Path, sequences: int, generated: int, setting: str = "") -> float:
+        """Every sequence gets random tokens of its own."""
         threads = ("-t", torch.get_num_threads(), "-tb", torch.get_num_threads())
-        options = ("-npp", 8, "-ntg", generated, "-npl", sequences, "--output-format", "jsonl")
-        return json.loads(self.run("llama-batched-bench", "-m", path, *threads, *options).stdout)["t_tg"]
+        # By default it would set aside memory for the model's whole context.
+        sizes = ("-npp", 8, "-ntg", generated, "-npl", sequences, "-c", sequences * (16 + generated))
+        options = (*threads, *sizes, *setting.split(), "--output-format", "jsonl")
+        return json.loads(self.run("llama-batched-bench", "-m", path, *options).stdout)["t_tg"]
+
+
+@dataclass
+class FastestSetting:
+    """A measurement that tries each of `SETTINGS` in its first turn, and keeps the fastest for the others."""
+
+    seconds: Callable[..., float]
+    setting: str | None = None
+
+    def __call__(self) -> float:
+        if self.setting is not None:
+            return self.seconds(setting=self.setting)
+        fastest, self.setting = min((self.seconds(setting=setting), setting) for setting in SETTINGS)
+        return fastest
 
 
 def main() -> None:

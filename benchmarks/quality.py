@@ -17,7 +17,8 @@ from torch import Tensor
 
 from mamba2_npu import load_model, load_tokenizer, quantize
 
-from .llama_cpp import Build, byte_vocabulary, write_gguf
+from .gguf_file import write_gguf
+from .llama_cpp import Build, byte_vocabulary
 
 CONTEXT, RANGE = 256, 16
 SCORED = slice(CONTEXT // 2, CONTEXT - 1)  # the positions that llama-perplexity scores

@@ -24,8 +24,9 @@ from mamba2_npu import Engine, load_model
 from mamba2_npu.backends.cpu import extension
 from mamba2_npu.hf.loading import new_model
 
+from .gguf_file import write_gguf
 from .harness import alternate
-from .llama_cpp import Build, write_gguf
+from .llama_cpp import Build
 from .quantized import LIKE
 from .serve_process import events, llama_server, our_server, send
 

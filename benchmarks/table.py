@@ -32,6 +32,9 @@ class Timings:
         seconds = self.seconds[name]
         return f"{name} " + (f"{seconds * 1e3:.1f} ms" if self.tokens is None else f"{self.tokens / seconds:.1f} tok/s")
 
+    def rate(self, ours: str) -> list[Row]:
+        return [Row(self.work, ours, "", self.tokens / self.seconds[ours], "tok/s")]
+
     def time(self, ours: str, other: str) -> list[Row]:
         ratio = self.seconds[ours] / self.seconds[other]
         return [Row(self.work, self._shown(ours), self._shown(other), ratio, "x the time")]
