@@ -15,6 +15,7 @@ The programs take turns, and each shows its median. llama.cpp tries its settings
 """
 
 import argparse
+import gc
 import shutil
 import statistics
 from collections.abc import Callable, Iterator
@@ -51,6 +52,7 @@ def save_once(folder: Path, make: Callable[[], PreTrainedModel]) -> Path:
         shutil.rmtree(unfinished, ignore_errors=True)
         make().save_pretrained(unfinished, max_shard_size="1GB")
         unfinished.rename(folder)
+        gc.collect()  # a model has cycles, and would stay in memory beside the next
     return folder
 
 
@@ -65,6 +67,7 @@ def prepare(folder: Path, checkpoint: Path | None, kinds: list[str], build: Buil
         for like in missing:
             build.quantized(unquantized, like)
         unquantized.unlink()
+        gc.collect()
 
 
 def with_adapter(model: PreTrainedModel) -> peft.PeftModel:
@@ -112,6 +115,7 @@ class Contest:
     def rows(self, names: list[str] | None) -> Iterator[Row]:
         usual = ["prefill", "decode", "batch" if streaming.routed_experts(self.model) else "long", "adapter"]
         for name in names or usual:
+            gc.collect()
             yield from getattr(self, name)()
 
     def _prompts(self, count: int, length: int) -> list[list[int]]:

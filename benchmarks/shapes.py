@@ -85,11 +85,11 @@ SHAPES: dict[str, dict[str, object]] = {
 
 @torch.no_grad()
 def random_hybrid(shape: str, dtype: torch.dtype) -> PreTrainedModel:
-    """Its greedy tokens vary, and its routers spread them over the experts, as a trained model's do."""
+    """Its sequences stay different under greedy decoding, and its routers spread them evenly over the experts."""
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]), dtype=dtype)
     # The token must outweigh the layers' outputs, whose common part would send every token to the same experts.
     model.get_input_embeddings().weight.normal_(std=4)
-    # With gains of one sign, a tied head would choose the same token for ever.
+    # With gains of one sign, a tied head would only repeat the last token.
     (final_norm,) = (module for name, module in model.base_model.named_children() if "norm" in name)
     final_norm.weight.normal_()
     return model.eval()
