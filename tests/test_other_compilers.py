@@ -17,7 +17,8 @@ def test_inductor_makes_one_graph_for_all_lengths(target, extras):
     check_one_graph(make_block(target), "inductor", extras)
 
 
-def test_onnx_export_with_states_as_plain_tensors(tmp_path):
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_export_with_states_as_plain_tensors(tmp_path, dynamo):
     block = make_block(Target("cpu", "portable"), ngroups=2).eval().requires_grad_(False)
 
     class WithPlainStates(torch.nn.Module):
@@ -30,8 +31,10 @@ def test_onnx_export_with_states_as_plain_tensors(tmp_path):
             return y, *state
 
     example = (make_input(block, 2, 9).detach(), *block.init_state(2))
-    shapes = ({1: torch.export.Dim("length")}, None, None)
-    torch.onnx.export(WithPlainStates().eval(), example, tmp_path / "block.onnx", dynamo=True, dynamic_shapes=shapes)
+    options = {"input_names": ["x", "conv", "ssm"], "dynamic_axes": {"x": {1: "length"}}}
+    if dynamo:
+        options = {"dynamic_shapes": ({1: torch.export.Dim("length")}, None, None)}
+    torch.onnx.export(WithPlainStates().eval(), example, tmp_path / "block.onnx", dynamo=dynamo, **options)
     session = onnxruntime.InferenceSession(tmp_path / "block.onnx")
     for length in (1, 9, 150):
         x, state = make_input(block, 2, length).detach(), make_state(block, 2).detach()

@@ -146,7 +146,8 @@ def split_xBC(parts: MixerParts, xBC: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The convolved xBC [batch, T, W] -> the scan's x [batch, T, H, P], and its B and C [batch, T, G, N]."""
     groups, width = (parts.ngroups, parts.d_state), parts.ngroups * parts.d_state
     x, B, C = widened(xBC).split([conv_dim(parts) - 2 * width, width, width], dim=-1)
-    return x.unflatten(-1, (parts.A_log.shape[0], parts.headdim)), B.unflatten(-1, groups), C.unflatten(-1, groups)
+    rows = x.shape[:-1]  # ONNX's tracing exporter would fix these sizes in an `unflatten`
+    return x.view(*rows, parts.A_log.shape[0], parts.headdim), B.view(*rows, *groups), C.view(*rows, *groups)
 
 
 def scan(

@@ -106,7 +106,9 @@ def define_differentiable(
     def run(*args: Any) -> Any:
         if allows_kernels():
             return function.apply(*args) if needs_gradients(args) else kernel(*args)
-        return getattr(backends.portable, f"{name}_fwd")(*args[:-1]) if _is_for_onnx() else _run_plain(name, *args)
+        if _is_for_onnx() and not torch.jit.is_tracing():
+            return getattr(backends.portable, f"{name}_fwd")(*args[:-1])
+        return _run_plain(name, *args)
 
     return define_composite(name, arguments, returns, run, partial(_run_plain, name))
 

@@ -51,7 +51,7 @@ def gated_norm_fwd(
     gate = 1 if z is None else _silu(z.to(y.dtype))
     if weight is None:
         return (y * gate).to(x.dtype)
-    groups = (y if norm_before_gate else y * gate).unflatten(-1, (x.shape[-1] // group_size, group_size))
+    groups = (y if norm_before_gate else y * gate).reshape(x.shape[0], x.shape[1] // group_size, group_size)
     y = (groups * (groups.square().mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2) * weight.to(y.dtype)
     return (y * gate if norm_before_gate else y).to(x.dtype)
 

@@ -10,4 +10,5 @@ def take_tokens(values: Tensor, index: Tensor) -> Tensor:
     `gather` would do, but torch_npu's backward of it drops tangents, so a Hessian would silently be wrong.
     """
     row_starts = torch.arange(values.shape[0], device=values.device)[:, None] * values.shape[1]
-    return values.flatten(0, 1).index_select(0, (row_starts + index).flatten()).unflatten(0, index.shape)
+    taken = values.flatten(0, 1).index_select(0, (row_starts + index).flatten())
+    return taken.view(*index.shape, *values.shape[2:])
