@@ -13,8 +13,10 @@ from torch import Tensor
 
 
 def _nonfinite_rows(seq_idx: Tensor | None, *results: Tensor) -> list[int]:
-    # On an NPU, reading the answer would stall the task queue in every layer.
-    if seq_idx is None or not (seq_idx.is_cpu or (seq_idx.is_cuda and not torch.cuda.is_current_stream_capturing())):
+    # On an NPU, reading the answer would stall the task queue in every layer. torch_npu can make `is_cuda` true there.
+    if seq_idx is None or seq_idx.device.type not in ("cpu", "cuda"):
+        return []
+    if seq_idx.is_cuda and torch.cuda.is_current_stream_capturing():
         return []
     sums = sum(result.flatten(1).sum(1, dtype=torch.float32) for result in results if result.dim() > 1)
     return (~torch.isfinite(sums) & (seq_idx[:, -1] > 0)).nonzero()[:, 0].tolist()  # type: ignore[arg-type]

@@ -1,5 +1,7 @@
 """What a child process finds on its path when it imports causal_conv1d. It replaces itself with the drop-in."""
 
+from mamba2_npu.compat.cuda import redirect
 from mamba2_npu.compat.packages import provide
 
 provide(__name__)
+redirect()
