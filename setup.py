@@ -43,7 +43,10 @@ data_packages = {
 setup(
     packages=[*find_namespace_packages(include=["mamba2_npu*"], exclude=["*.__pycache__"]), *data_packages],
     package_dir=data_packages,
-    package_data={"mamba2_npu": ["py.typed"], **{name: ["*.*"] for name in data_packages}},
+    package_data={
+        "mamba2_npu": ["py.typed", "compat/entries/*/*.dist-info/METADATA"],
+        **{name: ["*.*"] for name in data_packages},
+    },
     ext_modules=[native],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

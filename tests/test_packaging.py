@@ -97,3 +97,4 @@ def test_a_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
 def test_from_a_git_url_without_a_compiler_it_installs_on_the_portable_back_end(source, tmp_path):
     command = install(f"git+{source.as_uri()}", tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
     assert "cpu back end: unavailable, so auto uses portable" in command("info")
+    assert len(list((tmp_path / "site").glob("mamba2_npu/compat/entries/*/*.dist-info/METADATA"))) == 2

@@ -1,6 +1,7 @@
 """Upstream's arguments, translated into those of our ops."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import chunk_length
@@ -35,13 +36,17 @@ def zero_padding(y: Tensor, seq_idx: Tensor | None) -> Tensor:
     return y.masked_fill(seq_idx[..., None] < 0, 0)
 
 
+def with_padding_document(cu_seqlens: Tensor, seq_idx: Tensor | None) -> Tensor:
+    """Beside seq_idx, cu_seqlens may end before the tokens do. The rest, often empty, becomes one more document."""
+    return cu_seqlens if seq_idx is None else F.pad(torch.as_tensor(cu_seqlens), (0, 1), value=seq_idx.numel())
+
+
 def packed_layout(x: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> SeqLayout:
     """The documents of x [B, T, ...]. Upstream's callers often describe them in both ways, which must then agree."""
     layout = SeqLayout.of(x, None, seq_idx, cu_seqlens)
     if seq_idx is not None and cu_seqlens is not None:
         none = torch.zeros_like(seq_idx, dtype=torch.bool)
-        ours, theirs = (
-            none if each.starts is None else each.starts for each in (layout, SeqLayout.of(x, None, None, cu_seqlens))
-        )
+        bounded = SeqLayout.of(x, cu_seqlens=with_padding_document(cu_seqlens, seq_idx))
+        ours, theirs = (none if each.starts is None else each.starts for each in (layout, bounded))
         check_values("seq_idx", seq_idx, ours == theirs, "ids that change exactly at the boundaries in cu_seqlens")
     return layout

@@ -14,7 +14,7 @@ from ..nn.mixer import MixerParts, decode, prefill, prefill_projected
 from ..ops.checks import check_positive, check_tensor
 from ..ops.documents import document_lengths
 from ..state import Mamba2State
-from .arguments import fastest_chunk, packed_layout, zero_padding
+from .arguments import fastest_chunk, packed_layout, with_padding_document, zero_padding
 from .cache import layer_cache
 from .unimplemented import refuse_arguments
 
@@ -111,12 +111,13 @@ class Mamba2(Mamba2Block):
             return zero_padding(self._prefill_cached(parts, projected, layout, conv, ssm), seq_idx)
         if len(u) != 1:
             raise ValueError(f"cu_seqlens and inference_params were given for a batch of {len(u)}; expected 1")
-        documents = projected.split(document_lengths(cu_seqlens, u.shape[1]), dim=1)
-        conv, ssm = self._get_states_from_cache(inference_params, len(documents), initialize_states=True)
+        documents = projected.split(document_lengths(with_padding_document(cu_seqlens, seq_idx), u.shape[1]), dim=1)
+        conv, ssm = self._get_states_from_cache(inference_params, len(cu_seqlens) - 1, initialize_states=True)
         outputs = [
             self._prefill_cached(parts, document, SeqLayout(), conv[row, None], ssm[row, None])
-            for row, document in enumerate(documents)
+            for row, document in enumerate(documents[: len(conv)])
         ]
+        outputs += [prefill_projected(parts, padding, SeqLayout())[0] for padding in documents[len(conv) :]]
         return zero_padding(torch.cat(outputs, dim=1), seq_idx)
 
     def parts(self) -> MixerParts:

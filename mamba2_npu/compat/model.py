@@ -20,10 +20,10 @@ from .generation import GenerationMixin
 from .layers import Block, GatedMLP, residual_norm
 from .mamba1 import Mamba
 from .mamba2 import Mamba2
+from .mamba3 import Mamba3
 from .norms import RMSNorm
-from .unimplemented import not_implemented
 
-_MIXERS: dict[str, type[nn.Module]] = {"Mamba1": Mamba, "Mamba2": Mamba2}
+_MIXERS: dict[str, type[nn.Module]] = {"Mamba1": Mamba, "Mamba2": Mamba2, "Mamba3": Mamba3}
 
 
 @dataclass
@@ -70,8 +70,6 @@ def create_block(
     else:
         options = dict(ssm_cfg or {})
         kind = options.pop("layer", "Mamba1")
-        if kind == "Mamba3":
-            raise not_implemented(kind)
         if kind not in _MIXERS:
             raise ValueError(f"ssm_cfg['layer'] is {kind!r}; expected one of {', '.join(_MIXERS)}")
         mixer = _MIXERS[kind]

@@ -156,6 +156,30 @@ def rms_norm_fn(
     return layer_norm_fn(x, weight, bias, residual, x1, weight1, bias1, *options)
 
 
+def layer_norm_linear_fn(
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    is_rms_norm: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`layer_norm_fn`, and then a projection by linear_weight [out, W] and linear_bias [out]."""
+    y, total = add_and_norm(x, norm_weight, norm_bias, residual, eps, residual_in_fp32, is_rms_norm, None)
+    y = ops.linear(y, linear_weight.to(y.dtype), None if linear_bias is None else linear_bias.to(y.dtype))
+    return (y, total) if prenorm else y
+
+
+def swiglu(xy: Tensor) -> Tensor:
+    """A gate and then a value, [..., 2 * W] -> silu(gate) * value, [..., W]."""
+    gate, value = xy.chunk(2, dim=-1)
+    return ops.gated_norm(value, gate)
+
+
 class _Norm(HasBackend):
     is_rms_norm = True
 

@@ -4,12 +4,13 @@ import sys
 import warnings
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from importlib.metadata import Distribution
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .names import IMPLEMENTED, MODULES, UNIMPLEMENTED, VERSIONS, is_unlisted_kernel
+from .names import IMPLEMENTED, PACKAGES, UNIMPLEMENTED
 from .unimplemented import placeholder
 
 
@@ -31,15 +32,13 @@ class DropInModule(ModuleType):
         if source := IMPLEMENTED.get(self.__name__, {}).get(name):
             module, _, own_name = source.partition(".")
             return getattr(import_module(f".{module}", __package__), own_name or name)
-        # transformers calls a kernel that it finds here in place of its own torch code, so it must find no placeholder.
-        for_transformers = sys._getframe(1).f_globals.get("__name__", "").startswith("transformers.")
-        if not for_transformers and (name in self._names() or is_unlisted_kernel(self.__name__, name)):
+        if name in self._names():
             return placeholder(name)
         raise AttributeError(f"module {self.__name__!r}, as mamba2_npu.compat provides it, has no attribute {name!r}")
 
 
 def entry_folder(package: str) -> str:
-    """The folder that, on another process's path, provides `package` there."""
+    """The folder that holds `package`'s metadata and, on another process's path, provides the package there."""
     return str(Path(__file__).parent / "entries" / f"for_{package}")
 
 
@@ -60,8 +59,9 @@ def _add_module(name: str) -> ModuleType:
 def provide(package: str) -> None:
     """Put our modules in the place of `package` and all under it."""
     _forget(package)
-    vars(_add_module(package))["__version__"] = VERSIONS[package]
-    for name in MODULES:
+    metadata = Distribution.at(Path(entry_folder(package), f"{package}.dist-info"))
+    vars(_add_module(package))["__version__"] = metadata.version
+    for name in (*IMPLEMENTED, *UNIMPLEMENTED):
         if name.partition(".")[0] == package:
             _add_module(name)
 
@@ -83,7 +83,7 @@ def install(force: bool = False) -> list[str]:
     Returns the names that now give ours.
     """
     provided = []
-    for package in VERSIONS:
+    for package in PACKAGES:
         if not isinstance(sys.modules.get(package), DropInModule):
             if not force and (place := _installed_at(package)):
                 warnings.warn(
@@ -101,7 +101,7 @@ def install(force: bool = False) -> list[str]:
 
 def uninstall() -> None:
     """Undo `install`. Names that were already imported keep working."""
-    for package in VERSIONS:
+    for package in PACKAGES:
         if isinstance(sys.modules.get(package), DropInModule):
             _forget(package)
         sys.path[:] = [folder for folder in sys.path if folder != entry_folder(package)]

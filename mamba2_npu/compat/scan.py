@@ -11,7 +11,7 @@ from ..backends import checked_name, precision
 from ..nn.mixer import widened
 from ..ops.checks import FLOATS, check_positive, check_tensor
 from ..ops.documents import document_lengths
-from .arguments import as_slots, fastest_chunk, is_silu, packed_layout, zero_padding
+from .arguments import as_slots, fastest_chunk, is_silu, packed_layout, with_padding_document, zero_padding
 
 
 def _like(x: Tensor, values: Any) -> Any:
@@ -69,12 +69,13 @@ def mamba_chunk_scan_combined(
 
     if cu_seqlens is None or len(x) != 1:
         raise ValueError("return_varlen_states is true; expected cu_seqlens and a batch of 1 with it")
+    documents, cu_seqlens = len(cu_seqlens) - 1, with_padding_document(cu_seqlens, seq_idx)
     lengths = document_lengths(cu_seqlens, x.shape[1])
     filled = [document for document, length in enumerate(lengths) if length] or [0]
     if state is not None:
         state = torch.cat([state if i == filled[0] else torch.zeros_like(state) for i in range(len(lengths))])
     y, states = ops.ssd_documents(*operands, cu_seqlens=cu_seqlens, state=state, **options)
-    final, states = states[filled[-1], None].clone(), states.to(state_dtype or C.dtype)
+    final, states = states[filled[-1], None].clone(), states[:documents].to(state_dtype or C.dtype)
     return (y, final, states) if return_final_states else (y, states)
 
 

@@ -6,29 +6,19 @@ from typing import Any, NoReturn
 from torch import nn
 
 
-def _reason(name: str) -> str:
-    if "mamba3" in name.lower():
-        return "it belongs to Mamba-3, and only Mamba2 is implemented"
-    if name.startswith("_"):
-        return "it is private to upstream's own kernels; take the code path that calls the public functions"
-    return "the drop-in has only Mamba2's layers, functions and language model; docs/mamba-ssm.md lists them"
-
-
-def not_implemented(name: str) -> NotImplementedError:
-    return NotImplementedError(f"mamba2_npu.compat does not implement {name}: {_reason(name)}")
-
-
 @cache
 def placeholder(name: str) -> Any:
-    """A function that raises or, for a class's name, a class that can be subclassed but not used."""
+    """A function that raises or, for a class's name, a class that can be subclassed but not built."""
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise not_implemented(name)
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(
+            f"mamba2_npu.compat does not implement {name}: it has no tensor parallelism, CUDA graphs or private "
+            "kernels. Take the project's path without them, such as process_group=None, cg=False or "
+            "use_mem_eff_path=False"
+        )
 
     refuse.__name__ = refuse.__qualname__ = name
-    if not name[0].isupper():
-        return refuse
-    return type(name, (nn.Module,), {"__init__": refuse, "apply": staticmethod(refuse)})
+    return type(name, (nn.Module,), {"__init__": refuse}) if name[0].isupper() else refuse
 
 
 def refuse_arguments(function: str, **arguments: object) -> None:

@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import pytest
@@ -33,21 +34,32 @@ def test_every_name_imports(upstream):
         exec("from mamba_ssm import Mamba4")
 
 
-def test_the_rest_imports_and_raises_when_used(upstream):
+def test_what_projects_import_without_using_raises_when_used(upstream):
     for module, names in UNIMPLEMENTED.items():
         for name in names.split():
             with pytest.raises(NotImplementedError, match=f"does not implement {name}: "):
-                getattr(importlib.import_module(module), name)(8)(torch.ones(1, 2, 8))
-    with pytest.raises(NotImplementedError, match="private"):
-        upstream("ops.triton.ssd_combined._mamba_chunk_scan_combined_fwd")()
-    with pytest.raises(NotImplementedError, match="Mamba-3"):
-        upstream("ops.triton.mamba3.mamba3_siso_combined.mamba3_siso_combined")()
+                getattr(importlib.import_module(module), name)(8)
 
 
-def test_transformers_finds_no_placeholder(upstream):
-    """On a GPU it would call the placeholder in place of its own code."""
-    namespace = {"__name__": "transformers.utils", "module": importlib.import_module("mamba_ssm")}
-    assert eval("hasattr(module, 'Mamba2'), hasattr(module, 'Mamba3')", namespace) == (True, False)
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from causal_conv1d.cpp_functions import causal_conv1d_fwd_function",
+        "from mamba_ssm.distributed.tensor_parallel import ParallelEmbeddings",
+        "from mamba_ssm.ops.triton.ssd_chunk_scan import _chunk_scan_fwd",
+        "from mamba_ssm.ops.cute.mamba3.mamba3_step_fn import mamba3_step_fn",
+    ],
+)
+def test_the_rest_fails_at_import_so_that_a_fallback_runs(upstream, line):
+    with pytest.raises(ImportError):
+        exec(line)
+
+
+def test_the_packages_have_metadata_while_they_are_provided(upstream):
+    assert version("mamba-ssm") == upstream("__version__") == "2.3.2+mamba2npu"
+    assert version("causal_conv1d") == upstream("causal_conv1d.__version__") == "1.6.1+mamba2npu"
+    mamba2_npu.compat.uninstall()
+    assert not [each for each in distributions(name="mamba_ssm") if "mamba2npu" in each.version]
 
 
 def test_an_installed_package_is_hidden_only_on_request(tmp_path, monkeypatch, upstream):

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+from mamba2_npu import Mamba2State
 from mamba2_npu.nn import reference
 from tests.closeness import assert_close, with_gradients
 from tests.ops.oracles import convolve
@@ -71,6 +73,33 @@ def test_mamba2_decodes_each_packed_document(upstream, device, params):
         assert_close(layer(x, cu_seqlens=bounds, inference_params=cache), torch.cat([first[:, :-1], second[:, :-1]], 1))
     params.seqlen_offset = 9
     assert_close(layer(tokens, inference_params=params), torch.cat([first[:, -1:], second[:, -1:]]))
+
+
+@pytest.mark.parametrize("kind", ["Mamba2", "Mamba3"])
+def test_cu_seqlens_may_leave_out_the_padding_that_seq_idx_marks(upstream, params, kind):
+    layer, x = upstream(kind)(**SIZES | {"d_state": 4}), torch.randn(1, 9, 8)
+    ids, bounds = torch.tensor([[0] * 2 + [1] * 4 + [-1] * 3]), torch.tensor([0, 2, 6, 6])
+    expected = F.pad(layer(x[:, :6], cu_seqlens=bounds, inference_params=params), (0, 0, 0, 3))
+    states = params.key_value_memory_dict.pop(0)
+    for cache in (None, params):
+        assert_close(layer(x, seq_idx=ids, cu_seqlens=bounds, inference_params=cache), expected)
+    assert_close(list(params.key_value_memory_dict[0]), list(states))
+    with pytest.raises(ValueError, match="boundaries that rise from 0 to 9"):
+        layer(x, cu_seqlens=bounds)
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_mamba2_simple(upstream, device, learned):
+    layer = upstream("modules.mamba2_simple.Mamba2Simple")(**SIZES, ngroups=2, learnable_init_states=learned).to(device)
+    assert set(layer.state_dict()) - set(upstream("Mamba2")(**SIZES).state_dict()) == (
+        {"init_states"} if learned else set()
+    )
+    x, state, parameters = torch.randn(2, 9, 8, device=device), layer.init_state(2), list(layer.parameters())
+    ids = torch.tensor([[0] * 4 + [1] * 5, [2] * 9])
+    if learned:  # only the document with id 0 starts from it
+        state = Mamba2State(state.conv, torch.stack([nn.init.normal_(layer.init_states), state.ssm[1]]))
+    expected = reference.forward(layer, x, seq_idx=ids, state=state)[0]
+    assert_close(with_gradients(layer(x, ids.to(device)), parameters), with_gradients(expected, parameters))
 
 
 def attend(layer, x):

@@ -148,8 +148,8 @@ def test_sample_draws_from_the_top_k(upstream):
 
 
 def test_what_cannot_be_obeyed_is_refused(build):
-    with pytest.raises(NotImplementedError, match="Mamba-3"):
-        build(ssm_cfg={"layer": "Mamba3"})
+    with pytest.raises(ValueError, match="'Mamba4'; expected one of"):
+        build(ssm_cfg={"layer": "Mamba4"})
     with pytest.raises(ValueError, match="position_ids has"):
         build()(PROMPTS, position_ids=PROMPTS)
     with pytest.raises(ValueError, match="max_length is 5"):
