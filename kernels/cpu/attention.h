@@ -1,123 +1,200 @@
-// One decoded token of a hybrid's attention, for rows that each have their own keys and values.
+// Causal attention of flat tokens over keys and values in pages. The heads that share a key go through it together.
 #pragma once
 
-#include "parallel.h"
+#include "matmul.h"
 
 namespace mamba2::MAMBA2_ISA {
 
-// Keys are taken in spans of a fixed length, so that a row's result depends neither on other rows nor on the threads.
-constexpr Index kKeySpan = 128;
-
-// What one query gets from one span: its highest score, its weights' sum relative to that, and its weighted values.
-struct SpanResult {
-  static Index size(Index head_dim) { return kLanes + padded(head_dim); }
-  float& highest() const { return data[0]; }
-  float& total() const { return data[1]; }
-  float* values() const { return data + kLanes; }
-  float* data;
+// Some queries of one sequence against some of its pages, for one head of keys.
+struct AttentionTask {
+  Index sequence, group, first_token, tokens, position, first_page, last_page;
+  Index spans;  // into how many consecutive tasks these queries' pages are cut
 };
 
-// queries [count, padded(head_dim)] against `length` keys of `held` from `first` on, for one head of keys.
-inline void attend_span(const float* queries, Index count, const Tensor& held, Index head, Index first, Index length,
-                        float scale, float* results) {
-  const Index head_dim = held.size[3], pitch = padded(head_dim);
-  const Floats scratch(length * pitch + count * kKeySpan, Floats::kUninitialised);
-  float *const rows = scratch, *const all_weights = rows + length * pitch;
-  read_rows(held, held.offset(0, head, first), held.stride[2], length, head_dim, rows, pitch);
-  prefetch_rows(held, held.offset(1, head, first), held.stride[2], length, head_dim);
-  for (Index q = 0; q < count; ++q) {
-    const SpanResult result{results + q * SpanResult::size(head_dim)};
-    float* const weights = all_weights + q * kKeySpan;
-    float highest = -INFINITY;
-    for (Index t = 0; t < length; ++t) {
-      weights[t] = dot(queries + q * pitch, rows + t * pitch, pitch) * scale;
-      highest = std::max(highest, weights[t]);
+// For each query: its highest score so far, its weights' sum relative to that, and its weighted values.
+struct SoftmaxSums {
+  static Index size(Index rows, Index head_dim) { return padded(rows) * (1 + kLanes + padded(head_dim)); }
+  SoftmaxSums(float* memory, Index rows, Index head_dim)
+      : highest(memory),
+        totals{memory + padded(rows), kLanes},
+        values{memory + padded(rows) * (1 + kLanes), padded(head_dim)} {}
+  float* highest;
+  Rows totals, values;
+};
+
+class PagedAttention {
+ public:
+  PagedAttention(const Tensor& query, const Tensor& key_cache, const Tensor& value_cache, const Tensor& block_tables,
+                 float scale)
+      : sharing(query.size[1] / key_cache.size[1]),
+        head_dim(query.size[2]),
+        page_size(key_cache.size[2]),
+        query_(query),
+        keys_(key_cache),
+        values_(value_cache),
+        tables_(block_tables),
+        scale_(scale) {}
+
+  // The GEMM's lowest tile is four rows, which take no longer than one.
+  Index rows(const AttentionTask& task) const { return round_up(task.tokens * sharing, 4); }
+
+  void run(const AttentionTask& task, const SoftmaxSums& sums) const {
+    const Index rows = this->rows(task), pitch = padded(head_dim), across = padded(page_size);
+    const Floats memory(rows * (pitch + across) + 2 * padded(rows)), page(pitch * across, Floats::kUninitialised);
+    const Rows queries = {memory, pitch}, scores = {queries[rows], across};
+    float *const before = scores[rows], *const shrink = before + padded(rows);
+    for (Index t = 0; t < task.tokens; ++t) {
+      read_rows(query_, query_.offset(task.first_token + t, task.group * sharing), query_.stride[1], sharing, head_dim,
+                queries[t * sharing], pitch);
     }
-    std::fill(weights + length, weights + padded(length), -INFINITY);
-    Vec totals = {};
-    for (Index t = 0; t < length; t += kLanes) {
-      store(weights + t, exp(load(weights + t) - highest));
-      totals += load(weights + t);
-    }
-    result.highest() = highest, result.total() = sum(totals);
-  }
-  read_rows(held, held.offset(1, head, first), held.stride[2], length, head_dim, rows, pitch);
-  for (Index q = 0; q < count; ++q) {
-    const float* weights = all_weights + q * kKeySpan;
-    for (Index i = 0; i < pitch; i += kLanes) {
-      Vec totals[4] = {};
-      Index t = 0;
-      for (; t + 4 <= length; t += 4) {
-        MAMBA2_UNROLL
-        for (int j = 0; j < 4; ++j) totals[j] += load(rows + (t + j) * pitch + i) * weights[t + j];
+    for (Index i = 0; i < rows * pitch; i += kLanes) store(queries.data + i, load(queries.data + i) * scale_);
+    std::fill_n(sums.highest, SoftmaxSums::size(rows, head_dim), 0.0f);
+    std::fill_n(sums.highest, padded(rows), kLowest);
+
+    for (Index p = task.first_page; p < task.last_page; ++p) {
+      const Index count = std::min(page_size, task.position + task.tokens - p * page_size);
+      const Tensor values = page_of(values_, task, p);
+      const Rows keys = as_rows(page_of(keys_, task, p).transposed(), head_dim, count, {page, across});
+      gemm(rows, count, head_dim, queries.left(), keys, scores, {}, upcoming(values));
+      std::copy_n(sums.highest, padded(rows), before);
+      for (Index r = 0; r < task.tokens * sharing; ++r) {
+        sums.highest[r] = to_weights(scores[r], count, task.position + r / sharing + 1 - p * page_size, before[r]);
       }
-      for (; t < length; ++t) totals[0] += load(rows + t * pitch + i) * weights[t];
-      const SpanResult result{results + q * SpanResult::size(head_dim)};
-      store(result.values() + i, (totals[0] + totals[1]) + (totals[2] + totals[3]));
+      for (Index r = 0; r < rows; r += kLanes) store(shrink + r, exp(load(before + r) - load(sums.highest + r)));
+      for (Index r = 0; r < task.tokens * sharing; ++r) {
+        Vec total = load(sums.totals[r]) * shrink[r];
+        for (Index i = 0; i < count; i += kLanes) total += load(scores[r] + i);
+        store(sums.totals[r], total);
+      }
+      gemm(rows, head_dim, count, scores.left(), as_rows(values, count, head_dim, {page, pitch}), sums.values,
+           {sums.values, shrink, 1}, p + 1 < task.last_page ? upcoming(page_of(keys_, task, p + 1)) : Upcoming{});
     }
+  }
+
+  // Joins the task's spans, whose sums lie `spacing` apart from `memory` on, and writes its queries' outputs.
+  void finish(const AttentionTask& task, float* memory, Index spacing, const Tensor& y) const {
+    const auto span = [&](Index s) { return SoftmaxSums(memory + s * spacing, rows(task), head_dim); };
+    for (Index r = 0; r < task.tokens * sharing; ++r) {
+      float highest = kLowest, total = 0, *const output = span(0).values[r];
+      for (Index s = 0; s < task.spans; ++s) highest = std::max(highest, span(s).highest[r]);
+      for (Index s = 0; s < task.spans; ++s) {
+        const float share = exp(splat(span(s).highest[r] - highest))[0], *values = span(s).values[r];
+        total += share * sum(load(span(s).totals[r]));
+        for (Index i = 0; i < head_dim; i += kLanes) {
+          store(output + i, load(values + i) * share + (s ? load(output + i) : Vec{}));
+        }
+      }
+      for (Index i = 0; i < head_dim; i += kLanes) store(output + i, load(output + i) / total);
+      write(y, y.offset(task.first_token + r / sharing, task.group * sharing + r % sharing), head_dim, output);
+    }
+  }
+
+  const Index sharing, head_dim, page_size;
+
+ private:
+  static constexpr float kLowest = -3e38f;  // finite, so that differences from it are no NaNs
+
+  // [page_size, head_dim]
+  Tensor page_of(const Tensor& cache, const AttentionTask& task, Index page) const {
+    return cache[tables_.integer(task.sequence, page)][task.group];
+  }
+
+  // The top left of a page, in place if it is whole fp32 vectors.
+  static Rows as_rows(const Tensor& page, Index rows, Index columns, Rows scratch) {
+    if (is_vectors(page, page.size[1])) return {page.at<float>(0), page.stride[0]};
+    read_block(page, 0, rows, 0, columns, scratch);
+    return scratch;
+  }
+
+  static Upcoming upcoming(const Tensor& page) {
+    const Tensor rows = page.stride[1] == 1 ? page : page.transposed();
+    const Index bytes = page.element_bytes();
+    return {rows.at<char>(0), rows.stride[0] * bytes, rows.size[0], rows.size[1] * bytes};
+  }
+
+  // Turns the first `visible` scores into weights, and the rest into 0, whatever the page held there.
+  // Returns the highest score so far, to which they are relative.
+  static float to_weights(float* scores, Index count, Index visible, float earlier) {
+    std::fill(scores + std::clamp<Index>(visible, 0, count), scores + padded(count), -INFINITY);
+    Vec most = splat(earlier);
+    for (Index i = 0; i < count; i += kLanes) most = larger(load(scores + i), most);
+    const float highest = reduce<larger>(most);
+    for (Index i = 0; i < count; i += kLanes) store(scores + i, exp(load(scores + i) - highest));
+    return highest;
+  }
+
+  const Tensor &query_, &keys_, &values_, &tables_;
+  const float scale_;
+};
+
+// Puts x [T, G, D] at its positions in a cache [pages, G, page_size, D], for one head.
+inline void append_to_pages(const Tensor& x, const Tensor& cache, const AttentionTask& task, const Tensor& block_tables,
+                            float* scratch) {
+  for (Index t = 0; t < task.tokens; ++t) {
+    const Index position = task.position + t, page = block_tables.integer(task.sequence, position / cache.size[2]);
+    write_strided(cache, cache.offset(page, task.group, position % cache.size[2]), cache.stride[3], x.size[2],
+                  source(x, x.offset(task.first_token + t, task.group), x.size[2], scratch));
   }
 }
 
-// One query's output, in the place of its first span's values. Its spans lie `spacing` apart.
-inline const float* join_spans(float* first, Index spans, Index spacing, Index head_dim) {
-  float highest = -INFINITY, total = 0, *const output = SpanResult{first}.values();
-  for (Index s = 0; s < spans; ++s) highest = std::max(highest, SpanResult{first + s * spacing}.highest());
-  for (Index s = 0; s < spans; ++s) {
-    const SpanResult span{first + s * spacing};
-    const float share = exp(splat(span.highest() - highest))[0];
-    total += share * span.total();
-    for (Index i = 0; i < head_dim; i += kLanes) {
-      store(output + i, load(span.values() + i) * share + (s ? load(output + i) : Vec{}));
-    }
-  }
-  for (Index i = 0; i < head_dim; i += kLanes) store(output + i, load(output + i) / total);
-  return output;
-}
+// query and y: [T, H, D]. key and value: [T, G, D], which join the caches [pages, G, page_size, D].
+inline void paged_attention(int threads, const Tensor& query, const Tensor& key, const Tensor& value,
+                            const Tensor& key_cache, const Tensor& value_cache, const Tensor& block_tables,
+                            const Tensor& context_lens, const Tensor& cu_seqlens, float scale, Index /*num_decodes*/,
+                            Index /*max_seqlen*/, const Tensor& y) {
+  // Spans have a fixed length, so that a sequence's result depends neither on others nor on the threads.
+  constexpr Index kSpanKeys = 256, kBlockRows = 96, kMostSpannedTokens = 4;
+  const PagedAttention attention(query, key_cache, value_cache, block_tables, scale);
+  const Index count = context_lens.size[0], page_size = attention.page_size, head_dim = attention.head_dim;
+  const Index block = ceil_div(kBlockRows, attention.sharing), span_pages = ceil_div(kSpanKeys, page_size);
 
-// Arguments: query [B, H, D], key and value [B, G, D], how many tokens each row holds (int32 [B]), the scores' scale,
-// each row's keys and values [2, G, capacity, D], which get the new ones, and the output [B, H, D].
-inline void attend(int threads, const Tensor* args, size_t count) {
-  const Tensor &query = args[0], &lengths = args[3], &y = args[count - 1], *held = args + 5;
-  const Index batch = query.size[0], groups = args[1].size[1], head_dim = query.size[2], pitch = padded(head_dim);
-  if (count != static_cast<size_t>(batch) + 6) throw std::invalid_argument("wrong number of kernel arguments");
-  std::vector<Index> starts(batch + 1);  // of each row's tasks, which are [G, spans]
-  Index keys = 0;
-  for (Index b = 0; b < batch; ++b) {
-    const Index length = lengths.integer(b);
-    if (length < 0 || length >= held[b].size[2] || !has_shape(held[b], {2, groups, held[b].size[2], head_dim}) ||
-        !held[b].is_contiguous()) {
-      throw std::invalid_argument("a row's keys and values have no room for its token");
+  std::vector<AttentionTask> heads, blocks, spans;
+  Index work = 0, spacing = 0;
+  bool fits = cu_seqlens.integer(0) == 0 && cu_seqlens.integer(count) == query.size[0];
+  for (Index s = 0; s < count; ++s) {
+    const Index start = cu_seqlens.integer(s), length = cu_seqlens.integer(s + 1) - start;
+    const Index context = context_lens.integer(s), pages = ceil_div(context + length, page_size);
+    fits = fits && length >= 0 && start + length <= query.size[0] && context >= 0 && pages <= block_tables.size[1];
+    for (Index p = 0; fits && p < pages; ++p) {
+      fits = block_tables.integer(s, p) >= 0 && block_tables.integer(s, p) < key_cache.size[0];
     }
-    starts[b + 1] = starts[b] + groups * ceil_div(length + 1, kKeySpan);
-    keys += length + 1;
+    if (!fits) break;
+    work += length * (context + length) * query.size[1] * head_dim;
+    for (Index g = 0; length && g < key.size[1]; ++g) {
+      heads.push_back({s, g, start, length, context, 0, pages, 1});
+      for (Index p = 0; length <= kMostSpannedTokens && p < pages; p += span_pages) {
+        spans.push_back(
+            {s, g, start, length, context, p, std::min(p + span_pages, pages), ceil_div(pages, span_pages)});
+        spacing = std::max(spacing, SoftmaxSums::size(attention.rows(spans.back()), head_dim));
+      }
+      // The last block has the most keys, so it goes first.
+      for (Index t = (length - 1) / block * block; length > kMostSpannedTokens && t >= 0; t -= block) {
+        const Index tokens = std::min(block, length - t);
+        blocks.push_back({s, g, start + t, tokens, context + t, 0, ceil_div(context + t + tokens, page_size), 1});
+      }
+    }
   }
+  if (!fits) throw std::invalid_argument("cu_seqlens, context_lens or block_tables does not fit the tokens and pages");
 
-  const Index heads = query.size[1], sharing = heads / groups, spacing = sharing * SpanResult::size(head_dim);
-  const Floats queries(batch * heads * pitch, Floats::kUninitialised), token(groups * pitch, Floats::kUninitialised);
-  for (Index b = 0; b < batch; ++b) {
-    read_rows(query, query.offset(b), query.stride[1], heads, head_dim, queries + b * heads * pitch, pitch);
-    for (Index part = 0; part < 2; ++part) {
-      const Tensor& given = args[1 + part];
-      read_rows(given, given.offset(b), given.stride[1], groups, head_dim, token, pitch);
-      write_rows(held[b], held[b].offset(part, 0, lengths.integer(b)), held[b].stride[1], groups, head_dim, token,
-                 pitch);
-    }
-  }
-  const Floats results(starts[batch] * spacing, Floats::kUninitialised);
-  parallel_for(starts[batch], threads_for(keys * heads * head_dim / 4, threads), [&](Index task) {
-    const Index b = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
-    const Index spans = (starts[b + 1] - starts[b]) / groups, group = (task - starts[b]) / spans;
-    const Index first = (task - starts[b]) % spans * kKeySpan;
-    attend_span(queries + (b * heads + group * sharing) * pitch, sharing, held[b], group, first,
-                std::min(kKeySpan, lengths.integer(b) + 1 - first), args[4].number, results + task * spacing);
+  parallel_for(heads.size(), threads_for(key.size[0] * key.size[1] * head_dim * 8, threads), [&](Index number) {
+    const Floats scratch(padded(head_dim), Floats::kUninitialised);
+    append_to_pages(key, key_cache, heads[number], block_tables, scratch);
+    append_to_pages(value, value_cache, heads[number], block_tables, scratch);
   });
-  for (Index b = 0; b < batch; ++b) {
-    const Index spans = (starts[b + 1] - starts[b]) / groups;
-    for (Index h = 0; h < heads; ++h) {
-      float* first = results + (starts[b] + h / sharing * spans) * spacing + h % sharing * SpanResult::size(head_dim);
-      write(y, y.offset(b, h), head_dim, join_spans(first, spans, spacing, head_dim));
+  const Floats partial(spans.size() * spacing, Floats::kUninitialised);
+  parallel_for(blocks.size() + spans.size(), threads_for(work, threads), [&](size_t number) {
+    if (number < blocks.size()) {
+      const Index rows = attention.rows(blocks[number]);
+      const Floats memory(SoftmaxSums::size(rows, head_dim), Floats::kUninitialised);
+      attention.run(blocks[number], {memory, rows, head_dim});
+      attention.finish(blocks[number], memory, 0, y);
+    } else {
+      number -= blocks.size();
+      attention.run(spans[number], {partial + number * spacing, attention.rows(spans[number]), head_dim});
     }
-  }
+  });
+  for (size_t i = 0; i < spans.size(); i += spans[i].spans)
+    attention.finish(spans[i], partial + i * spacing, spacing, y);
 }
 
 }  // namespace mamba2::MAMBA2_ISA

@@ -51,6 +51,34 @@ inline void gated_norm_fwd(int threads, const Tensor& x, const Tensor& z, const 
   });
 }
 
+// total = x * scale + residual, and y = rms_norm(total) * weight. All are [R, W].
+// The norm sees the total as it was stored, and with `round_input` rounded to y's dtype too.
+inline void add_rms_norm(int threads, const Tensor& x, const Tensor& residual, const Tensor& weight, float eps,
+                         float scale, bool /*residual_in_fp32*/, bool round_input, const Tensor& y,
+                         const Tensor& total) {
+  const Index count = x.size[1], width = padded(count);
+  const Floats weights(width, Floats::kUninitialised);
+  const float* gains = source(weight, 0, count, weights);
+  parallel_rows(x, 2 * width, threads, [&](Index row, float* sums) {
+    const float* values = source(x, x.offset(row), count, sums);
+    const float* earlier = residual.present() ? source(residual, residual.offset(row), count, sums + width) : nullptr;
+    for (Index i = 0; i < width; i += kLanes) {
+      store(sums + i, load(values + i) * scale + (earlier ? load(earlier + i) : Vec{}));
+    }
+    write(total, total.offset(row), count, sums);
+    if (total.dtype != Dtype::kFloat32) {
+      read(total, total.offset(row), count, sums);
+    } else if (round_input && y.dtype != Dtype::kFloat32) {
+      write(y, y.offset(row), count, sums);
+      read(y, y.offset(row), count, sums);
+    }
+    const float factor = inverse_rms(sums, count, eps);
+    float* const output = destination(y, y.offset(row), count, sums);
+    for (Index i = 0; i < width; i += kLanes) store(output + i, load(sums + i) * factor * load(gains + i));
+    deliver(y, y.offset(row), count, output);
+  });
+}
+
 inline void gated_norm_bwd(int threads, const Tensor& dy, const Tensor& x, const Tensor& z, const Tensor& weight,
                            float eps, Index group_size, bool norm_before_gate, const Tensor& dx, const Tensor& dz,
                            const Tensor& d_weight) {

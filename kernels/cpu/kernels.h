@@ -2,17 +2,22 @@
 // Each takes the arguments of the torch.library op of its name, then that op's outputs, which are contiguous.
 #pragma once
 
+#include "activation.h"
 #include "attention.h"
 #include "causal_conv.h"
 #include "chunk_cumsum.h"
-#include "decode.h"
+#include "embedding.h"
+#include "experts.h"
 #include "gated_norm.h"
 #include "linear.h"
+#include "lora.h"
 #include "pointwise.h"
 #include "quantized_linear.h"
+#include "rope.h"
+#include "router.h"
 #include "scan_backward.h"
 #include "scan_forward.h"
-#include "step.h"
+#include "varlen.h"
 
 namespace mamba2::MAMBA2_ISA {
 
@@ -53,19 +58,27 @@ extern const Kernel kKernels[] = {
     {"linear_fwd", entry<linear_fwd>},
     {"linear_bwd", entry<linear_bwd>},
     {"step", entry<step>},
-    {"attend", attend},
-    {"pointwise", entry<pointwise>},
-    {"row_mean", entry<row_mean>},
+    {"causal_conv_varlen", entry<causal_conv_varlen>},
+    {"ssd_varlen", entry<ssd_varlen>},
+    {"paged_attention", entry<paged_attention>},
+    {"rope", entry<rope>},
+    {"route", entry<route>},
+    {"add_rms_norm", entry<add_rms_norm>},
+    {"activation", entry<activation>},
+    {"lora", entry<lora>},
+    {"scaled_add", entry<scaled_add>},
+    {"concat", entry<concat>},
+    {"replace_columns", entry<replace_columns>},
     {"dequantize", entry<dequantize>},
-    {"quantized_embedding", entry<quantized_embedding>},
+    {"embedding", entry<embedding>},
     {"quantized_linear_fwd", entry<quantized_linear_fwd<PlainDot>>},
-    {"decode_layers", decode_layers<PlainDot>},
+    {"experts", entry<experts<PlainDot>>},
     {nullptr, nullptr},
 };
 
 extern const Kernel kDotKernels[] = {
     {"quantized_linear_fwd", entry<quantized_linear_fwd<FastDot>>},
-    {"decode_layers", decode_layers<FastDot>},
+    {"experts", entry<experts<FastDot>>},
     {nullptr, nullptr},
 };
 

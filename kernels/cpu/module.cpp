@@ -1,6 +1,10 @@
 // The Python extension. It uses only Python's stable ABI and reads tensors through their public methods, so one build
 // serves every version of Python and torch.
 #include <Python.h>
+#include <dlfcn.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 #include "runtime.h"
 
@@ -63,16 +67,11 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-// The views of a tuple's items, after those in `views`. An Ellipsis has none, and its place goes to `open`.
-void add_views(PyObject* tuple, std::vector<Tensor>& views, std::vector<size_t>* open = nullptr) {
+// The views of a tuple's items, after those in `views`.
+void add_views(PyObject* tuple, std::vector<Tensor>& views) {
   const Py_ssize_t count = PyTuple_Size(tuple);
   views.reserve(views.size() + count);
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    PyObject* item = PyTuple_GetItem(tuple, i);
-    const bool is_open = open && item == Py_Ellipsis;
-    if (is_open) open->push_back(views.size());
-    views.push_back(is_open ? Tensor{} : view_of(item));
-  }
+  for (Py_ssize_t i = 0; i < count; ++i) views.push_back(view_of(PyTuple_GetItem(tuple, i)));
 }
 
 // None, or the Python exception for what body() throws.
@@ -131,22 +130,19 @@ PyObject* add_call(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "OssO!", &calls, &instruction_set, &kernel, &PyTuple_Type, &arguments)) return nullptr;
   return guarded([&] {
     std::vector<Tensor> views;
-    std::vector<size_t> open;
-    add_views(arguments, views, &open);
-    call_list(calls).add(mamba2::find_kernel(instruction_set, kernel), views, open);
+    add_views(arguments, views);
+    call_list(calls).add(mamba2::find_kernel(instruction_set, kernel), views);
   });
 }
 
 PyObject* replay(PyObject*, PyObject* args) {
   int threads;
-  PyObject *calls, *inputs;
-  if (!PyArg_ParseTuple(args, "OiO!", &calls, &threads, &PyTuple_Type, &inputs)) return nullptr;
+  PyObject* calls;
+  if (!PyArg_ParseTuple(args, "Oi", &calls, &threads)) return nullptr;
   return guarded([&] {
-    std::vector<Tensor> views;
-    add_views(inputs, views);
-    CallList& list = call_list(calls);
+    const CallList& list = call_list(calls);
     const WithoutGil unlocked;
-    list.replay(std::max(threads, 1), views);
+    list.replay(std::max(threads, 1));
   });
 }
 
@@ -154,6 +150,25 @@ PyObject* prefer_huge_pages(PyObject*, PyObject* args) {
   unsigned long long address, bytes;
   if (!PyArg_ParseTuple(args, "KK", &address, &bytes)) return nullptr;
   mamba2::prefer_huge_pages(reinterpret_cast<void*>(address), bytes);
+  Py_RETURN_NONE;
+}
+
+// OpenMP 5 has a call for it. It is looked up in the runtime that is loaded, which is torch's and may be older.
+PyObject* release_threads(PyObject*, PyObject*) {
+#ifdef _OPENMP
+  static const auto pause = [] {
+    Dl_info runtime;
+    void* library = dladdr(reinterpret_cast<void*>(omp_get_num_procs), &runtime)
+                        ? dlopen(runtime.dli_fname, RTLD_LAZY | RTLD_NOLOAD)
+                        : nullptr;
+    return reinterpret_cast<int (*)(int)>(library ? dlsym(library, "omp_pause_resource_all") : nullptr);
+  }();
+  constexpr int kSoftPause = 1;
+  if (pause) {
+    const WithoutGil unlocked;
+    pause(kSoftPause);
+  }
+#endif
   Py_RETURN_NONE;
 }
 
@@ -184,7 +199,8 @@ PyMethodDef methods[] = {
     {"new_calls", new_calls, METH_NOARGS, "new_calls() -> an empty list of kernel calls"},
     {"add_call", add_call, METH_VARARGS,
      "add_call(calls, instruction_set, kernel, arguments). The caller keeps the tensors' memory alive."},
-    {"replay", replay, METH_VARARGS, "replay(calls, threads, inputs), with an input for each argument that was `...`."},
+    {"replay", replay, METH_VARARGS, "replay(calls, threads)"},
+    {"release_threads", release_threads, METH_NOARGS, "release_threads() ends the caller's idle OpenMP team."},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, "prefer_huge_pages(address, bytes)"},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -15,17 +15,6 @@ void parallel_for(Index count, int threads, const Body& body) {
   run_tasks(count, threads, call_task<Body>, &body);
 }
 
-template <class Body>
-void call_body(const void* body) {
-  (*static_cast<const Body*>(body))();
-}
-
-// For a body of many short parallel loops.
-template <class Body>
-void with_team(int threads, const Body& body) {
-  run_with_team(threads, call_body<Body>, &body);
-}
-
 // How many threads are worth waking for this many elements.
 inline int threads_for(Index elements, int threads) { return elements < 8192 ? 1 : threads; }
 
@@ -34,6 +23,16 @@ template <class Body>
 void parallel_ranges(Index count, Index parts, int threads, const Body& body) {
   parts = std::min(parts, count);
   parallel_for(parts, threads, [&](Index part) { body(part, count * part / parts, count * (part + 1) / parts); });
+}
+
+// body(row, scratch) for each row of a tensor [R, W]. Each thread has `scratch_floats` of its own.
+template <class Body>
+void parallel_rows(const Tensor& rows, Index scratch_floats, int threads, const Body& body) {
+  threads = threads_for(rows.size[0] * rows.size[1], threads);
+  parallel_ranges(rows.size[0], threads, threads, [&](Index, Index first, Index last) {
+    const Floats scratch(scratch_floats, Floats::kUninitialised);
+    for (Index row = first; row < last; ++row) body(row, static_cast<float*>(scratch));
+  });
 }
 
 // One row of sums for each part of a parallel loop, added up in a fixed order.

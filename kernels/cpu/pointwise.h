@@ -1,89 +1,45 @@
-// The small operations between a model's kernels, for captured decode steps. Like torch, they compute in fp32 and round
-// once, to the output's dtype.
+// The small operations between a decoder's other kernels. They compute in fp32 and round once, to the output's dtype.
 #pragma once
 
-#include "rows.h"
+#include "parallel.h"
 
 namespace mamba2::MAMBA2_ISA {
 
-enum class Pointwise {
-  kCopy,
-  kAdd,
-  kMultiply,
-  kDivide,
-  kSilu,
-  kRelu,
-  kInverseRoot
-};  // as in backends/cpu/pointwise.py
-
-constexpr Index kPointwiseRun = 512;
-
-// `count` elements along the last axis. A number, or an axis of stride 0, is repeated.
-inline void read_operand(const Tensor& operand, Index offset, Index count, float* to) {
-  if (operand.rank && operand.stride[operand.rank - 1] != 0) return read(operand, offset, count, to);
-  if (operand.rank) read(operand, offset, 1, to);
-  const Vec value = splat(operand.rank ? to[0] : static_cast<float>(operand.number));
-  for (Index i = 0; i < count; i += kLanes) store(to + i, value);
-}
-
-inline void apply(Pointwise operation, float* a, const float* b, Index count) {
-  const auto each = [=](const auto& function) {
-    for (Index i = 0; i < count; i += kLanes) store(a + i, function(i));
-  };
-  switch (operation) {
-    case Pointwise::kCopy:
-      return;
-    case Pointwise::kAdd:
-      return each([=](Index i) { return load(a + i) + load(b + i); });
-    case Pointwise::kMultiply:
-      return each([=](Index i) { return load(a + i) * load(b + i); });
-    case Pointwise::kDivide:
-      return each([=](Index i) { return load(a + i) / load(b + i); });
-    case Pointwise::kSilu:
-      return each([=](Index i) { return silu(load(a + i)); });
-    case Pointwise::kRelu:
-      return each([=](Index i) { return load(a + i) < 0.0f ? Vec{} : load(a + i); });
-    case Pointwise::kInverseRoot:
-      for (Index i = 0; i < count; ++i) a[i] = 1 / std::sqrt(a[i]);
-  }
-}
-
-// body(i, j, k) for each run of y's last axis. The index of an axis that y does not have before its last is 0.
-template <class Body>
-void for_each_row(const Tensor& y, const Body& body) {
-  const auto size = [&](Index axis) { return axis < y.rank - 1 ? y.size[axis] : 1; };
-  for (Index i = 0; i < size(0); ++i) {
-    for (Index j = 0; j < size(1); ++j) {
-      for (Index k = 0; k < size(2); ++k) body(i, j, k);
+// y [R, W] = x * scale * gains + other, where gains is [W].
+inline void scaled_add(int threads, const Tensor& x, float scale, const Tensor& gains, const Tensor& other,
+                       const Tensor& y) {
+  const Index count = x.size[1], width = padded(count);
+  parallel_rows(x, 3 * width, threads, [&](Index row, float* scratch) {
+    const float* values = source(x, x.offset(row), count, scratch);
+    const float* factors = gains.present() ? source(gains, 0, count, scratch + width) : nullptr;
+    const float* terms = other.present() ? source(other, other.offset(row), count, scratch + 2 * width) : nullptr;
+    float* const output = destination(y, y.offset(row), count, scratch);
+    for (Index i = 0; i < width; i += kLanes) {
+      store(output + i, load(values + i) * (factors ? load(factors + i) * scale : splat(scale)) +
+                            (terms ? load(terms + i) : Vec{}));
     }
-  }
-}
-
-// y = operation(a, b). a and b have y's shape, or are numbers; y's last axis is contiguous.
-inline void pointwise(int, int operation, const Tensor& a, const Tensor& b, const Tensor& y) {
-  const Index last = y.rank - 1, width = y.size[last];
-  alignas(64) float left[kPointwiseRun], right[kPointwiseRun];
-  for_each_row(y, [&](Index i, Index j, Index k) {
-    for (Index first = 0; first < width; first += kPointwiseRun) {
-      const Index count = std::min(kPointwiseRun, width - first);
-      read_operand(a, a.offset(i, j, k) + first * a.stride[last], count, left);
-      if (b.present()) read_operand(b, b.offset(i, j, k) + first * b.stride[last], count, right);
-      apply(static_cast<Pointwise>(operation), left, right, count);
-      write(y, y.offset(i, j, k) + first, count, left);
-    }
+    deliver(y, y.offset(row), count, output);
   });
 }
 
-// y [..., 1] = the mean of x [..., W].
-inline void row_mean(int, const Tensor& x, const Tensor& y) {
-  const Index width = x.size[x.rank - 1];
-  const Floats row(padded(width), Floats::kUninitialised);
-  for_each_row(y, [&](Index i, Index j, Index k) {
-    read(x, x.offset(i, j, k), width, row);
-    Vec totals = {};
-    for (Index n = 0; n < width; n += kLanes) totals += load(row + n);
-    store(row, splat(sum(totals) / width));
-    write(y, y.offset(i, j, k), 1, row);
+// y [R, V + W] = left [R, V] beside right [R, W].
+inline void concat(int threads, const Tensor& left, const Tensor& right, const Tensor& y) {
+  scaled_add(threads, left, 1, {}, {}, y.narrowed(1, 0, left.size[1]));
+  scaled_add(threads, right, 1, {}, {}, y.narrowed(1, left.size[1], right.size[1]));
+}
+
+// y [R, W] = x, but for the columns int32 [K], which get values [R, K].
+inline void replace_columns(int threads, const Tensor& x, const Tensor& columns, const Tensor& values,
+                            const Tensor& y) {
+  for (Index k = 0; k < columns.size[0]; ++k) {
+    if (columns.integer(k) < 0 || columns.integer(k) >= x.size[1]) throw std::invalid_argument("no such column");
+  }
+  const Index width = padded(x.size[1]);
+  parallel_rows(x, width + padded(values.size[1]), threads, [&](Index row, float* scratch) {
+    read(x, x.offset(row), x.size[1], scratch);
+    read(values, values.offset(row), values.size[1], scratch + width);
+    for (Index k = 0; k < columns.size[0]; ++k) scratch[columns.integer(k)] = scratch[width + k];
+    write(y, y.offset(row), x.size[1], scratch);
   });
 }
 

@@ -91,24 +91,13 @@ inline void dequantize(int threads, const Tensor& packed, const Tensor& scales, 
   });
 }
 
-// y [R, I] = the rows `ids` (int32 [R]) of the weight, which has `outputs`.
-inline void quantized_embedding(int threads, const Tensor& ids, const Tensor& packed, const Tensor& scales,
-                                Index outputs, const Tensor& y) {
-  const Index inputs = y.size[1];
-  if (!QuantizedWeight::fits(packed, scales, outputs, inputs)) throw std::invalid_argument("not a packed weight");
-  for (Index r = 0; r < y.size[0]; ++r) {
-    if (ids.integer(r) < 0 || ids.integer(r) >= outputs) throw std::invalid_argument("an index is out of range");
+// row [I] = one output's weights.
+inline void dequantize_row(const QuantizedWeight& weight, Index output, float* row) {
+  alignas(64) float columns[kGroup * kPanel];
+  for (Index g = 0; g < weight.groups; ++g) {
+    dequantize_panel(weight, output / kPanel, g, 1, columns, kPanel);
+    for (Index i = 0; i < kGroup; ++i) row[g * kGroup + i] = columns[i * kPanel + output % kPanel];
   }
-  const QuantizedWeight from(packed, scales);
-  threads = threads_for(y.size[0] * inputs, threads);
-  parallel_ranges(y.size[0], threads, threads, [&](Index, Index first, Index last) {
-    const Floats columns(inputs * kPanel, Floats::kUninitialised), row(inputs, Floats::kUninitialised);
-    for (Index r = first; r < last; ++r) {
-      dequantize_panel(from, ids.integer(r) / kPanel, 0, from.groups, columns, kPanel);
-      for (Index i = 0; i < inputs; ++i) row[i] = columns[i * kPanel + ids.integer(r) % kPanel];
-      write(y, y.offset(r), inputs, row);
-    }
-  });
 }
 
 // One group of one input row. With 16 bits the rounding is 256 times finer than that of int8 weights, so the result

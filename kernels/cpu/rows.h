@@ -129,6 +129,18 @@ inline void write(const Tensor& tensor, Index offset, Index count, const float* 
   write_rows(tensor, offset, 0, 1, count, from, 0);
 }
 
+// Like write, for elements that lie `stride` apart.
+inline void write_strided(const Tensor& tensor, Index offset, Index stride, Index count, const float* from) {
+  if (stride == 1) return write(tensor, offset, count, from);
+  with_elements(tensor, offset, [=](auto* to) {
+    std::remove_pointer_t<decltype(to)> lanes[kLanes];
+    for (Index i = 0; i < count; i += kLanes) {
+      store(lanes, load(from + i));
+      for (Index lane = 0; lane < std::min(kLanes, count - i); ++lane) to[(i + lane) * stride] = lanes[lane];
+    }
+  });
+}
+
 // Whether a run of `count` elements along the last axis is whole fp32 vectors already, and needs no scratch.
 inline bool is_vectors(const Tensor& tensor, Index count) {
   return tensor.dtype == Dtype::kFloat32 && tensor.stride[tensor.rank - 1] == 1 && count % kLanes == 0;

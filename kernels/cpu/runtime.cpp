@@ -230,15 +230,12 @@ void run_kernel(const std::string& instruction_set, const std::string& name, int
   find_kernel(instruction_set, name).run(std::max(threads, 1), args.data(), args.size());
 }
 
-void CallList::add(const Kernel& kernel, const std::vector<Tensor>& args, const std::vector<size_t>& open) {
-  for (const size_t index : open) open_.push_back(args_.size() + index);
+void CallList::add(const Kernel& kernel, const std::vector<Tensor>& args) {
   calls_.push_back({&kernel, args_.size(), args.size()});
   args_.insert(args_.end(), args.begin(), args.end());
 }
 
-void CallList::replay(int threads, const std::vector<Tensor>& inputs) {
-  if (inputs.size() != open_.size()) throw std::invalid_argument("wrong number of inputs to a replay");
-  for (size_t i = 0; i < inputs.size(); ++i) args_[open_[i]] = inputs[i];
+void CallList::replay(int threads) const {
   const auto run_all = [&] {
     for (const Call& call : calls_) call.kernel->run(threads, &args_[call.first], call.count);
   };

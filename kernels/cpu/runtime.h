@@ -54,6 +54,19 @@ struct Tensor {
     return static_cast<T*>(data) + elements;
   }
   int32_t integer(Index i, Index j = 0) const { return *at<int32_t>(offset(i, j)); }
+  Tensor narrowed(Index axis, Index first, Index count) const {
+    Tensor part = *this;
+    if (present()) part.data = at<char>(first * stride[axis] * element_bytes()), part.size[axis] = count;
+    return part;
+  }
+  // Without its first axis, or with a new one of size 1. An absent tensor stays absent.
+  Tensor operator[](Index i) const {
+    if (!present()) return {};
+    return {narrowed(0, i, 1).data, dtype, rank - 1, {size[1], size[2], size[3]}, {stride[1], stride[2], stride[3]}};
+  }
+  Tensor batched() const {
+    return {data, dtype, rank + 1, {1, size[0], size[1], size[2]}, {0, stride[0], stride[1], stride[2]}};
+  }
   Tensor transposed() const { return {data, dtype, 2, {size[1], size[0]}, {stride[1], stride[0]}}; }
 };
 
@@ -115,9 +128,8 @@ void run_kernel(const std::string& instruction_set, const std::string& name, int
 // Kernel calls on fixed memory, which can be run many times.
 class CallList {
  public:
-  // `open` says which of the arguments each replay brings.
-  void add(const Kernel& kernel, const std::vector<Tensor>& args, const std::vector<size_t>& open);
-  void replay(int threads, const std::vector<Tensor>& inputs);
+  void add(const Kernel& kernel, const std::vector<Tensor>& args);
+  void replay(int threads) const;
 
  private:
   struct Call {
@@ -126,7 +138,6 @@ class CallList {
   };
   std::vector<Call> calls_;
   std::vector<Tensor> args_;
-  std::vector<size_t> open_;
 };
 
 }  // namespace mamba2

@@ -81,6 +81,7 @@ MAMBA2_INLINE float reduce(Vec x) {
 }
 
 inline Vec add(Vec a, Vec b) { return a + b; }
+inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 MAMBA2_INLINE float sum(Vec x) { return reduce<add>(x); }
 
 template <size_t kBlock = kLanes / 2>

@@ -4,8 +4,10 @@ A back end is a package with one function per kernel, and:
     unavailable() -> why it cannot run on this machine at all, or None
     refusal(kernel, args) -> why it cannot run this call, or None
     describe() -> lines for `mamba2-npu info`
+    graph_capture(device) -> what makes its graphs
 One whose kernels may lose to torch's ops also has:
     fastest(kernel, args) -> the function that `auto` runs
+Where a native back end has no kernel for one of the decoder's ops, that op's portable form runs on it.
 """
 
 import inspect
@@ -19,6 +21,7 @@ from typing import Any
 import torch
 
 from . import portable
+from .graphs import Capture, refuse_capture
 
 NAMES = ("auto", "portable", "cpu", "ascend")
 NATIVE_FOR_DEVICE = {"cpu": "cpu", "npu": "ascend"}
@@ -61,20 +64,36 @@ def runs_on_cpu_kernels(device: torch.device, dtype: torch.dtype, backend: str) 
     return is_chosen and dtype != torch.float64 and not load("cpu").unavailable()
 
 
-def select(kernel: str, args: Sequence[Any], device_type: str, backend: str) -> Callable[..., Any]:
-    """The function that runs this call. Only `auto` falls back; a named back end raises."""
-    if backend == "portable":
-        return getattr(portable, kernel)
-    native = NATIVE_FOR_DEVICE.get(device_type)
+def graph_capture(device: torch.device) -> Capture | None:
+    """What makes graphs on this device, if it has them. On a CPU, they need `runs_on_cpu_kernels`."""
+    return load(NATIVE_FOR_DEVICE.get(device.type, "portable")).graph_capture(device)
+
+
+def release_threads() -> None:
+    """End the OpenMP threads that wait for this thread's next parallel op, which will start them again.
+
+    Once a process has more such threads than cores, OpenMP puts all of them to sleep after every op, and waking them
+    takes up to half the time of another thread's small ops.
+    """
+    load("cpu").release_threads()
+
+
+def native_kernel(kernel: str, args: Sequence[Any], device_type: str, backend: str) -> Callable[..., Any] | None:
+    """A native back end's function for this call, or None. Only `auto` falls back; a named back end raises."""
+    native, reason = NATIVE_FOR_DEVICE.get(device_type), None
     if native is None or backend not in ("auto", native):
-        reason = f"the tensors are on a {device_type!r} device"
-    else:
-        module = load(native)
+        reason = None if backend == "portable" else f"the tensors are on a {device_type!r} device"
+    elif hasattr(module := load(native), kernel):
         if backend == "auto" and hasattr(module, "fastest"):
             return module.fastest(kernel, args)
-        reason = module.unavailable() or module.refusal(kernel, args)
-        if reason is None:
+        if (reason := module.unavailable() or module.refusal(kernel, args)) is None:
             return getattr(module, kernel)
-    if backend != "auto":
+    if reason is not None and backend != "auto":
         raise RuntimeError(f"backend={backend!r} cannot run {kernel}: {reason}")
-    return getattr(portable, kernel)
+    refuse_capture(f"no native kernel takes this call of {kernel}")
+    return None
+
+
+def select(kernel: str, args: Sequence[Any], device_type: str, backend: str) -> Callable[..., Any]:
+    """The function that runs this call."""
+    return native_kernel(kernel, args, device_type, backend) or getattr(portable, kernel)

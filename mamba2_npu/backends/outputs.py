@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .packing import GROUP
@@ -78,3 +79,48 @@ def quantized_linear_bwd(dy: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
 
 def step(xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, *_: Any) -> Tensor:
     return xBC.new_empty((xBC.shape[0], ssm_state.shape[1] * ssm_state.shape[2]))
+
+
+def _like_first(x: Tensor, *_: object) -> Tensor:
+    return _like(x)
+
+
+activation = causal_conv_varlen = experts = paged_attention = replace_columns = ssd_varlen = _like_first
+
+
+def rope(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return _like(query), _like(key)
+
+
+def route(x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
+    shape = x.shape[0], top_k
+    return x.new_empty(shape, dtype=state_dtype(x)), x.new_empty(shape, dtype=torch.int32)
+
+
+def add_rms_norm(x: Tensor, *args: object) -> tuple[Tensor, Tensor]:
+    residual_in_fp32 = args[4]
+    return _like(x), x.new_empty(x.shape, dtype=state_dtype(x) if residual_in_fp32 else x.dtype)
+
+
+def lora(x: Tensor, down: Tensor, up: Tensor, base: Tensor) -> Tensor:
+    return _like(base)
+
+
+def scaled_add(x: Tensor, scale: float, gains: Tensor | None, other: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+def concat(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty((left.shape[0], left.shape[1] + right.shape[1]))
+
+
+def embedding(
+    ids: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    outputs: int,
+    new_ids: Tensor | None,
+    new_rows: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    return ids.new_empty((ids.shape[0], weight.shape[1] if scales is None else scales.shape[1] * GROUP), dtype=dtype)

@@ -9,20 +9,12 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..backends import checked_name
+from ..backends.portable.attention import rotate
 from ..backends.precision import state_dtype
 from ..nn.layers import HasBackend, Projection, is_plain_conv
 from ..nn.layout import is_readable
 from ..ops.checks import check_positive, check_tensor, check_values
 from .cache import layer_cache, row_offsets, token_positions
-
-
-def _rotate(values: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    """Turn pairs of the first 2 * R channels of values [B, T, H, D] by angles [B, T, 1, R]."""
-    width, pair_axis = 2 * angles.shape[-1], -1 if interleaved else -2
-    pairs = values[..., :width].to(angles.dtype).unflatten(-1, (width // 2, 2) if interleaved else (2, width // 2))
-    (first, second), cos, sin = pairs.unbind(pair_axis), angles.cos(), angles.sin()
-    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=pair_axis)
-    return torch.cat([turned.flatten(-2).to(values.dtype), values[..., width:]], dim=-1)
 
 
 class MHA(HasBackend):
@@ -85,6 +77,11 @@ class MHA(HasBackend):
         keys_values = like.new_zeros(batch_size, max_seqlen, 2, self.num_heads_kv, self.head_dim, dtype=dtype)
         return keys_values, keys_values.new_zeros(batch_size, self.qkv_dim, self.d_conv) if self.d_conv else None
 
+    def inv_freq(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """[rotary_emb_dim / 2], each pair's angle for one position."""
+        exponents = torch.arange(0, self.rotary_emb_dim, 2, device=device, dtype=dtype)
+        return 1 / self.rotary_emb_base ** (exponents / self.rotary_emb_dim)
+
     def forward(self, x: Tensor, inference_params: Any = None) -> Tensor:
         """x [B, T, embed_dim] -> [B, T, embed_dim]"""
         check_tensor("x", x, ("batch", "length", self.embed_dim))
@@ -102,9 +99,8 @@ class MHA(HasBackend):
         q, k, v = qkv.unflatten(-1, (sum(heads), self.head_dim)).split(heads, dim=2)
         positions, mask = token_positions(params, x), None
         if self.rotary_emb_dim:
-            exponents = torch.arange(0, self.rotary_emb_dim, 2, device=x.device, dtype=state_dtype(x))
-            angles = positions[..., None, None] * (1 / self.rotary_emb_base ** (exponents / self.rotary_emb_dim))
-            q, k = (_rotate(values, angles, self.rotary_emb_interleaved) for values in (q, k))
+            angles = positions[..., None, None] * self.inv_freq(x.device, state_dtype(x))
+            q, k = (rotate(values, angles.cos(), angles.sin(), self.rotary_emb_interleaved) for values in (q, k))
         if cache is not None:
             filled = self._store(torch.stack([k, v], dim=2), cache, positions, params)
             if continues:

@@ -12,11 +12,9 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..families import FAMILIES
 from .processes import say
 from .recipe import Recipe, check_arguments
-
-# PEFT refuses to create or load a LoRA adapter on out_proj in these families.
-_NO_LORA_ON_OUT_PROJ = ("falcon_h1", "nemotron_h")
 
 
 def lora_config(recipe: Recipe) -> peft.LoraConfig:
@@ -51,7 +49,10 @@ def _unadaptable_modules(model: PreTrainedModel) -> dict[str, str]:
             reasons[name] = "its weight is tied to another's, so the adapter could not be merged"
         elif isinstance(module, nn.Conv1d):
             reasons[name] = "PEFT cannot merge an adapter into a depthwise convolution"
-        elif name.endswith(".out_proj") and model.config.model_type in _NO_LORA_ON_OUT_PROJ:
+        elif (
+            name.endswith(".out_proj")
+            and not FAMILIES.get(model.config.model_type, FAMILIES["mamba2"]).lora_on_out_proj
+        ):
             reasons[name] = f"PEFT refuses it in {model.config.model_type} models"
     return reasons
 

@@ -9,10 +9,11 @@ from accelerate import PartialState, init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
+from ..families import HYBRIDS
 from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
 from ..hf.checkpoints.adapters import name_classes
 from ..hf.checkpoints.sources import read_config
-from ..hf.loading import HYBRIDS, load_model, model_config, new_model
+from ..hf.loading import load_model, model_config, new_model
 from ..quantization import is_quantized
 from .folder import manifest_of_model
 from .lora import add_adapters

@@ -25,13 +25,13 @@ class Mamba2CacheLayer:
     pool: empty before the first call. length: the positions seen, padding included.
     history: earlier pools by their length, while the past is recorded.
     has_backup: `generate` can restore the pool, so a step that fails halfway does no harm.
-    native_step: what the model's layers were found to be during this `generate`, and the count of hooks at the time.
+    decode_step: the cached decode step of this `generate`, or None for the modules, and the count of hooks at the time.
     """
 
     is_compileable = supports_early_init = record_past = has_backup = False
     is_croppable = True
     recurrent_states_to_keep = 0
-    native_step: tuple[Any, int] | None = None
+    decode_step: tuple[Any, int] | None = None
 
     def __init__(self, states: Sequence[Mamba2State] = (), length: int = 0) -> None:
         self.pool, self.length = StatePool(states), length
@@ -148,7 +148,7 @@ class Mamba2Cache(Cache):
     def __deepcopy__(self, memo: dict) -> "Mamba2Cache":
         copy = Mamba2Cache()
         vars(copy.layers[0]).update(vars(self.layers[0]))
-        copy.layers[0].has_backup, copy.layers[0].native_step = False, None
+        copy.layers[0].has_backup, copy.layers[0].decode_step = False, None
         copy.layers[0].map(torch.clone)  # deepcopy refuses tensors that have an autograd history
         return copy
 

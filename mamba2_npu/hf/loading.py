@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -16,12 +17,14 @@ from transformers import (
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from .. import quantization
+from ..backends import release_threads
+from ..families import HYBRIDS
 from ..nn.mixer import RECURRENCE_PARAMETERS
 from ..utils.dtypes import torch_name
 from ..utils.resources import data_dir
 from .checkpoints.adapters import Adapter, name_as_base
 from .checkpoints.compressed import is_ours, with_quantized_weights
-from .checkpoints.layouts import translate_config
+from .checkpoints.layouts import has_other_layers, translate_config
 from .checkpoints.sources import checked_source, first_file, read_config
 from .checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
 from .hybrids import convert, mamba2_mixers
@@ -32,7 +35,6 @@ from .tokenizers.tokenizer import byte_tokenizer, load_tokenizer
 
 __all__ = ["byte_tokenizer", "load_model", "load_tokenizer", "model_config", "new_model", "pick_device"]
 
-HYBRIDS = ("bamba", "falcon_h1", "granitemoehybrid", "nemotron_h", "zamba2")
 # PEFT's task type -> our class, and transformers' for a hybrid.
 _TASKS: dict[str, tuple[Any, Any]] = {
     "CAUSAL_LM": (Mamba2ForCausalLM, AutoModelForCausalLM),
@@ -152,12 +154,44 @@ def load_model(
         return ours.from_checkpoint(source, revision, kind, **options)
 
     model = load(source, revision, quantize) if adapter is None else adapter.apply(adapter.load_base(load))
+    model = (model if quantize is None else quantization.quantize(model, quantize)).to(device)
+    release_threads()  # the model may well run on another thread
+    return model
+
+
+def _load_drop_in(
+    source: str, dtype: torch.dtype | str | None, device: torch.device | str | None, quantize: str | None
+) -> nn.Module:
+    from ..compat.model import MambaLMHeadModel
+
+    device, name = pick_device(device), torch_name(dtype)
+    if name == "auto" or (name is None and device.type != "cpu"):
+        name = next(iter(open_weights(weight_files(source, {})).values())).dtype
+    model = MambaLMHeadModel.from_pretrained(
+        source, dtype=getattr(torch, name) if isinstance(name, str) else name
+    ).eval()
+    model.config.vocab_size = model.lm_head.out_features
+    vars(model)["generation_config"] = GenerationConfig(bos_token_id=0, eos_token_id=0)  # as for the layout's other models
     return (model if quantize is None else quantization.quantize(model, quantize)).to(device)
 
 
-def load_language_model(name_or_path: str | os.PathLike, **options: Any) -> Any:
-    """`load_model`, for callers that need the next token's logits."""
-    model = load_model(name_or_path, **options)
+def load_language_model(
+    name_or_path: str | os.PathLike,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    revision: str | None = None,
+    base: str | os.PathLike | None = None,
+    quantize: str | None = None,
+) -> nn.Module:
+    """`load_model` for the engine, which also runs state-spaces checkpoints with attention or MLP layers."""
+    source = checked_source(name_or_path)
+    is_model = Adapter.at(source, {"revision": revision}, base) is None
+    if is_model and has_other_layers(read_config(source, revision=revision)[0]):
+        if revision is not None:
+            raise ValueError(f"a revision was given, but {source} opens through the drop-in, which takes none")
+        return _load_drop_in(source, dtype, device, quantize)
+    model = load_model(name_or_path, dtype=dtype, device=device, revision=revision, base=base, quantize=quantize)
     if not model.can_generate():
         raise ValueError(f"{name_or_path} holds a {type(model).__name__}; expected a language model")
     return model

@@ -47,11 +47,14 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     return [hook for hooks in kinds for hook in hooks.values()]
 
 
+def is_causal_conv(conv1d: nn.Conv1d) -> bool:
+    is_dense = conv1d.dilation == conv1d.stride == (1,)
+    return is_dense and conv1d.padding_mode == "zeros" and conv1d.padding == (conv1d.kernel_size[0] - 1,)
+
+
 def is_plain_conv(conv1d: Any) -> bool:
     """Whether `ops.causal_conv` may stand in for it. torch would miscount a depthwise convolution's backward."""
-    if not is_plain(conv1d, nn.Conv1d, tracked=False) or conv1d.padding_mode != "zeros":
-        return False
-    return conv1d.dilation == conv1d.stride == (1,) and conv1d.padding == (conv1d.kernel_size[0] - 1,)
+    return is_plain(conv1d, nn.Conv1d, tracked=False) and is_causal_conv(conv1d)
 
 
 class HasBackend(nn.Module):
@@ -77,7 +80,7 @@ def set_backend(root: nn.Module, backend: str | None) -> None:
             parameter.backend = name
 
 
-def _linear(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, on the back end's GEMM where that applies."""
     x = input
     if type(weight) is QuantizedWeight:
@@ -101,7 +104,7 @@ class _OnOurGemm(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_ours = func is F.linear and len(args) > 1 and args[1].dim() == 2 and args[1].dtype in FLOATS
-        return (partial(_linear, self.backend) if is_ours else func)(*args, **kwargs or {})
+        return (partial(linear, self.backend) if is_ours else func)(*args, **kwargs or {})
 
 
 @dataclass
@@ -115,7 +118,7 @@ class Projection:
         """[..., in_features] -> [..., out_features]"""
         module = self.module
         if is_plain(module, nn.Linear):
-            return _linear(self.backend, x, module.weight, module.bias)
+            return linear(self.backend, x, module.weight, module.bias)
         if torch.compiler.is_compiling():
             return module(x)
         prevent_repacking(module)  # a block's projection may be replaced at any time

@@ -1,12 +1,15 @@
 """Argument checks whose errors give the value and what was expected."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from numbers import Integral
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+
+from ..backends.graphs import is_recording
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
@@ -61,6 +64,35 @@ def check_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not torch.jit.is_tracing() and (not isinstance(size, (int, torch.SymInt, Integral)) or size < 1):
             raise ValueError(f"{name} is {size!r}; expected a positive integer")
+
+
+def check_updatable(**states: Tensor) -> None:
+    for name, state in states.items():
+        if state.requires_grad:
+            raise ValueError(f"{name} requires a gradient, which a step in place would spoil; expected a detached one")
+
+
+def checked_lengths(
+    cu_seqlens: Tensor, tokens: int, num_decodes: int, max_seqlen: int | None, device: torch.device
+) -> tuple[int, int]:
+    """The number of sequences in flat tokens, and the most tokens that one may have. Only a CPU's values are read."""
+    check_tensor("cu_seqlens", cu_seqlens, ("sequences + 1",), (torch.int32,), device)
+    count, longest = cu_seqlens.shape[0] - 1, tokens if max_seqlen is None else max_seqlen
+    if not 0 <= num_decodes <= count or longest < 0:
+        raise ValueError(
+            f"num_decodes is {num_decodes} and max_seqlen is {max_seqlen}; expected both to be at least 0, "
+            f"and the first at most the {count} sequences of cu_seqlens"
+        )
+    if cu_seqlens.is_cpu and type(cu_seqlens) is Tensor and not (torch.compiler.is_compiling() or is_recording()):
+        bounds = cu_seqlens.tolist()
+        limits = [min(1, longest)] * num_decodes + [longest] * (count - num_decodes)
+        fit = all(0 <= end - start <= limit for (start, end), limit in zip(pairwise(bounds), limits, strict=True))
+        if bounds[0] or bounds[-1] > tokens or not fit:
+            raise ValueError(
+                f"cu_seqlens has {bounds}; expected boundaries that rise from 0 to at most {tokens}, by at most 1 for "
+                f"the first num_decodes = {num_decodes} sequences and by at most max_seqlen = {longest}"
+            )
+    return count, longest
 
 
 def step_size_range(dt_limit: Sequence[float]) -> tuple[float, float]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import backends
 from ..backends import outputs
+from ..backends.graphs import is_recording
 from . import containment, plain
 from .checks import is_transformed
 
@@ -71,6 +72,35 @@ def define_kernel(
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mamba2_npu::{name}", fake, lib=_LIBRARY)
     return op
+
+
+def define_inference_kernel(
+    name: str, arguments: str, returns: str, composed: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """An op without a gradient, which runs where its first argument is.
+
+    composed: its portable form, if that calls other ops, whose kernels a back end may have. It takes the back end too.
+    """
+
+    def run(*args: Any) -> Any:
+        operands, device_type = args[:-1], args[0].device.type
+        backend = args[-1] if args[0].numel() else "portable"
+        kernel = backends.native_kernel(name, operands, device_type, backend)
+        if kernel is None and composed is not None:
+            return _without_autocast(composed, device_type, (*operands, backend))
+        return _without_autocast(kernel or getattr(backends.portable, name), device_type, operands)
+
+    op = _define(name, arguments, returns)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mamba2_npu::{name}", lambda *args: getattr(outputs, name)(*args[:-1]), lib=_LIBRARY)
+
+    def call(*args: Any) -> Any:
+        if is_recording():  # nothing runs yet, so nothing is there for the dispatcher's observers to see
+            return run(*args)
+        with torch.no_grad():
+            return op(*args)
+
+    return call
 
 
 def define_composite(

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..backends import NATIVE_FOR_DEVICE, checked_name, load, portable
-from ..backends.cpu.extension import is_recording
 from .checks import check_tensor, is_transformed
 from .library import Gradients, define_differentiable, define_kernel, input_gradients, is_backward_differentiated
 
@@ -56,10 +55,9 @@ def is_eager_inference() -> bool:
 
 def may_skip_ops() -> bool:
     """Whether a kernel may be called directly, since nothing wants to see, or to change, each op."""
-    if not is_eager_inference():
-        return False
-    # A capture is one mode, and sees direct calls too.
-    return not torch.autograd.profiler._is_profiler_enabled and torch._C._len_torch_dispatch_stack() <= is_recording()
+    return is_eager_inference() and not (
+        torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack()
+    )
 
 
 def leaves_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> bool:

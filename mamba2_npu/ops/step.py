@@ -6,9 +6,18 @@ import torch
 from torch import Tensor
 
 from ..backends import checked_name, portable
-from ..backends.cpu.extension import is_recording
+from ..backends.graphs import is_recording
 from ..backends.precision import state_dtype
-from .checks import INTEGERS, check_positive, check_skip, check_tensor, check_values, is_transformed, step_size_range
+from .checks import (
+    INTEGERS,
+    check_positive,
+    check_skip,
+    check_tensor,
+    check_updatable,
+    check_values,
+    is_transformed,
+    step_size_range,
+)
 from .library import define_kernel
 
 _op = define_kernel(
@@ -84,8 +93,7 @@ def step(
     for name, state in (("conv_state", conv_state), ("ssm_state", ssm_state)):
         if not state.is_contiguous():
             raise ValueError(f"{name} has strides {state.stride()}; expected a contiguous tensor to update in place")
-        if state.requires_grad:
-            raise ValueError(f"{name} requires a gradient, which a step in place would spoil; expected a detached one")
+    check_updatable(conv_state=conv_state, ssm_state=ssm_state)
     if slots is not None:
         check_positive(slot_count=slot_count)
         slots = checked_slots(slots, batch, slot_count, device)

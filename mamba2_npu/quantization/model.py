@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..backends import release_threads
 from ..backends.packing import GROUP
 from ..utils.dtypes import QUANTIZED_BITS
+from ..families import FAMILIES
 from .rounding import check_range, round_rows
 from .weight import QuantizedWeight
 
@@ -16,7 +18,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # By name, so that the same rule serves a model and its checkpoint. Routers, adapters and a classifier's head stay.
 _VOCABULARY = "embeddings?|embed_tokens|lm_head"
-_PROJECTIONS = "(?:in|out|[qkvo]|gate|up|down|gate_up|fc[12]_latent)_proj|(?:input_|output_)?linear"
+_PROJECTIONS = "|".join({re.escape(name) for family in FAMILIES.values() for name in family.projections.split()})
 _WEIGHT = re.compile(rf"(?:.*\.)?(?:({_VOCABULARY})|{_PROJECTIONS})(?:\.base_layer)*(?:\.weight)?")
 
 
@@ -105,4 +107,5 @@ def quantize(model: Model, kind: str, /) -> Model:
         for name in names:
             path, _, key = name.rpartition(".")
             setattr(model.get_submodule(path), key, weight)
+    release_threads()  # the model may well run on another thread
     return prepare(model)

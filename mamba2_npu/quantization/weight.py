@@ -3,7 +3,6 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..backends import checked_name, packing, runs_on_cpu_kernels, select
-from ..backends.cpu.quantized_linear import embedding as native_embedding
+from ..backends import checked_name, packing, portable, select
 from ..backends.packing import GROUP, PANEL
 from ..ops import quantized_linear
 from ..ops.checks import FLOATS, check_tensor, check_values
+from ..ops.embedding import embedding
+from ..ops.library import allows_kernels
 from ..ops.linear import autocast_dtype, may_skip_ops
 
 _BLOCK_ELEMENTS = 1 << 17  # so that what is being packed stays in the cache, and leaves little freed memory behind
@@ -89,19 +89,13 @@ class QuantizedWeight(Tensor):
     def embedding(self, ids: Tensor) -> Tensor:
         """[...] -> [..., I]"""
         self._check_frozen()
-        if self._has_native_embedding(ids):
-            with suppress(ValueError):  # the check below names the index
-                return native_embedding(ids, self.packed, self.scales, self.outputs, self.dtype)
         try:  # the last panel may have rows to spare
             check_values("the indices", ids, (ids >= 0) & (ids < self.outputs), f"values below {self.outputs}")
         except ValueError as error:
             raise IndexError(error) from None
-        return packing.dequantize_rows(*packing.select_rows(self.packed, self.scales, ids), self.dtype)
-
-    def _has_native_embedding(self, ids: Tensor) -> bool:
-        if not may_skip_ops() or not runs_on_cpu_kernels(self.packed.device, self.dtype, self.backend):
-            return False
-        return type(ids) is Tensor and ids.is_cpu and ids.dtype in (torch.int32, torch.int64) and ids.numel() > 0
+        args = ids.reshape(-1).int(), self.packed, self.scales, self.outputs, None, None, self.dtype
+        rows = embedding(*args, self.backend) if allows_kernels() else portable.embedding(*args)
+        return rows.view(*ids.shape, rows.shape[1])
 
     def _check_frozen(self) -> None:
         if torch.is_grad_enabled() and self.requires_grad:

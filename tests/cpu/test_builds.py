@@ -8,10 +8,10 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
+from mamba2_npu.native_decode import NativeDecode
 
 from mamba2_npu import ops, quantize
 from mamba2_npu.backends.cpu import extension, linear, pointwise
-from mamba2_npu.native_decode import NativeDecode
 from mamba2_npu.nn.layers import RMSNorm
 from mamba2_npu.nn.pool import StatePool
 from tests.block.blocks import make_block, make_state

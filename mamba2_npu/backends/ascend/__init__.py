@@ -1,6 +1,6 @@
 """AscendC kernels and ATB operations, for Atlas A2 and A3. `mamba2-npu build-ascend` compiles and checks them."""
 
-from ..portable import quantized_linear_bwd, selective_scan_bwd, selective_scan_fwd
+from ..portable import graph_capture, quantized_linear_bwd, selective_scan_bwd, selective_scan_fwd
 from . import runtime
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
@@ -37,6 +37,7 @@ __all__ = [
     "fuses_scan",
     "gated_norm_bwd",
     "gated_norm_fwd",
+    "graph_capture",
     "linear_bwd",
     "linear_fwd",
     "new_kept",

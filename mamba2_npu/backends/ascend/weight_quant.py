@@ -15,6 +15,11 @@ def takes(x: Tensor, packed: Tensor) -> bool:
     return x.dtype in DTYPES and is_in_rows(packed) and GROUP < x.shape[1] <= _MOST_INPUTS
 
 
+def _from_start(weight: Tensor) -> Tensor:
+    """CANN counts an int4 weight's storage offset in half bytes, so it would misread a later part of a stack."""
+    return weight.clone() if weight.dtype == torch.int32 and weight.storage_offset() else weight
+
+
 def quantized_linear_fwd(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
     """The words are its own form of int4, and as bytes its int8."""
     words, scales = packed[..., 0], scales[..., 0].to(x.dtype)
@@ -24,7 +29,7 @@ def quantized_linear_fwd(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor
     parts = [
         torch.ops.npu.npu_weight_quant_batchmatmul(
             x.contiguous(),
-            weight[rows].T,
+            _from_start(weight[rows]).T,
             scales[rows].T,
             bias=None if bias is None else bias[rows],
             antiquant_group_size=GROUP,

@@ -8,17 +8,20 @@ from torch import Tensor
 
 from ..portable import selective_scan_bwd as selective_scan_bwd
 from ..portable import selective_scan_fwd as selective_scan_fwd
-from .extension import describe, kernel, unavailable
+from .extension import describe, kernel, release_threads, unavailable
+from .graph import graph_capture
 from .linear import linear_bwd, linear_fwd
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
 
 __all__ = [
     "describe",
+    "graph_capture",
     "linear_bwd",
     "linear_fwd",
     "quantized_linear_bwd",
     "quantized_linear_fwd",
     "refusal",
+    "release_threads",
     "unavailable",
 ]
 
@@ -31,10 +34,23 @@ scan_bwd = kernel("scan_bwd")
 gated_norm_fwd = kernel("gated_norm_fwd")
 gated_norm_bwd = kernel("gated_norm_bwd")
 step = kernel("step")
+causal_conv_varlen = kernel("causal_conv_varlen")
+ssd_varlen = kernel("ssd_varlen")
+paged_attention = kernel("paged_attention")
+rope = kernel("rope")
+route = kernel("route")
+experts = kernel("experts")
+add_rms_norm = kernel("add_rms_norm")
+activation = kernel("activation")
+lora = kernel("lora")
+concat = kernel("concat")
+replace_columns = kernel("replace_columns")
+scaled_add = kernel("scaled_add", takes_dtype=True)
+embedding = kernel("embedding", takes_dtype=True)
 
 
 def refusal(kernel: str, args: Sequence[Any]) -> str | None:
     for arg in args:
-        if isinstance(arg, Tensor) and arg.dtype == torch.float64:
+        if (arg.dtype if isinstance(arg, Tensor) else arg) is torch.float64:
             return "it computes in fp32, and a tensor is float64"
     return None

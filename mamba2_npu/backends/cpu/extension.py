@@ -1,16 +1,13 @@
 """Loading and calling the compiled extension."""
 
-import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import torch
 
 from .. import outputs
+from ..graphs import recorder
 
 native: Any = None
 instruction_set = _failure = ""
@@ -21,23 +18,6 @@ try:
     instruction_set, is_amd = native.INSTRUCTION_SETS[0], native.IS_AMD
 except ImportError as error:
     _failure = f"its kernels were not built or do not load ({error}); install again with a C++17 compiler on PATH"
-
-
-# While a `graph.CpuGraph` is captured, this takes the kernel calls.
-recorder: ContextVar[Any] = ContextVar("recorder", default=None)
-
-
-@contextmanager
-def recording(into: Any) -> Iterator[None]:
-    outer = recorder.set(into)
-    try:
-        yield
-    finally:
-        recorder.reset(outer)
-
-
-def is_recording() -> bool:
-    return not torch.compiler.is_compiling() and recorder.get() is not None
 
 
 def unavailable() -> str | None:
@@ -51,30 +31,31 @@ def describe() -> list[str]:
     return [f"{instruction_set} on {threads}; this processor runs {', '.join(native.INSTRUCTION_SETS)}"]
 
 
-def run(
-    name: str, inputs: tuple[Any, ...], results: tuple[torch.Tensor, ...], then: Callable[[], object] | None = None
-) -> None:
-    """Run a kernel. If `then` is a built-in function, Ctrl-C cannot come between the kernel and the call of it."""
-    arguments = (instruction_set, name, torch.get_num_threads(), inputs, results)
+def run(name: str, inputs: tuple[Any, ...], results: tuple[torch.Tensor, ...]) -> None:
     if (graph := recorder.get()) is not None:
         graph.kernel(name, inputs + results)
-    elif then is None:
-        native.run(*arguments)
-    else:  # Python handles signals only between bytecodes, and this loop has none
-        calls: Any = partial(native.run, *arguments), then
-        list(map(operator.call, calls))
+    else:
+        native.run(instruction_set, name, torch.get_num_threads(), inputs, results)
 
 
-def kernel(name: str) -> Callable[..., Any]:
-    """The back end function for the compiled kernel of this name."""
+def kernel(name: str, takes_dtype: bool = False) -> Callable[..., Any]:
+    """The back end function for the compiled kernel of this name. takes_dtype: its last argument is its output's."""
     allocate = getattr(outputs, name)
 
     def call(*args: Any) -> Any:
-        results = allocate(*args)
-        run(name, args, results if isinstance(results, tuple) else (results,))
-        return results
+        allocated = allocate(*args)
+        results = allocated if isinstance(allocated, tuple) else (allocated,)
+        if (graph := recorder.get()) is not None:
+            results = tuple(map(graph.scratch, results))
+        run(name, args[:-1] if takes_dtype else args, results)
+        return results if isinstance(allocated, tuple) else results[0]
 
     return call
+
+
+def release_threads() -> None:
+    if native is not None:
+        native.release_threads()
 
 
 def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:

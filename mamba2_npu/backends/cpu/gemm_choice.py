@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ...utils.resources import cache_dir, installed_version
+from ..graphs import recording
 from . import extension
 
 Product = Callable[[], object]
@@ -61,7 +62,7 @@ def prefers_torch(case: str, by_rule: bool, products: Callable[[], tuple[Product
                 draft = Path(folder, "choice")
                 draft.write_text(usual)
                 Path(folder, "trial").hardlink_to(draft)  # without hard links or room, fail before the timing
-                with extension.recording(None):  # a graph that is being captured must not take the timed products
+                with recording(None):  # a graph that is being captured must not take the timed products
                     product = dict(zip(("torch", "ours"), products(), strict=True))
                     draft.write_text(other if _is_clearly_faster(product[other], product[usual]) else usual)
                 with suppress(FileExistsError):  # of processes that start together, all follow the first

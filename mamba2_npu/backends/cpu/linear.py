@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import outputs
+from ..graphs import refuse_capture
 from . import extension, gemm_choice
 
 _MOST_DECODE_ROWS = 24
@@ -59,6 +60,7 @@ def torch_is_tuned(x: Tensor, weight_gradient: bool = False) -> bool:
 def linear_fwd(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not torch_is_tuned(x):
         return _native_forward(x, weight, bias)
+    refuse_capture("torch's GEMM is the faster here")
     y = extension.on_huge_pages(outputs.linear_fwd(x, weight, bias))
     return torch.mm(x, weight.T, out=y) if bias is None else torch.addmm(bias, x, weight.T, out=y)
 

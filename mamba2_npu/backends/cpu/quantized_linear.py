@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import portable
+from ..graphs import refuse_capture
 from ..packing import GROUP, PANEL
 from . import extension, gemm_choice, linear
 
@@ -45,18 +46,11 @@ def torch_is_tuned(x: Tensor) -> bool:
 
 
 def quantized_linear_fwd(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    return (_torch_forward if torch_is_tuned(x) else _native_forward)(x, packed, scales, bias, outputs)
+    if not torch_is_tuned(x):
+        return _native_forward(x, packed, scales, bias, outputs)
+    refuse_capture("torch's GEMM is the faster here")
+    return _torch_forward(x, packed, scales, bias, outputs)
 
 
 def quantized_linear_bwd(dy: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
     return portable.quantized_linear_bwd(dy, packed, scales, _dequantize, _matmul)
-
-
-def embedding(ids: Tensor, packed: Tensor, scales: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
-    """The weight's rows [..., I] for ids [...]. An index out of range is a `ValueError`."""
-    flat = ids.reshape(-1)
-    if flat.dtype != torch.int32:
-        flat = flat.clamp(-1, outputs).to(torch.int32)  # so that none wraps into the range
-    rows = scales.new_empty((len(flat), scales.shape[1] * GROUP), dtype=dtype)
-    extension.run("quantized_embedding", (flat, packed, scales, outputs), (rows,))
-    return rows.view(*ids.shape, -1)

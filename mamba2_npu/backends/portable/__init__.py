@@ -3,26 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .activation import activation
+from .attention import paged_attention, rope
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
+from .embedding import embedding
 from .gated_norm import gated_norm_bwd, gated_norm_fwd
-from .linear import linear_bwd, linear_fwd
+from .graph import graph_capture
+from .linear import linear_bwd, linear_fwd, lora
+from .pointwise import concat, replace_columns, scaled_add
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
+from .router import route
 from .scan import scan_bwd, scan_fwd
 from .selective_scan import selective_scan_bwd, selective_scan_fwd
 from .step import step
 
 __all__ = [
+    "activation",
     "causal_conv_bwd",
     "causal_conv_fwd",
     "chunk_cumsum_bwd",
     "chunk_cumsum_fwd",
+    "concat",
+    "embedding",
     "gated_norm_bwd",
     "gated_norm_fwd",
+    "graph_capture",
     "linear_bwd",
     "linear_fwd",
+    "lora",
+    "paged_attention",
     "quantized_linear_bwd",
     "quantized_linear_fwd",
+    "replace_columns",
+    "rope",
+    "route",
+    "scaled_add",
     "scan_bwd",
     "scan_fwd",
     "selective_scan_bwd",

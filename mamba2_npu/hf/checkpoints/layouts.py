@@ -83,6 +83,12 @@ def _from_mistral(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def has_other_layers(values: dict[str, Any]) -> bool:
+    """Whether this is the config of a state-spaces checkpoint with attention or MLP layers."""
+    is_state_spaces = values.get("model_type") is None and "d_model" in values
+    return is_state_spaces and bool(values.get("attn_layer_idx") or values.get("d_intermediate"))
+
+
 def _refuse_other_architectures(values: dict[str, Any], mixer: dict[str, Any]) -> None:
     if mixer.get("layer") != "Mamba2":
         raise ValueError(f"this is a Mamba-1 checkpoint (ssm_cfg.layer is {mixer.get('layer')!r}); expected Mamba2")
@@ -93,8 +99,9 @@ def _refuse_other_architectures(values: dict[str, Any], mixer: dict[str, Any]) -
         others.append(f"MLP layers (d_intermediate is {values['d_intermediate']})")
     if others:
         raise ValueError(
-            f"this state-spaces checkpoint has {' and '.join(others)}; expected only Mamba2 layers. To open it, call "
-            "mamba2_npu.compat.install(), then mamba_ssm.MambaLMHeadModel.from_pretrained(...)"
+            f"this state-spaces checkpoint has {' and '.join(others)}; expected only Mamba2 layers. Engine and the "
+            "commands generate, chat and serve run it. To open it yourself, call mamba2_npu.compat.install(), "
+            "then mamba_ssm.MambaLMHeadModel.from_pretrained(...)"
         )
     if not values.get("rms_norm", True):
         raise ValueError("rms_norm is false, which means LayerNorm; expected RMSNorm")

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...backends import checked_name
+from ...families import BY_MIXER
 from ...nn.layers import set_backend
 from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...ops.checks import step_size_range
@@ -16,14 +17,14 @@ from ..checkpoints.saving import save_pretrained
 from ..model.layer import Mamba2Mixer
 from ..upstream import rebind_forward
 from .documents import add_layout
-from .modules import FAMILIES, ConvertedMixer, ConvertedNorm, converted_class
+from .modules import ConvertedMixer, ConvertedNorm, converted_class
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def _is_known(module: nn.Module) -> bool:
     kind = type(module)
-    return kind.__name__ in FAMILIES and kind.__module__.startswith("transformers.models.")
+    return kind.__name__ in BY_MIXER and kind.__module__.startswith("transformers.models.")
 
 
 def mamba2_mixers(model: nn.Module) -> dict[str, nn.Module]:
@@ -36,11 +37,11 @@ def mamba2_mixers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _check_supported(name: str, mixer: Any) -> None:
-    family = FAMILIES[type(mixer).__name__]
+    family = BY_MIXER[type(mixer).__name__]
     if mixer.activation not in ("silu", "swish"):
         raise ValueError(f"{name} has the activation {mixer.activation!r}; expected 'silu'")
-    if type(mixer.norm).__name__ not in (family.norm, "Identity"):
-        raise ValueError(f"{name}.norm is a {type(mixer.norm).__name__}; expected {family.norm}")
+    if type(mixer.norm).__name__ not in (family.norm_class, "Identity"):
+        raise ValueError(f"{name}.norm is a {type(mixer.norm).__name__}; expected {family.norm_class}")
     step_size_range(mixer.time_step_limit)
 
 
@@ -50,7 +51,7 @@ def _change_class(module: Any, kind: type) -> None:
 
 
 def _convert_mixer(mixer: Any, backend: str) -> None:
-    mixer.family = FAMILIES[type(mixer).__name__]
+    mixer.family = BY_MIXER[type(mixer).__name__]
     _change_class(mixer, converted_class(ConvertedMixer, mixer.__class__))
     if not isinstance(mixer.norm, nn.Identity):
         mixer.norm.group_size = mixer.intermediate_size // mixer.n_groups
@@ -82,7 +83,7 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
     ]
     if unknown or not mixers:
         found = f"the unknown mixer {unknown[0]}" if unknown else "no Mamba2 mixer to convert"
-        raise ValueError(f"{type(model).__name__} has {found}; expected transformers' own {', '.join(FAMILIES)}")
+        raise ValueError(f"{type(model).__name__} has {found}; expected transformers' own {', '.join(BY_MIXER)}")
     stock = {name: mixer for name, mixer in mixers.items() if _is_known(mixer)}
     for name, mixer in stock.items():
         _check_supported(name or type(mixer).__name__, mixer)

@@ -28,8 +28,6 @@ def _is_packed(layout: SeqLayout, mask: Tensor | None, cache: Any) -> bool:
 
 def add_layout(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     """Runs before the backbone's forward, and describes the batch once for all its layers."""
-    if "slot_batch" in kwargs:  # the engine has described it
-        return args, kwargs
     if len(args) > 1:
         names = list(inspect.signature(model.forward).parameters)[1:]
         args, kwargs = args[:1], dict(zip(names, args[1:], strict=False)) | kwargs

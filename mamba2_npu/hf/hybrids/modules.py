@@ -1,7 +1,7 @@
 """The classes that a converted model's mixers and norms take on."""
 
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,24 +13,6 @@ from ...nn.mixer import MixerParts, prefill
 from ..cache import pop_cache
 from ..inputs import model_layout
 from ..stock_cache import mix_on_stock_cache, state_ids
-
-
-class Family(NamedTuple):
-    """How a family's mixer differs from transformers' `Mamba2Mixer`, beyond the attributes that all of them have."""
-
-    norm: str  # its gated norm's class; a mixer with nn.Identity there only gates
-    input_scale: str | None = None  # the attribute that multiplies in_proj's input
-    output_scale: str | None = None  # and the one that multiplies its output
-
-
-FAMILIES = {
-    "Mamba2Mixer": Family("Mamba2RMSNormGated"),
-    "BambaMixer": Family("BambaRMSNormGated"),
-    "GraniteMoeHybridMambaLayer": Family("GraniteMoeHybridRMSNormGated"),
-    "NemotronHMamba2Mixer": Family("NemotronHRMSNormGated"),
-    "Zamba2MambaMixer": Family("Zamba2RMSNormGated"),
-    "FalconH1Mixer": Family("FalconH1RMSNormGated", input_scale="ssm_in_multiplier", output_scale="mup_vector"),
-}
 
 
 class _Converted(HasBackend):
@@ -91,8 +73,6 @@ class ConvertedMixer(_Converted):
     def forward(
         self: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> Tensor:
-        if (batch := kwargs.get("slot_batch")) is not None:  # the engine holds the states
-            return batch.mix(self.parts(), hidden_states)
         cache = pop_cache(cache, kwargs)
         layout: SeqLayout | None = kwargs.get("seq_layout")
         if layout is None:  # a decode step, or a mixer that is called by itself

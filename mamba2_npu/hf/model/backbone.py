@@ -1,6 +1,6 @@
 """The Mamba2 backbone, with the parameter names of transformers' layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,9 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Output
 from transformers.utils.output_capturing import capture_outputs
 
 from ...backends import checked_name
+from ...backends.graphs import CannotCapture
 from ...backends.precision import cast
-from ...native_decode import NativeDecode
-from ...nn.layers import RMSNorm, is_plain
+from ...nn.layers import RMSNorm
 from ...nn.layout import SeqLayout
 from ...nn.pool import StatePool, is_writable
 from ...ops.checks import FLOATS, check_tensor, check_values, is_transformed
@@ -23,7 +23,8 @@ from ...ops.linear import may_skip_ops
 from ...state import Mamba2State, as_state
 from ..cache import Mamba2Cache, Mamba2CacheLayer, cache_layer, pop_cache
 from ..inputs import model_layout
-from .layer import Mamba2Layer, Mamba2Mixer
+from .decode_step import DecodeStep
+from .layer import Mamba2Layer
 from .pretrained import Mamba2PreTrainedModel
 
 
@@ -69,24 +70,21 @@ class Mamba2Model(Mamba2PreTrainedModel):
             hidden = layer(hidden, layout=layout, state=state, rollback=rollback, on_states=results.append)
         return self._final_norm(hidden), [StatePool(pool) for pool in zip(*results, strict=True)]
 
-    def _new_native_decode(self, hidden: Tensor) -> NativeDecode | None:
-        if not all(is_plain(layer, Mamba2Layer) for layer in self.layers):
+    def _decode_step(self, x: Tensor, pool: StatePool, cache: Mamba2CacheLayer | None) -> DecodeStep | None:
+        """Capturing takes longer than a small model's token, so `generate` repeats it only after a new hook."""
+        if torch.compiler.is_compiling() or not x.is_cpu:
             return None
-        if len(in_fp32 := {layer.residual_in_fp32 for layer in self.layers}) != 1:
-            return None
-        parts = [(layer._modules["norm"], layer._modules["mixer"]) for layer in self.layers]
-        return NativeDecode.of(hidden[:, 0], parts, Mamba2Mixer, self.norm_f, any(in_fp32))
-
-    def _native_decode(self, hidden: Tensor, pool: StatePool, cache: Mamba2CacheLayer | None) -> NativeDecode | None:
-        """Reading the modules takes a tenth of a token's time, so `generate` repeats it only after a new hook."""
-        if torch.compiler.is_compiling() or not hidden.is_cpu:
-            return None
-        step, hooks = (None if cache is None else cache.native_step) or (None, 0)
-        if step is None or hooks != RemovableHandle.next_id or not may_skip_ops():
-            step = self._new_native_decode(hidden)
-            if cache is not None and cache.has_backup:
-                cache.native_step = step, RemovableHandle.next_id
-        return step if step is not None and step.takes(pool) else None
+        kept = None if cache is None else cache.decode_step
+        step, hooks = kept or (None, -1)
+        if hooks == RemovableHandle.next_id and may_skip_ops() and (step is None or step.takes(x, pool)):
+            return step
+        try:
+            step = DecodeStep(self, x, pool)
+        except CannotCapture:
+            step = None
+        if cache is not None and cache.has_backup:
+            cache.decode_step = step, RemovableHandle.next_id
+        return step
 
     def _decode(
         self, hidden: Tensor, pool: StatePool, slots: Tensor | None, cache: Mamba2CacheLayer | None = None
@@ -95,9 +93,10 @@ class Mamba2Model(Mamba2PreTrainedModel):
 
         cache: the owner of `pool`, if it has one. It then advances either completely or not at all.
         """
-        if (native := self._native_decode(hidden, pool, cache)) is not None:
-            count: Callable | None = None if cache is None else partial(setattr, cache, "length", cache.length + 1)
-            return native(hidden[:, 0], pool, slots, then=count)[:, None]
+        fits = slots is not None or len(pool[0].ssm) == len(hidden)
+        if fits and (step := self._decode_step(hidden[:, 0], pool, cache)) is not None:
+            count = None if cache is None else partial(setattr, cache, "length", cache.length + 1)
+            return step(hidden[:, 0], slots, count)[:, None]
         if cache is not None and not (cache.has_backup and all(map(is_writable, pool.tensors()))):
             pool = pool.clone()  # a layer may fail after the ones before it have advanced
         for layer, state in zip(self.layers, pool, strict=True):

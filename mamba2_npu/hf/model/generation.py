@@ -137,7 +137,7 @@ class Mamba2GenerationMixin(GenerationMixin):
                     held.batch_repeat_interleave(max(beams, rows))
                 return super().generate(inputs, generation_config, logits_processor, stopping_criteria, *args, **kwargs)
         finally:
-            held.has_backup, held.native_step = False, None
+            held.has_backup, held.decode_step = False, None
             _call.reset(outer_call)
             if not was_recording:  # speculative decoding leaves it on, and later turns would pile up states
                 held.stop_recording()

@@ -1,0 +1,115 @@
+"""PEFT's layers as the decoder's projections. LoRA stays two thin products, and never becomes a copy of the weight."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeGuard, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.precision import state_dtype
+from .bypass import is_class
+from .projections import Affine, Embedding, Linear, Lora, NewLogits, Project, Sum
+
+if TYPE_CHECKING:
+    from peft.tuners import lora
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+    from peft.utils.other import ModulesToSaveWrapper
+
+
+def _is_pefts(module: nn.Module, *names: str) -> bool:
+    """By name, so that PEFT is not imported for a model without adapters."""
+    return is_class(module, *names) and type(module).__module__.startswith("peft.")
+
+
+def is_lora(module: nn.Module) -> "TypeGuard[lora.Linear | lora.Embedding]":
+    return is_class(module, "Linear", "Embedding") and type(module).__module__ == "peft.tuners.lora.layer"
+
+
+def is_parameter_lora(module: nn.Module) -> "TypeGuard[lora.ParamWrapper]":
+    return _is_pefts(module, "ParamWrapper")
+
+
+def is_trained_tokens(module: nn.Module) -> "TypeGuard[TrainableTokensLayer]":
+    return _is_pefts(module, "TrainableTokensLayer")
+
+
+def chosen_module(module: nn.Module) -> nn.Module | None:
+    """The module that a wrapper would call in its place, if it is such a wrapper."""
+    if _is_pefts(module, "TrainableTokensWrapper"):
+        return module.get_submodule("token_adapter")
+    if not _is_pefts(module, "ModulesToSaveWrapper"):
+        return None
+    wrapper = cast("ModulesToSaveWrapper", module)
+    names = [] if wrapper.disable_adapters else wrapper.active_adapters
+    is_active = names and all(name in wrapper.modules_to_save for name in names)
+    return wrapper.modules_to_save[names[0]] if is_active else wrapper.original_module
+
+
+def active_adapters(
+    layer: "lora.Linear | lora.Embedding | lora.ParamWrapper | TrainableTokensLayer", held: nn.Module
+) -> list[str]:
+    """Those of the adapters in `held`, a dict by their names, that the layer's forward would add."""
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()  # as its forward would
+    names = dict(held.named_children()) | dict(held.named_parameters(recurse=False))
+    return [] if layer.disable_adapters or layer.merged else [name for name in layer.active_adapters if name in names]
+
+
+def _scaled(up: Tensor, scale: float) -> Tensor:
+    """A contiguous copy, in which each rank's outputs lie side by side."""
+    return (up.to(state_dtype(up)) * scale).contiguous()
+
+
+def _factors(layer: "lora.Linear", name: str) -> tuple[Tensor, Tensor]:
+    """[rank, I] and [rank, O]"""
+    down = layer.lora_A[name].weight
+    return down.to(state_dtype(down)), _scaled(layer.lora_B[name].weight.T, layer.scaling[name])
+
+
+def with_lora(layer: "lora.Linear | lora.Embedding", base: Project, backend: str) -> Project | None:
+    """None for a variant that only PEFT can run."""
+    if is_class(layer, "Embedding"):
+        for name in active_adapters(layer, layer.lora_embedding_A):
+            if name in layer.lora_variant:
+                return None
+            rows = layer.lora_embedding_A[name].T
+            up = _scaled(layer.lora_embedding_B[name], layer.scaling[name])
+            base = Sum(base, Embedding(rows.to(up.dtype), backend), Linear(up, None, backend), backend)
+        return base
+    for name in active_adapters(layer, layer.lora_A):
+        down, up = _factors(layer, name)
+        bias = layer.lora_B[name].bias
+        if name not in layer.lora_variant:
+            base = Lora(base, down, up, backend)
+            base = base if bias is None else Affine(base, None, bias * layer.scaling[name], backend)
+        elif type(layer.lora_variant[name]).__name__ == "DoraLinearVariant" and type(base) is Linear and bias is None:
+            norms = torch.addmm(base.weight.dequantize().to(up.dtype), up.T, down).norm(dim=1)
+            gains = layer.lora_magnitude_vector[name].weight / norms
+            base = Affine(Lora(replace(base, bias=None), down, up, backend), gains, base.bias, backend)
+        else:
+            return None
+    return base
+
+
+def with_trained_tokens(layer: "TrainableTokensLayer", base: Project, backend: str) -> Project | None:
+    """The embeddings or the head, with the rows that an adapter has trained."""
+    if not (names := active_adapters(layer, layer.trainable_tokens_delta)):
+        return base
+    ids = [index for name in names for index in layer.token_indices[name]]
+    if not isinstance(base, Linear | Embedding) or len(set(ids)) != len(ids):
+        return None
+    new_ids = torch.tensor(ids, dtype=torch.int32, device=base.weight.device)
+    rows = torch.cat([layer.trainable_tokens_delta[name] for name in names]).to(new_ids.device, base.weight.dtype)
+    if isinstance(base, Embedding):
+        return replace(base, new_ids=new_ids, new_rows=rows)
+    return NewLogits(base, new_ids, Linear(rows, None if base.bias is None else base.bias[ids], backend), backend)
+
+
+def parameter_factors(layer: "lora.ParamWrapper") -> list[tuple[Tensor, Tensor]]:
+    """Each active adapter of a stack of E weights, or of one weight with E = 1, as [E, rank, I] and [E, rank, O]."""
+    factors = []
+    for name in active_adapters(layer, layer.lora_A):
+        down = layer.lora_A[name].weight.unflatten(0, (layer.num_experts, -1))
+        up = layer.lora_B[name].weight.unflatten(1, (-1, layer.num_experts)).permute(2, 1, 0)
+        factors.append((down.to(state_dtype(down)), _scaled(up, layer.scaling[name])))
+    return factors

@@ -1,0 +1,53 @@
+"""Whether the decoder may stand in for a module. It never skips code of the user's in silence."""
+
+from torch import nn
+
+from ..nn.layers import forward_hooks
+
+_KNOWN_CODE = ("mamba2_npu.", "peft.", "torch.nn.modules.", "transformers.")
+# Their hooks describe a batch, or collect outputs that only their own forward can be asked for.
+_KNOWN_HOOKS = ("mamba2_npu.hf.", "transformers.")
+
+
+class CannotBypass(ValueError):
+    """The model does something that the decoder would leave out."""
+
+
+def _is_from(code: object, packages: tuple[str, ...]) -> bool:
+    """A decorator copies a function's `__module__`, but not its globals."""
+    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
+    inner = getattr(code, "__wrapped__", None)
+    return str(home).startswith(packages) and (inner is None or _is_from(inner, packages))
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """accelerate leaves a `forward` on the instance, which may only call that of the class."""
+    own = vars(module)
+    if (hook := own.get("_hf_hook")) is not None:
+        if type(hook).__name__ not in ("ModelHook", "AlignDevicesHook") or getattr(hook, "offload", False):
+            return True
+        if getattr(getattr(own.get("forward"), "func", None), "__module__", None) != "accelerate.hooks":
+            return True
+    forward = own.get("forward" if hook is None else "_old_forward")
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
+def foreign_code(module: nn.Module) -> str | None:
+    """What a call of the module would run beyond its library's own forward, if anything."""
+    if not all(_is_from(hook, _KNOWN_HOOKS) for hook in forward_hooks(module)):
+        return "a forward hook"
+    if _has_own_forward(module) or not _is_from(type(module).forward, _KNOWN_CODE):
+        return "a forward of its own"
+    return None
+
+
+def is_class(module: object, *names: str) -> bool:
+    """Whether it is exactly a known library's class of one of these names."""
+    return type(module).__name__ in names and type(module).__module__.startswith(_KNOWN_CODE)
+
+
+def refusal(name: str, problem: str) -> CannotBypass:
+    return CannotBypass(
+        f"{name} {problem}, which Engine would skip: it runs only the projections, the embeddings and the head as "
+        "modules. Use the model's generate"
+    )

@@ -1,0 +1,65 @@
+"""A model's inference, as one pass over a flat batch."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.pointwise import scaled_add
+from . import families
+from .batch import Batch
+from .bypass import foreign_code, refusal
+from .families import Stack
+from .layers import Step
+from .models import DROP_IN, OURS, model_type
+from .reader import Checked, Reader
+
+
+def run_stack(stack: Stack, x: Tensor, batch: Batch, cache: Sequence[Mapping[str, Tensor]]) -> Tensor:
+    """The embeddings x [T, d] -> the final hidden states [T, d], advancing the batch's slots and pages."""
+    step, scale, residual = Step(batch, cache, x), stack.embedding_scale, None
+    for block in stack.blocks:
+        x, residual = block(x, scale, residual, step)
+        scale = block.scale
+    return stack.norm(x, residual, scale)[0]
+
+
+class Decoder:
+    """The language model as it is now. It holds the model's own weights, and sees no later change of its modules.
+
+    specs: what its layers keep in a `Cache`. max_positions: the longest sequence, if the config sets a limit.
+    calls_modules: some of the model's modules run themselves, which a graph would leave out.
+    on_cpu_kernels: all its ops have the CPU's native kernels.
+    """
+
+    @torch.no_grad()
+    def __init__(self, language_model: nn.Module) -> None:
+        model: Checked = language_model
+        kind = model_type(model)
+        if problem := foreign_code(model):
+            raise refusal("the model", f"has {problem}")
+        backend = next((vars(each)["backend"] for each in model.modules() if "backend" in vars(each)), None)
+        # The embeddings give the activations their dtype. Norms and adapters may have a wider one.
+        embeddings = model.backbone.embedding if kind == DROP_IN else model.get_input_embeddings()
+        weight = next(embeddings.parameters())
+        self.device, self.dtype, self.hidden_size = weight.device, embeddings.weight.dtype, embeddings.weight.shape[1]
+        read = Reader(model, backend, self.device, self.dtype)
+        if kind == OURS:
+            self.stack = families.mamba2(read, read.enter(model.backbone, "Mamba2Model"))
+        elif kind == DROP_IN:
+            self.stack = families.state_spaces(read, model.backbone)
+        else:
+            self.stack = families.hybrid(read, model.model, kind)
+        self._embed, self._head = read.projection(embeddings), read.projection(model.lm_head, is_head=True)
+        self._backend, self.specs = read.backend, read.specs
+        self.calls_modules, self.on_cpu_kernels = read.calls_modules, read.on_cpu_kernels
+        has_attention = any(spec.per_page for spec in self.specs)
+        self.max_positions = getattr(model.config, "max_position_embeddings", None) if has_attention else None
+
+    def __call__(self, batch: Batch, cache: Sequence[Mapping[str, Tensor]]) -> Tensor:
+        """The final hidden states [T, d]."""
+        return run_stack(self.stack, self._embed(batch.token_ids), batch, cache)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[R, d] -> [R, V]"""
+        return scaled_add(self._head(hidden), self.stack.logit_scale, backend=self._backend)

@@ -1,0 +1,117 @@
+"""A model's projections and its embeddings, with their adapters, as calls of our ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from .. import ops
+from ..nn.layers import Projection, linear
+from ..ops.embedding import embedding
+from ..ops.pointwise import replace_columns, scaled_add
+from ..quantization.weight import QuantizedWeight
+
+# [T, I] -> [T, O], or for embeddings int32 [T] -> [T, d]
+Project = Callable[[Tensor], Tensor]
+
+
+def stored(weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A weight as ops take it: its values, and a quantised one's scales."""
+    return (weight.packed, weight.scales) if type(weight) is QuantizedWeight else (weight, None)
+
+
+@dataclass
+class Linear:
+    weight: Tensor
+    bias: Tensor | None
+    backend: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(self.backend, x, self.weight, self.bias)
+
+
+@dataclass
+class Embedding:
+    """The rows of new_ids, int32 [K], come from new_rows [K, d]."""
+
+    weight: Tensor
+    backend: str
+    new_ids: Tensor | None = None
+    new_rows: Tensor | None = None
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        weight = self.weight
+        return embedding(ids, *stored(weight), len(weight), self.new_ids, self.new_rows, weight.dtype, self.backend)
+
+
+@dataclass
+class Called:
+    """A module that must run itself, since it has hooks or a forward that the decoder does not know.
+
+    It sees the tokens as one row, [1, T, ...], unless it is the head.
+    """
+
+    module: nn.Module
+    backend: str
+    is_head: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        call = Projection(self.module, self.backend)
+        if self.is_head:
+            return call(x)
+        return call(x[None] if x.is_floating_point() else x[None].long())[0]
+
+
+@dataclass
+class Lora:
+    """base(x) + x @ down.T @ up. down: [rank, I]. up: [rank, O]."""
+
+    base: Project
+    down: Tensor
+    up: Tensor
+    backend: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.lora(x, self.down, self.up, self.base(x), backend=self.backend)
+
+
+@dataclass
+class Affine:
+    """base(x) * gains + bias, both [O]."""
+
+    base: Project
+    gains: Tensor | None
+    bias: Tensor | None
+    backend: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self.base(x)
+        return scaled_add(
+            y, 1.0, self.gains, None if self.bias is None else self.bias.expand(y.shape), backend=self.backend
+        )
+
+
+@dataclass
+class Sum:
+    """base(x) + second(first(x)): an adapter whose two parts are projections of any kind."""
+
+    base: Project
+    first: Project
+    second: Project
+    backend: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return scaled_add(self.base(x), other=self.second(self.first(x)), backend=self.backend)
+
+
+@dataclass
+class NewLogits:
+    """A head whose outputs new_ids, int32 [K], come from a projection of their own."""
+
+    base: Project
+    new_ids: Tensor
+    new: Project
+    backend: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return replace_columns(self.base(x), self.new_ids, self.new(x), backend=self.backend)

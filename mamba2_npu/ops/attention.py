@@ -1,0 +1,93 @@
+"""Attention over paged keys and values, and rotary positions, for flat tokens."""
+
+import torch
+from torch import Tensor
+
+from ..backends import checked_name
+from .checks import check_positive, check_tensor, check_updatable, checked_lengths
+from .library import define_inference_kernel
+
+_attention = define_inference_kernel(
+    "paged_attention",
+    "Tensor query, Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor block_tables, "
+    "Tensor context_lens, Tensor cu_seqlens, float scale, SymInt num_decodes, SymInt max_seqlen",
+    "Tensor",
+)
+_rope = define_inference_kernel(
+    "rope",
+    "Tensor query, Tensor key, Tensor positions, Tensor inv_freq, float scale, bool interleaved",
+    "(Tensor, Tensor)",
+)
+
+
+def _check_heads(query: Tensor, key: Tensor) -> None:
+    check_tensor("query", query, ("tokens", "heads", "head_dim"))
+    check_tensor("key", key, (query.shape[0], "kv_heads", query.shape[2]), (query.dtype,), query.device)
+    check_positive(heads=query.shape[1], kv_heads=key.shape[1], head_dim=query.shape[2])
+
+
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    *,
+    block_tables: Tensor,
+    context_lens: Tensor,
+    cu_seqlens: Tensor,
+    scale: float | None = None,
+    num_decodes: int = 0,
+    max_seqlen: int | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Causal attention of S sequences' new tokens, whose keys and values it adds to their pages. It has no gradient.
+
+    query: [T, H, D]. key, value: [T, G, D], with G a divisor of H.
+    key_cache, value_cache: [pages, G, page_size, D], with any strides. What no token has filled may hold anything.
+    block_tables: int32 [S, most pages], each sequence's pages in order.
+    context_lens: int32 [S], how many tokens those hold already. cu_seqlens: int32 [S + 1], from 0 to T.
+    scale: of the scores, by default 1 / sqrt(D). num_decodes, max_seqlen: as in `causal_conv_varlen`.
+
+    Returns y [T, H, D].
+    """
+    _check_heads(query, key)
+    (tokens, groups, head_dim), device = key.shape, query.device
+    if query.shape[1] % groups:
+        raise ValueError(f"key has {groups} heads; expected a divisor of the {query.shape[1]} heads of query")
+    check_tensor("value", value, key.shape, (key.dtype,), device)
+    check_tensor("key_cache", key_cache, ("pages", groups, "page_size", head_dim), device=device)
+    check_tensor("value_cache", value_cache, key_cache.shape, (key_cache.dtype,), device)
+    check_positive(page_size=key_cache.shape[2])
+    check_updatable(key_cache=key_cache, value_cache=value_cache)
+    count, longest = checked_lengths(cu_seqlens, tokens, num_decodes, max_seqlen, device)
+    check_tensor("context_lens", context_lens, (count,), (torch.int32,), device)
+    check_tensor("block_tables", block_tables, (count, "pages"), (torch.int32,), device)
+    scale = head_dim**-0.5 if scale is None else scale
+    pages = key_cache, value_cache, block_tables, context_lens
+    return _attention(query, key, value, *pages, cu_seqlens, scale, num_decodes, longest, checked_name(backend))
+
+
+def rope(
+    query: Tensor,
+    key: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    *,
+    scale: float = 1.0,
+    interleaved: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Turn the first 2 * R channels of each head, in pairs, by the angles positions * inv_freq. It has no gradient.
+
+    query: [T, H, D]. key: [T, G, D]. positions: int32 [T]. inv_freq: [R].
+    scale: multiplies the channels that turn. interleaved: a pair is channels 2 * i and 2 * i + 1, not i and i + R.
+
+    Returns the new query and key.
+    """
+    _check_heads(query, key)
+    check_tensor("positions", positions, (query.shape[0],), (torch.int32,), query.device)
+    check_tensor("inv_freq", inv_freq, ("pairs",), device=query.device)
+    if 2 * inv_freq.shape[0] > query.shape[2]:
+        raise ValueError(f"inv_freq has {len(inv_freq)} values; expected at most half of head_dim = {query.shape[2]}")
+    return _rope(query, key, positions, inv_freq, scale, interleaved, checked_name(backend))

@@ -1,0 +1,168 @@
+"""Routed experts: the choice of them, and their MLPs."""
+
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends import checked_name, portable
+from ..backends.packing import GROUP
+from ..backends.precision import state_dtype
+from . import quantized_linear
+from .activation import activation_number
+from .checks import check_positive, check_tensor
+from .library import define_inference_kernel
+from .linear import linear
+
+
+class ExpertWeights(NamedTuple):
+    """One projection of all experts.
+
+    weight: [E, O, I], or with `scales` the packed form of that, as a `QuantizedWeight` holds them.
+    lora_down [E, rank, I] and lora_up [E, rank, O]: each expert's adapter, as in `lora`.
+    """
+
+    weight: Tensor
+    scales: Tensor | None = None
+    lora_down: Tensor | None = None
+    lora_up: Tensor | None = None
+
+    @property
+    def in_features(self) -> int:
+        return self.weight.shape[-1] if self.scales is None else self.scales.shape[-2] * GROUP
+
+    def check(self, name: str, count: int, outputs: int, inputs: int, x: Tensor) -> None:
+        if self.scales is None:
+            check_tensor(name, self.weight, (count, outputs, inputs), (x.dtype,), x.device)
+        else:
+            panel = self.scales.shape[-1]
+            panels, groups = -(-outputs // panel), -(-inputs // GROUP)
+            check_tensor(f"{name}.scales", self.scales, (count, panels, groups, panel), (torch.float16,), x.device)
+            check_tensor(name, self.weight, (count, panels, "words", panel), (torch.int32,), x.device)
+        if self.lora_down is not None or self.lora_up is not None:
+            check_tensor(f"{name}.lora_down", self.lora_down, (count, "rank", inputs), device=x.device)
+            assert self.lora_down is not None
+            rank, dtype = self.lora_down.shape[1], self.lora_down.dtype
+            check_positive(rank=rank)
+            check_tensor(f"{name}.lora_up", self.lora_up, (count, rank, outputs), (dtype,), x.device)
+
+    def project(self, expert: int, x: Tensor, outputs: int, backend: str) -> Tensor:
+        """[R, I] -> [R, O]"""
+        if self.scales is None:
+            y = linear(x, self.weight[expert], backend=backend)
+        else:
+            y = quantized_linear.differentiable(x, self.weight[expert], self.scales[expert], None, outputs, backend)
+        if self.lora_down is None or self.lora_up is None:
+            return y
+        return portable.lora(x, self.lora_down[expert], self.lora_up[expert], y)
+
+
+def _one_expert_at_a_time(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    up: ExpertWeights,
+    down: ExpertWeights,
+    kind: int,
+    gated: bool,
+    backend: str,
+) -> Tensor:
+    """It waits for the device once, to learn each expert's tokens."""
+    flat = ids.flatten().cpu().long()
+    if len(flat) and not 0 <= int(flat.min()) <= int(flat.max()) < len(up.weight):
+        raise ValueError("an expert's number is out of range")
+    order, inner = flat.argsort(stable=True), down.in_features
+    tokens, places = torch.stack([order // ids.shape[1], order.argsort()]).to(x.device)
+    inputs, outputs = x.index_select(0, tokens), [x[:0]]
+    for expert, (start, end) in enumerate(pairwise(accumulate(flat.bincount().tolist(), initial=0))):
+        if start < end:
+            hidden = up.project(expert, inputs[start:end], 2 * inner if gated else inner, backend)
+            hidden = portable.activation(hidden[:, :inner], hidden[:, inner:] if gated else None, kind, 1.0)
+            outputs.append(down.project(expert, hidden, x.shape[1], backend))
+    return (torch.cat(outputs).index_select(0, places).unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype)
+
+
+_WEIGHTS = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_lora_down, Tensor? {0}_lora_up"
+_experts = define_inference_kernel(
+    "experts",
+    f"Tensor x, Tensor weights, Tensor ids, {_WEIGHTS.format('up')}, {_WEIGHTS.format('down')}, int kind, bool gated",
+    "Tensor",
+    lambda *args: _one_expert_at_a_time(*args[:3], ExpertWeights(*args[3:7]), ExpertWeights(*args[7:11]), *args[11:]),
+)
+_route = define_inference_kernel(
+    "route",
+    "Tensor x, Tensor weight, Tensor? bias, int top_k, bool sigmoid, bool normalize, float scale, int groups, "
+    "int top_groups",
+    "(Tensor, Tensor)",
+)
+
+
+def route(
+    x: Tensor,
+    weight: Tensor,
+    top_k: int,
+    *,
+    sigmoid: bool = False,
+    bias: Tensor | None = None,
+    normalize: bool = True,
+    scale: float = 1.0,
+    groups: int = 1,
+    top_groups: int = 1,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's `top_k` experts, by the fp32 logits x @ weight.T. x: [T, d]. weight: [E, d]. It has no gradient.
+
+    sigmoid: an expert's weight is the sigmoid of its logit, not its share of the softmax.
+    bias: [E]; it steers only the choice, added to the sigmoids or else to the logits.
+    normalize: the chosen weights are divided by their sum. They are then multiplied by `scale`.
+    groups, top_groups: the choice is among the groups of consecutive experts whose best two add up to the most.
+
+    Returns the weights, fp32 [T, top_k], and the experts' numbers, int32 [T, top_k].
+    """
+    check_tensor("x", x, ("tokens", "channels"))
+    check_tensor("weight", weight, ("experts", x.shape[1]), device=x.device)
+    count = weight.shape[0]
+    check_positive(channels=x.shape[1], top_k=top_k, groups=groups, top_groups=top_groups)
+    if bias is not None:
+        check_tensor("bias", bias, (count,), device=x.device)
+    if count % groups or top_groups > groups or (top_groups < groups and count < 2 * groups):
+        raise ValueError(
+            f"top_groups is {top_groups} of {groups} groups; expected at most that many, with the {count} experts in "
+            "equal groups of two or more"
+        )
+    if top_k > count // groups * top_groups:
+        raise ValueError(
+            f"top_k is {top_k}; expected at most the {count // groups * top_groups} experts to choose from"
+        )
+    return _route(x, weight, bias, top_k, sigmoid, normalize, scale, groups, top_groups, checked_name(backend))
+
+
+def experts(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    up: Tensor | ExpertWeights,
+    down: Tensor | ExpertWeights,
+    *,
+    activation: str = "silu",
+    gated: bool = True,
+    backend: str | None = None,
+) -> Tensor:
+    """The weighted sum of each token's experts' MLPs. It has no gradient.
+
+    x: [T, d]. weights and ids: [T, top_k], as `route` gives them. down: [E, d, F].
+    up: [E, 2 * F, d], the gate and then the value; or [E, F, d] if not `gated`.
+    activation: a kind of `ops.activation`.
+
+    Returns y [T, d].
+    """
+    check_tensor("x", x, ("tokens", "channels"))
+    check_tensor("ids", ids, (x.shape[0], "top_k"), (torch.int32,), x.device)
+    check_tensor("weights", weights, ids.shape, (state_dtype(x),), x.device)
+    up, down = (each if isinstance(each, ExpertWeights) else ExpertWeights(each) for each in (up, down))
+    count, inner = down.weight.shape[0], down.in_features
+    check_positive(channels=x.shape[1], top_k=ids.shape[1], experts=count, intermediate_size=inner)
+    up.check("up", count, 2 * inner if gated else inner, x.shape[1], x)
+    down.check("down", count, x.shape[1], inner, x)
+    return _experts(x, weights, ids, *up, *down, activation_number(activation), gated, checked_name(backend))
