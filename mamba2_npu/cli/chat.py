@@ -136,7 +136,7 @@ def _questions() -> Iterator[str]:
 def run(args: argparse.Namespace) -> None:
     from ..chat.encoder import ChatEncoder
     from ..engine import Engine
-    from ..engine.kv_cache import DEFAULT_KV_CACHE_BYTES
+    from ..engine.pages import DEFAULT_KV_CACHE_BYTES
     from ..hf import Mamba2ForCausalLM
 
     model, tokenizer = load(args)

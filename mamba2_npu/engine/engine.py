@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from ..hf import Mamba2ForCausalLM
-from ..hf.loading import HYBRIDS, load_language_model
-from ..quantization.bitsandbytes import prevent_repacking
+from ..backends import release_threads
+from ..decoder import models
+from ..hf.loading import load_language_model
 from .arguments import ANY_VOCABULARY, checked_integer, checked_number, checked_tokens
 from .grammar import Calls, CompiledSchema
-from .hybrid_runner import HybridRunner
 from .inbox import Inbox
 from .job import Job
-from .kv_cache import DEFAULT_KV_CACHE_BYTES
-from .params import MaxLength, SamplingParams, token_limit
+from .pages import DEFAULT_KV_CACHE_BYTES
+from .params import SamplingParams, token_limit
 from .processors import LogitsProcessor
 from .request import Request
 from .runner import Runner
@@ -30,28 +29,6 @@ from .text import TextTools
 from .worker import GRACE_SECONDS, Worker
 
 _DEFAULT_NEW_TOKENS = 64
-
-
-def _language_model(model: Any) -> Any:
-    """`model`, without the wrappers of torch.compile and PEFT. Adapters stay in its layers."""
-    model = getattr(model, "_orig_mod", model)
-    if hasattr(model, "get_base_model"):
-        if model.active_peft_config.is_prompt_learning:
-            raise TypeError("the model has a prompt-learning adapter; Engine runs adapters on weights, such as LoRA")
-        if getattr(model.active_peft_config, "alora_invocation_tokens", None):
-            raise TypeError("the model has an activated LoRA, which only its own generate can run")
-        model = model.get_base_model()
-    is_hybrid = isinstance(model, PreTrainedModel) and model.config.model_type in HYBRIDS and model.can_generate()
-    if not (is_hybrid or isinstance(model, Mamba2ForCausalLM)):
-        raise TypeError(
-            f"the model is a {type(model).__module__}.{type(model).__name__}; expected a mamba2_npu.Mamba2ForCausalLM, "
-            f"a causal language model of transformers' {', '.join(HYBRIDS)}, or a checkpoint's path"
-        )
-    devices = {str(parameter.device) for parameter in model.parameters()}
-    if len(devices) > 1 or "meta" in devices:
-        raise ValueError(f"the model's weights are on {', '.join(sorted(devices))}; expected them on one real device")
-    prevent_repacking(model)
-    return model
 
 
 class Engine:
@@ -68,7 +45,7 @@ class Engine:
     piece_length: the most prompt tokens that are prefilled between two decode steps.
     cache_bytes: the prefix cache's limit; 0 turns it off. By default 32 states, within 1 MiB to 1 GiB.
     kv_cache_bytes: the most that the running requests of a hybrid may hold in keys and values. 4 GiB by default.
-    graphs: whether to capture the decode step. A hybrid's is captured only on a CPU.
+    graphs: whether to capture the decode step.
     """
 
     def __init__(
@@ -109,18 +86,15 @@ class Engine:
             raise ValueError("device and dtype are for loading a checkpoint; move a loaded model with model.to(...)")
         elif quantize is not None:
             raise ValueError("quantize is for loading a checkpoint; give a loaded model to mamba2_npu.quantize")
-        language_model = _language_model(model)
+        language_model = models.language_model(model)
         self._model, self._generation_config = weakref.ref(language_model), generation_config  # the worker owns it
 
-        def make_runner() -> Runner:
-            if isinstance(language_model, Mamba2ForCausalLM):
-                return Runner(language_model, max_batch, kv_bytes, graphs)
-            return HybridRunner(language_model, max_batch, kv_bytes, graphs)
+        def make_scheduler() -> Scheduler:
+            runner = Runner(language_model, max_batch, graphs)
+            return Scheduler(runner, inbox, piece_length, cache_bytes, kv_bytes, frozen)
 
-        self._worker = Worker(inbox, lambda: Scheduler(make_runner(), inbox, piece_length, cache_bytes, frozen))
-        most = self._worker.max_length
-        cause = "kv_cache_bytes" if most == self._worker.kv.max_tokens else "max_position_embeddings"
-        self._max_length = None if most is None else MaxLength(most, cause)
+        release_threads()  # idle threads of the caller's would cost the worker up to half its speed
+        self._worker = Worker(inbox, make_scheduler)
         self._process = os.getpid()
         # An engine that is dropped finishes what it accepted and frees its thread.
         weakref.finalize(self, inbox.close).atexit = False
@@ -128,7 +102,7 @@ class Engine:
     @property
     def max_length(self) -> int | None:
         """The most tokens that a prompt and its answer can have together. Only attention sets a limit."""
-        return self._worker.max_length
+        return None if self._worker.max_length is None else self._worker.max_length.tokens
 
     def submit(
         self,
@@ -176,14 +150,15 @@ class Engine:
         if os.getpid() != self._process:
             raise RuntimeError("the engine's thread stayed in the parent of this forked process; make a new Engine")
         model = self._open_model()
-        config, vocab_size = self._generation_config or model.generation_config, model.config.vocab_size
+        own_config, vocab_size = models.generation_config(model), models.vocab_size(model)
+        config = self._generation_config or own_config
         prompt = checked_tokens("token_ids", token_ids, vocab_size)
         if not len(prompt):
             raise ValueError("token_ids is empty; expected at least one token, such as the beginning-of-text token")
         params = SamplingParams(
             config,
             vocab_size,
-            model.generation_config.eos_token_id,
+            own_config.eos_token_id,
             stop_tokens=stop_tokens,
             stop_strings=stop_strings,
             temperature=temperature,
@@ -199,7 +174,7 @@ class Engine:
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
         )
-        max_new_tokens = token_limit(config, len(prompt), max_new_tokens, _DEFAULT_NEW_TOKENS, self._max_length)
+        max_new_tokens = token_limit(config, len(prompt), max_new_tokens, _DEFAULT_NEW_TOKENS, self._worker.max_length)
         if on_token is not None and not callable(on_token):
             raise TypeError(f"on_token is {on_token!r}; expected a function that takes a token id")
         if timeout is not None:
@@ -210,21 +185,26 @@ class Engine:
         text = self._text.detokenizer(params, prompt)
         sampler = Sampler(params, prompt, self._text.grammar(json_schema, vocab_size, params.stop_tokens))
         job = Job(request, prompt, max_new_tokens, params, sampler, on_token, text)
+        self._release_threads()
         self._inbox.put(job, timeout if block else 0)
         return request
 
     def compile_schema(self, schema: Mapping[str, Any] | Calls) -> CompiledSchema:
         """A `json_schema` for many requests, which `submit` then does not compile again."""
-        return self._text.compiled(schema, self._open_model().config.vocab_size)
+        return self._text.compiled(schema, models.vocab_size(self._open_model()))
 
-    def _open_model(self) -> Any:
+    def _open_model(self) -> nn.Module:
         if (model := self._model()) is None:
             raise RuntimeError("the engine is closed")
         return model
 
+    def _release_threads(self) -> None:
+        if not self._inbox.on_worker():  # a callback's thread is about to use its own
+            release_threads()
+
     def status(self) -> Status:
         status = self._inbox.status()
-        status.cache_bytes, status.kv_cache_bytes = self._worker.cache.bytes, self._worker.kv.bytes
+        status.cache_bytes, status.kv_cache_bytes = self._worker.cache.bytes, self._worker.tables.bytes
         if not self._worker.thread.is_alive():
             status.state = "closed"
         return status
@@ -234,6 +214,7 @@ class Engine:
         self._inbox.pause()
 
     def resume(self) -> None:
+        self._release_threads()
         self._inbox.resume()
 
     def clear(self, *, active: bool = False) -> int:
@@ -254,6 +235,7 @@ class Engine:
         if self._inbox.on_worker():  # a callback cannot wait for its own thread
             self._worker.stop(cancel, 0)
             return
+        release_threads()
         ended = False
         try:
             ended = self._worker.stop(cancel, timeout)

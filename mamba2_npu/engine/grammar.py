@@ -3,13 +3,17 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..chat.tool_calls import CallFormat
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 # With free whitespace, a model that is unsure can write it until the token limit.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -34,7 +38,7 @@ def _reference_depth(schema: Any) -> int:
     return sum(depths.values())
 
 
-def grammar_vocabulary(tokenizer: Any, vocab_size: int) -> Any:
+def grammar_vocabulary(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> "LLTokenizer":
     """The tokenizer as llguidance needs it. This takes about a second, so keep the result."""
     try:
         from llguidance.hf import from_tokenizer
@@ -56,7 +60,9 @@ class Calls(NamedTuple):
     parallel: bool = True
 
 
-def _calls_grammar(schema: dict[str, Any], calls: Calls, vocabulary: Any, tokenizer: Any) -> str:
+def _calls_grammar(
+    schema: dict[str, Any], calls: Calls, vocabulary: "LLTokenizer", tokenizer: PreTrainedTokenizerBase
+) -> str:
     """In llguidance's Lark. Its patterns match no special token, so a tag may be either text or such a token."""
     form, added = calls.form, tokenizer.get_added_vocab()
     special = {text: f"<[{token}]>" for text, token in added.items() if vocabulary.is_special_token(token)}
@@ -81,7 +87,7 @@ class SchemaError(ValueError):
     """llguidance cannot enforce a schema. A costly pattern may pass its limits only in the middle of an answer."""
 
 
-def _check(matcher: Any) -> None:
+def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
         raise SchemaError(f"json_schema cannot be used: {matcher.get_error()}")
 
@@ -89,7 +95,7 @@ def _check(matcher: Any) -> None:
 class CompiledSchema:
     """A schema that any number of answers can follow."""
 
-    def __init__(self, schema: Any, vocabulary: Any, tokenizer: Any) -> None:
+    def __init__(self, schema: Any, vocabulary: "LLTokenizer", tokenizer: PreTrainedTokenizerBase) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
         schema, calls = (schema.schema, schema) if isinstance(schema, Calls) else (schema, None)

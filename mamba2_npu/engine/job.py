@@ -21,8 +21,8 @@ class Job:
     text: Detokenizer | None  # watches for the stop strings
 
     slot: int = -1
-    started: bool = False  # its slot holds the state after prompt[:position]
-    position: int = 0
+    started: bool = False
+    position: int = 0  # how many tokens of the prompt and the answer its slot has seen
     generated: list[int] = field(default_factory=list)
     cache_epoch: int = -1
     # Prompt positions where a chunk ends and the state is cached, because another prompt diverges there or may do so.

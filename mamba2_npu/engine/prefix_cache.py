@@ -2,25 +2,39 @@
 
 import threading
 from bisect import bisect_left, bisect_right, insort
-from collections import Counter, OrderedDict
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
 from .arguments import TokenIds
+from .pages import PagePool
 
 _TOKEN_BYTES = np.dtype(np.int32).itemsize
+_FOLLOWING_TOKENS = 16
+# An entry's weight says how likely a coming prompt is to start from it. At the end of a prompt or an answer it is 1.
+SHARED_WEIGHT = 4.0  # of a point where prompts have diverged
+NEAR_END = 32  # tokens
 
 
-class CachedPrefix(NamedTuple):
+@dataclass(eq=False)
+class CachedPrefix:
     """A sequence after `length` tokens. The last hidden state [d] gives its next token without a step."""
 
-    length: int
-    state: Tensor
-    hidden: Tensor
-    kv: tuple[Tensor, ...] = ()  # a hybrid's keys and values, in segments that longer prefixes share
-    speculative: bool = False  # saved where a later prompt may diverge from this one, not where one is known to
+    key: bytes
+    pages: Sequence[int]  # a hybrid's keys and values. Longer prefixes, and running requests, share them
+    weight: float
+    following: bytes  # how the last sequence that came this way went on
+    speculative: bool  # saved where a later prompt may diverge from this one, not where one is known to
+    parent: "CachedPrefix | None"  # the longest cached prefix of it
+    state: Tensor = field(init=False)
+    hidden: Tensor = field(init=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.key) // _TOKEN_BYTES
 
 
 def shared_length(first: TokenIds, second: TokenIds) -> int:
@@ -30,90 +44,157 @@ def shared_length(first: TokenIds, second: TokenIds) -> int:
     return int(differs[0]) if differs.size else length
 
 
+def fork_weight(distance: int) -> float:
+    """The weight of a point `distance` tokens before a prompt's end. Prompts mostly differ near their ends."""
+    return NEAR_END / max(distance, NEAR_END)
+
+
+def _following(tokens: TokenIds, length: int) -> bytes:
+    return tokens[length : length + _FOLLOWING_TOKENS].tobytes()
+
+
 class PrefixCache:
     """Saved states by their tokens. Keys are kept sorted, which puts a prompt next to those most like it.
 
-    Most snapshots are never used, so those that were are dropped last, as long as they fill at most half the cache.
-    Clearing starts a new `epoch`, and snapshots of sequences begun in an earlier one are turned away.
+    Without an entry, the prompts that would have started from it start from its parent. So the entry to evict is the
+    one with the least weight x tokens beyond its parent, for each byte that it frees, and the parent takes its weight.
+    Weights halve in as many prompts as the cache holds entries.
+
+    Clearing starts a new `epoch`, and states of sequences begun in an earlier one are turned away. Any thread may
+    clear, so an entry's pages last only while `lock` is held.
     """
 
-    def __init__(self, max_bytes: int, snapshot_bytes: int, kv_token_bytes: int = 0) -> None:
+    def __init__(self, max_bytes: int, state_bytes: int, pool: PagePool) -> None:
         self.max_bytes = max_bytes
-        self.bytes = 0
+        self.bytes = 0  # read without the lock, so it is set only when a change is complete
         self.epoch = 0
-        self._snapshot_bytes = snapshot_bytes
-        self._token_bytes = _TOKEN_BYTES + kv_token_bytes
-        self._segment_users = Counter[int]()  # by id; a segment's bytes count once
-        self._lock = threading.RLock()  # any thread may clear it
+        self.lock = threading.RLock()
+        self._state_bytes = state_bytes
+        self._pool = pool
+        if pool.page_bytes:
+            pool.most += max(max_bytes - state_bytes, 0) // pool.page_bytes
+        self._entries: dict[bytes, CachedPrefix] = {}
         self._keys: list[bytes] = []
-        self._unused: OrderedDict[bytes, CachedPrefix] = OrderedDict()
-        self._used: OrderedDict[bytes, CachedPrefix] = OrderedDict()
+        self._page_users = Counter[int]()  # a page's bytes count once
 
     def fits(self, length: int) -> bool:
-        return self._snapshot_bytes + length * self._token_bytes <= self.max_bytes
+        pages = self._pool.pages_for(length)
+        return self._state_bytes + length * _TOKEN_BYTES + pages * self._pool.page_bytes <= self.max_bytes
 
-    def wants(self, tokens: TokenIds, epoch: int) -> bool:
-        """Whether a snapshot after `tokens` is worth the copy."""
-        key = tokens.tobytes()
-        return epoch == self.epoch and self.fits(len(tokens)) and key not in self._unused and key not in self._used
+    def should_store(self, tokens: TokenIds, epoch: int) -> bool:
+        return epoch == self.epoch and self.fits(len(tokens)) and tokens.tobytes() not in self._entries
 
-    def put(self, tokens: TokenIds, snapshot: CachedPrefix, epoch: int, shared: bool = False) -> None:
-        """`shared` says that more than one prompt is known to start with `tokens`."""
-        with self._lock:
-            if not self.wants(tokens, epoch):
+    def store(
+        self,
+        tokens: TokenIds,
+        length: int,
+        pages: Sequence[int],
+        save: Callable[[], tuple[Tensor, Tensor]],
+        epoch: int,
+        weight: float = 1.0,
+        speculative: bool = False,
+    ) -> None:
+        """Keep the first `length` of `tokens`, unless all that fills the cache is worth more.
+
+        save: gives the state and the hidden state. It is called only if they are kept, and after room has been made.
+        weight: with `SHARED_WEIGHT` the entry is always kept, since other prompts may be waiting for it.
+        """
+        prefix = tokens[:length]
+        with self.lock:
+            if not self.should_store(prefix, epoch):
                 return
-            key = tokens.tobytes()
-            self._count(key, snapshot, 1)
-            while self.bytes > self.max_bytes:
-                self._evict()
-            insort(self._keys, key)
-            (self._used if shared else self._unused)[key] = snapshot
+            following, parent = _following(tokens, length), self.longest_prefix(prefix)
+            entry = CachedPrefix(prefix.tobytes(), pages, weight, following, speculative, parent)
+            self._add(entry)
+            pinned = entry if weight >= SHARED_WEIGHT else None
+            while self._size() > self.max_bytes:
+                self._remove(min((each for each in self._entries.values() if each is not pinned), key=self._worth))
+            try:
+                if entry.key in self._entries:
+                    entry.state, entry.hidden = save()
+            except BaseException:
+                self._remove(entry)
+                raise
+            finally:
+                self.bytes = self._size()
 
-    def longest_prefix(self, tokens: TokenIds, use: bool = True) -> CachedPrefix | None:
-        """The snapshot that covers most of `tokens`. With `use`, it then counts as used."""
-        with self._lock:
-            while index := bisect_right(self._keys, tokens.tobytes()):
-                key = self._keys[index - 1]
-                length = shared_length(tokens, np.frombuffer(key, np.int32))
-                if length * _TOKEN_BYTES == len(key):
-                    if use:
-                        self._used[key] = (self._unused if key in self._unused else self._used).pop(key)
-                    return self._used.get(key) or self._unused[key]
-                tokens = tokens[:length]  # a longer prefix would have sorted after `key`
-            return None
+    def count_prompt(self, tokens: TokenIds, found: CachedPrefix | None) -> None:
+        """A prompt starts, from `found`."""
+        with self.lock:
+            if not self._entries:
+                return
+            capacity = len(self._entries) * self.max_bytes / self.bytes
+            decay = 0.5 ** (1 / capacity)
+            for entry in self._entries.values():
+                entry.weight *= decay
+            if found is not None:
+                following = _following(tokens, found.length)
+                if found.following and following.startswith(found.following):
+                    # It goes on as the last one did, so it is a next turn. Its own states will serve the one after.
+                    found.weight = fork_weight(len(tokens) - found.length)
+                else:
+                    found.weight += SHARED_WEIGHT
+                found.following = following
+
+    def longest_prefix(self, tokens: TokenIds) -> CachedPrefix | None:
+        """The entry that covers most of `tokens`."""
+        wanted = tokens.tobytes()
+        with self.lock:
+            index = bisect_right(self._keys, wanted)
+            # Whatever sorts between a prefix and `wanted` starts with that prefix too.
+            entry = self._entries[self._keys[index - 1]] if index else None
+            while entry is not None and not wanted.startswith(entry.key):
+                entry = entry.parent
+            return entry
 
     def longest_shared(self, tokens: TokenIds) -> int:
-        """How many of `tokens` some cached sequence starts with, whether or not it has a snapshot there."""
-        with self._lock:
+        """How many of `tokens` some cached sequence starts with, whether or not it has a state there."""
+        with self.lock:
             index = bisect_left(self._keys, tokens.tobytes())
             neighbours = self._keys[max(index - 1, 0) : index + 1]
         return max((shared_length(tokens, np.frombuffer(key, np.int32)) for key in neighbours), default=0)
 
     def clear(self, keep: TokenIds | None = None) -> None:
-        """Only the snapshot that covers most of `keep` stays."""
-        with self._lock:
+        """Only the entry that covers most of `keep` stays."""
+        with self.lock:
             kept = None if keep is None else self.longest_prefix(keep)
             self.epoch += 1
-            self.bytes = 0
-            self._keys.clear()
-            self._segment_users.clear()
-            self._unused.clear()
-            self._used.clear()
-            if keep is not None and kept is not None:
-                self.put(keep[: kept.length], kept, self.epoch)
+            held = self._page_users
+            self._entries, self._keys, self._page_users = {}, [], Counter()
+            if kept is not None:
+                kept.parent = None
+                self._add(kept)
+            self._pool.release(held)
+            self.bytes = self._size()
 
-    def _evict(self) -> None:
-        crowded = len(self._used) > len(self._unused) + 1
-        key, snapshot = (self._used if crowded or not self._unused else self._unused).popitem(last=False)
-        del self._keys[bisect_left(self._keys, key)]
-        self._count(key, snapshot, -1)
+    def _size(self) -> int:
+        states = len(self._keys) * self._state_bytes + sum(map(len, self._keys))
+        return states + len(self._page_users) * self._pool.page_bytes
 
-    def _count(self, key: bytes, snapshot: CachedPrefix, change: int) -> None:
-        """Add a snapshot to `bytes` (1), or take it away (-1)."""
-        self.bytes += change * (self._snapshot_bytes + len(key))
-        for segment in snapshot.kv:
-            before = self._segment_users.pop(id(segment), 0)
-            if after := before + change:
-                self._segment_users[id(segment)] = after
-            if not (before and after):
-                self.bytes += change * segment.nbytes
+    def _worth(self, entry: CachedPrefix) -> float:
+        spared = entry.length - (0 if entry.parent is None else entry.parent.length)
+        shared = bisect_left(entry.pages, True, key=lambda page: self._page_users[page] == 1)  # these come first
+        freed = self._state_bytes + len(entry.key) + (len(entry.pages) - shared) * self._pool.page_bytes
+        return entry.weight * spared / freed
+
+    def _add(self, entry: CachedPrefix) -> None:
+        for other in self._entries.values():
+            if other.parent is entry.parent and other.key.startswith(entry.key):
+                other.parent = entry
+        self._entries[entry.key] = entry
+        insort(self._keys, entry.key)
+        self._pool.retain(page for page in entry.pages if page not in self._page_users)
+        self._page_users.update(entry.pages)
+
+    def _remove(self, entry: CachedPrefix) -> None:
+        del self._entries[entry.key], self._keys[bisect_left(self._keys, entry.key)]
+        for other in self._entries.values():
+            if other.parent is entry:
+                other.parent = entry.parent
+        if entry.parent is not None:
+            entry.parent.weight += entry.weight
+        self._page_users.subtract(entry.pages)
+        unused = [page for page in entry.pages if not self._page_users[page]]
+        for page in unused:
+            del self._page_users[page]
+        self._pool.release(unused)

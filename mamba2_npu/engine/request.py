@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Protocol
 
+from ..backends import release_threads
 from .logprobs import Logprobs
 from .status import Status
 
@@ -58,11 +59,11 @@ class Request(Future[list[int]]):
 
     def result(self, timeout: float | None = None) -> list[int]:
         """Wait for the new tokens. Raises the request's error, CancelledError, or TimeoutError."""
-        self._refuse_deadlock(timeout)
+        self._before_waiting(timeout)
         return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._refuse_deadlock(timeout)
+        self._before_waiting(timeout)
         return super().exception(timeout)
 
     def running(self) -> bool:
@@ -88,9 +89,10 @@ class Request(Future[list[int]]):
         """Each new token from the first, as it comes. Then raises as `result` does."""
         position = 0
         while True:
+            if position == len(self._tokens):
+                self._before_waiting(None)
             with self._inbox.lock:
                 while position == len(self._tokens) and not self.done():
-                    self._refuse_deadlock(None)
                     self._changed.wait()
                 fresh = self._tokens[position:]
             if not fresh:
@@ -126,9 +128,12 @@ class Request(Future[list[int]]):
             self.cancel()
             raise
 
-    def _refuse_deadlock(self, timeout: float | None) -> None:
-        if timeout != 0 and not self.done() and self._inbox.on_worker():
+    def _before_waiting(self, timeout: float | None) -> None:
+        if timeout == 0 or self.done():
+            return
+        if self._inbox.on_worker():
             raise RuntimeError("a callback cannot wait for a request: it runs on the thread that would finish it")
+        release_threads()  # the caller may have computed since it submitted
 
     def _wake_readers(self) -> None:
         self._changed.notify_all()

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from .arguments import TokenIds
+from ..decoder.batch import Chunk
 from .eval_mode import EvalMode
 from .inbox import Inbox
 from .job import Job
 from .logprobs import token_logprobs
+from .pages import BlockTables, PagePool
+from .params import MaxLength
 from .prefixes import Prefixes
 from .runner import Runner
 from .sampling import choose_tokens
 
-# A chunk joins another's pass over the weights if that adds no more padding than a pass of its own would cost.
-_MOST_PADDING = 16
 _MOST_SCORED_ROWS = 256  # bounds the logits that a prompt's logprobs hold at once
 
 
@@ -42,11 +42,23 @@ def _failing_only(jobs: Sequence[Job]) -> Iterator[None]:
 
 
 class Scheduler:
-    """A step admits requests to free slots, prefills one chunk's worth of prompts, and decodes a token for the rest."""
+    """A step admits requests to free slots, then runs each answer's next token and a chunk's worth of prompts."""
 
-    def __init__(self, runner: Runner, inbox: Inbox, chunk_length: int, cache_bytes: int | None, frozen: bool) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        inbox: Inbox,
+        chunk_length: int,
+        cache_bytes: int | None,
+        kv_cache_bytes: int,
+        frozen: bool,
+    ) -> None:
         self._runner = runner
-        self.kv, self.max_length = runner.kv, runner.max_length
+        pool = PagePool(runner.cache)
+        self.tables = BlockTables(pool, kv_cache_bytes, runner.max_batch, runner.max_positions)
+        self.prefixes = Prefixes(runner.cache, pool, self.tables, runner.hidden_bytes, cache_bytes)
+        limits = {"kv_cache_bytes": self.tables.max_tokens, "max_position_embeddings": runner.max_positions}
+        self.max_length = min((MaxLength(most, cause) for cause, most in limits.items() if most), default=None)
         self._inbox = inbox
         self._chunk_length = chunk_length
         self._jobs: list[Job] = []  # those whose prompts were last prefilled longest ago come first
@@ -54,8 +66,6 @@ class Scheduler:
         self._frozen = frozen
         self._idle_periods = 0
         self._eval_mode = EvalMode(runner.model)
-        hidden_bytes = runner.model.config.hidden_size * max(runner.model.dtype.itemsize, 4)
-        self.prefixes = Prefixes(runner.pool, runner.kv, hidden_bytes, cache_bytes)
         if frozen:
             self._eval_mode.hold()
             try:
@@ -69,25 +79,21 @@ class Scheduler:
         if self._jobs:
             with _failing_only(self._jobs):
                 self._prepare_model()
-        for job in self._live():
-            if not job.started:
+        for job in self._jobs:
+            if not job.started and job.request.finish_reason is None:
                 with _failing_only([job]):
                     self._start(job)
-        if chunks := self._choose_chunks():
-            with _failing_only(list(chunks)):
-                self._prefill(chunks)
-        if decoding := self._choose_decoding():
-            with _failing_only(decoding):
-                token_ids, slots = [job.generated[-1] for job in decoding], [job.slot for job in decoding]
-                outputs = self._runner.decode(token_ids, slots)
-                self._count_graphs()
-                self._extend(decoding, *outputs)
+        decodes, prompts = self._choose_decodes(), self._choose_chunks()
+        if decodes or prompts:
+            with _failing_only([*decodes, *prompts]):
+                self._run(decodes, prompts)
 
     def release_ended(self) -> None:
-        """Free the slots and the KV memory of the requests that have ended."""
-        self._jobs = self._live()
-        for slot in self.kv.sequences.keys() - {job.slot for job in self._jobs}:
-            self.kv.release(slot)
+        """Free the slots and the pages of the requests that have ended."""
+        if len(live := self._live()) < len(self._jobs):
+            for job in set(self._jobs) - set(live):
+                self.tables.release(job.slot)
+            self._jobs = live
 
     def close(self) -> None:
         """Free the slots, graphs and cache now: a failed request's traceback may keep the scheduler itself."""
@@ -101,17 +107,18 @@ class Scheduler:
 
     def _admit(self) -> None:
         self.release_ended()
-        free = sorted(set(range(self._runner.max_batch)) - {job.slot for job in self._jobs})
-
-        def admit(job: Job) -> bool:
-            if not free or not self.kv.admit(free[0], len(job.prompt), len(job.prompt) + job.max_new_tokens):
-                return False
-            job.slot = free.pop(0)
-            self._jobs.append(job)
-            return True
-
         if not self._waiting_for_memory:  # or newcomers could keep a running request waiting for ever
-            self._inbox.take(admit)
+            self._inbox.take(self._give_slot)
+
+    def _give_slot(self, job: Job) -> bool:
+        if len(self._jobs) == self._runner.max_batch:
+            return False
+        slot = min(set(range(self._runner.max_batch)) - {each.slot for each in self._jobs})
+        if not self.tables.admit(slot, len(job.prompt), len(job.prompt) + job.max_new_tokens):
+            return False
+        job.slot = slot
+        self._jobs.append(job)
+        return True
 
     def _prepare_model(self) -> None:
         """A change to a model cannot be detected reliably, so assume one wherever the caller was free to make it."""
@@ -130,7 +137,7 @@ class Scheduler:
         self._count_graphs()
 
     def _count_graphs(self) -> None:
-        self._inbox.counts.graph_batch_sizes = () if self._runner.graphs is None else self._runner.graphs.sizes
+        self._inbox.counts.graph_batch_sizes = self._runner.graph_batch_sizes
 
     def _start(self, job: Job) -> None:
         found = self.prefixes.start(job, self._live())
@@ -145,37 +152,50 @@ class Scheduler:
         if found is not None and not job.prefilling:
             self._answer({job: found.hidden})
 
-    def _choose_chunks(self) -> dict[Job, TokenIds]:
-        """The next chunk of the prompt whose turn it is, and any others that fit beside it in `chunk_length`."""
-        chunks: dict[Job, TokenIds] = {}
-        width = 0
-        for job in self._live():
-            if job.prefilling:
-                chunk = job.next_chunk(self._chunk_length)
-                padded = (len(chunks) + 1) * max(width, len(chunk))
-                padding = padded - len(chunks) * width - len(chunk)
-                if padded <= self._chunk_length and padding <= _MOST_PADDING:
-                    chunks[job] = chunk
-                    width = max(width, len(chunk))
-        self._jobs.sort(key=chunks.__contains__)
-        return dict(sorted(chunks.items(), key=lambda item: item[0].slot))
-
-    def _choose_decoding(self) -> list[Job]:
-        """The answers in progress that have memory for another token, by slot."""
-        decoding, self._waiting_for_memory = [], False
+    def _choose_decodes(self) -> dict[Job, Chunk]:
+        """The last token of each answer in progress that has memory for it."""
+        decodes, self._waiting_for_memory = {}, False
         for job in self._live():
             if job.generated:
-                with _failing_only([job]):
-                    if self.kv.make_room(job.slot):
-                        decoding.append(job)
+                try:  # here and in `_extend`, `_failing_only` would cost more than the work that it guards
+                    if self.tables.make_room(job.slot, job.position):
+                        pages = self.tables.claims[job.slot].block_table
+                        decodes[job] = Chunk(job.generated[-1:], job.slot, job.position, pages)
                     else:
                         self._waiting_for_memory = True
-        return sorted(decoding, key=lambda job: job.slot)
+                except BaseException as error:
+                    fail([job], error)
+        return decodes
 
-    def _prefill(self, chunks: dict[Job, TokenIds]) -> None:
-        hidden = self._runner.prefill(list(chunks.values()), [job.slot for job in chunks])
+    def _choose_chunks(self) -> dict[Job, Chunk]:
+        """The next chunks of the prompts whose turn it is, up to `chunk_length` tokens together."""
+        chunks, room = {}, self._chunk_length
+        for job in self._live():
+            if room and job.prefilling:
+                token_ids = job.next_chunk(room)
+                pages = self.tables.pages(job.slot, job.position + len(token_ids))
+                chunks[job] = Chunk(token_ids, job.slot, job.position, pages)
+                room -= len(token_ids)
+        if chunks:
+            self._jobs.sort(key=chunks.__contains__)
+        return chunks
+
+    def _run(self, decodes: dict[Job, Chunk], prompts: dict[Job, Chunk]) -> None:
+        hidden, logits = self._runner.step([*decodes.values(), *prompts.values()], len(decodes))
+        self._count_graphs()
+        if decodes:
+            for job in decodes:
+                job.position += 1
+            with _failing_only(list(decodes)):
+                self._extend(list(decodes), hidden, logits)
+        if prompts:
+            lengths = [len(chunk.token_ids) for chunk in prompts.values()]
+            self._after_chunks(list(prompts), hidden[len(decodes) :].split(lengths))
+
+    def _after_chunks(self, jobs: Sequence[Job], hidden: Sequence[Tensor]) -> None:
+        """hidden: [T, d] for each job's chunk."""
         finished: dict[Job, Tensor] = {}
-        for job, rows in zip(chunks, hidden, strict=True):
+        for job, rows in zip(jobs, hidden, strict=True):
             self._inbox.counts.read_tokens += len(rows)
             with _failing_only([job]):
                 self._score(job, rows)
@@ -204,39 +224,44 @@ class Scheduler:
             if not job.max_new_tokens:
                 self._finish(job, "length")
         if jobs := [job for job in last_hidden if job.max_new_tokens]:
-            hidden = torch.stack([last_hidden[job] for job in jobs])
-            self._extend(jobs, hidden, self._runner.logits(hidden))
+            with _failing_only(jobs):
+                hidden = torch.stack([last_hidden[job] for job in jobs])
+                self._extend(jobs, hidden, self._runner.logits(hidden))
 
     def _extend(self, jobs: Sequence[Job], hidden: Tensor, logits: Tensor) -> None:
-        """Give each job its next token. hidden: [B, d]. logits: [B, V]."""
-        scores: dict[int, Tensor] = {}
+        """Give each job its next token, from its row of hidden [B or more, d] and of logits [B, V]."""
+        rows, scores = logits.unbind(), {}
         for row, job in enumerate(jobs):
-            with _failing_only([job]):
-                scores[row] = job.sampler.process(logits[row], job.generated)
+            try:
+                scores[row] = job.sampler.process(rows[row], job.generated)
+            except BaseException as error:
+                fail([job], error)
         if not (scored := [jobs[row] for row in scores]):
             return
         samplers = [job.sampler for job in scored]
         tokens = choose_tokens(list(scores.values()), samplers, lambda at: _failing_only([scored[at]]))
-        for row, token in zip(scores, tokens, strict=True):
-            with _failing_only([jobs[row]]):
-                self._add_token(jobs[row], token, hidden[row], logits[row])
+        for row, job, token in zip(scores, scored, tokens, strict=True):
+            try:
+                if (reason := self._add_token(job, token, rows[row])) is not None:
+                    self.prefixes.after_answer(job, hidden[row])
+                    self._finish(job, reason)
+            except BaseException as error:
+                fail([job], error)
 
-    def _add_token(self, job: Job, token: int | None, hidden: Tensor, logits: Tensor) -> None:
-        """hidden [d] and logits [V] are those that gave the token."""
+    def _add_token(self, job: Job, token: int | None, logits: Tensor) -> str | None:
+        """logits [V] are those that gave the token. Returns the finish reason if the answer ends with it."""
         if token is None:
             cause = " after the request's biases, bans and processors" if logits.max().isfinite() else ""
             raise FloatingPointError(f"the logits for new token {len(job.generated) + 1} are not finite{cause}")
         top = job.params.logprobs
         logprobs = None if top is None else token_logprobs(logits[None], [token], top)[0]
         if not job.request._add_token(token, logprobs):
-            return
+            return None
         reason = job.advance(token)
         if job.on_token is not None:
             job.on_token(token)
-        if reason is not None:
-            self.prefixes.after_answer(job, hidden)
-            self._finish(job, reason)
+        return reason
 
     def _finish(self, job: Job, reason: str) -> None:
-        self.kv.release(job.slot)
+        self.tables.release(job.slot)
         job.request._end(reason, stop_string=job.stop_string)

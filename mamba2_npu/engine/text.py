@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -12,6 +12,9 @@ from .arguments import TokenIds
 from .grammar import CompiledSchema, Grammar, grammar_vocabulary
 from .params import SamplingParams
 
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
 
 class TextTools:
     """A checkpoint's tokenizer is loaded on first use: most requests need none, and some checkpoints have none."""
@@ -20,7 +23,7 @@ class TextTools:
         if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
             raise TypeError(f"tokenizer is a {type(tokenizer).__name__}; expected one that load_tokenizer returns")
         self._tokenizer, self._checkpoint = tokenizer, checkpoint
-        self._vocabulary: Any = None
+        self._vocabulary: LLTokenizer | None = None
         self._lock = threading.RLock()
 
     def _tokenizer_for(self, setting: str) -> PreTrainedTokenizerBase:

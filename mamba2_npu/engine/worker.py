@@ -9,15 +9,17 @@ from concurrent.futures import Future
 
 import torch
 
+from ..backends import release_threads
 from .inbox import Inbox
-from .kv_cache import KvCache
+from .pages import BlockTables
+from .params import MaxLength
 from .prefix_cache import PrefixCache
 from .scheduler import Scheduler
 
 # How long an exit or an interrupted close waits for the step in progress, which a callback could hold for ever.
 GRACE_SECONDS = 5.0
 
-Ready = Future[tuple[PrefixCache, KvCache, int | None]]
+Ready = Future[tuple[PrefixCache, BlockTables, MaxLength | None]]
 
 _running: set["Worker"] = set()
 
@@ -37,7 +39,7 @@ class Worker:
         _running.add(self)
         try:
             self.thread.start()
-            self.cache, self.kv, self.max_length = ready.result()
+            self.cache, self.tables, self.max_length = ready.result()
         except BaseException:
             self.stop(cancel=True, timeout=GRACE_SECONDS)
             raise
@@ -59,8 +61,13 @@ class Worker:
             self._finished.set()
 
     def _serve(self, scheduler: Scheduler, ready: Ready) -> None:
-        ready.set_result((scheduler.prefixes.cache, scheduler.kv, scheduler.max_length))
-        while self._inbox.begin_step(scheduler.release_ended):
+        ready.set_result((scheduler.prefixes.cache, scheduler.tables, scheduler.max_length))
+
+        def before_waiting() -> None:
+            scheduler.release_ended()
+            release_threads()  # or they would slow down what the caller computes meanwhile
+
+        while self._inbox.begin_step(before_waiting):
             started = time.perf_counter()
             try:
                 scheduler.step()

@@ -5,6 +5,7 @@ import threading
 
 import torch
 
+from mamba2_npu.engine.runner import Runner
 from mamba2_npu.hf.loading import new_model
 from tests.hf.tiny import tiny_hybrid
 
@@ -75,13 +76,16 @@ def alone(model, token_ids, count):
     return tokens[len(token_ids) :]
 
 
-def record_calls(model):
-    """A list that gains ("read", rows, length) or ("step", rows, 1) for each call of the backbone."""
-    calls, backbone = [], model.backbone
-    read, step = backbone.read, backbone.step
-    backbone.read = lambda ids, *args: calls.append(("read", *ids.shape)) or read(ids, *args)
-    backbone.step = lambda ids, *args: calls.append(("step", len(ids), 1)) or step(ids, *args)
-    return calls
+def record_steps(monkeypatch):
+    """A list that gains, for each step, how many tokens it decodes and the lengths of its prompts' chunks."""
+    steps, step = [], Runner.step
+
+    def recorded(runner, chunks, decodes):
+        steps.append((decodes, [len(chunk.token_ids) for chunk in chunks[decodes:]]))
+        return step(runner, chunks, decodes)
+
+    monkeypatch.setattr(Runner, "step", recorded)
+    return steps
 
 
 def submit_together(engine, prompts, **options):

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from mamba2_npu import Engine
+from mamba2_npu.decoder.cache import Cache
 
-from .support import WAIT, Gate, alone, prompt, record_calls, submit_together, tiny_model
+from .support import WAIT, Gate, alone, prompt, record_steps, submit_together, tiny_model
 
 
 def test_the_tiny_model_remembers_the_start_of_a_long_prompt(model):
@@ -39,8 +40,8 @@ def test_a_16_bit_model_gives_the_tokens_of_generate_and_samples(start, dtype):
     assert len(engine.submit(prompt(20), max_new_tokens=6, temperature=1).result(WAIT)) == 6
 
 
-def test_a_request_joins_and_leaves_while_another_decodes(start, model):
-    calls, gate = record_calls(model), Gate(at=2)
+def test_a_request_joins_and_leaves_while_another_decodes(start, model, monkeypatch):
+    steps, gate = record_steps(monkeypatch), Gate(at=2)
     engine = start()
     long = engine.submit(prompt(5), max_new_tokens=7, on_token=gate)
     gate.wait()
@@ -48,32 +49,31 @@ def test_a_request_joins_and_leaves_while_another_decodes(start, model):
     gate.open()
     assert long.result(WAIT) == alone(model, prompt(5), 7)
     assert short.result(WAIT) == alone(model, prompt(3, seed=1), 3)
-    assert [rows for kind, rows, _ in calls if kind == "step"] == [1, 2, 2, 1, 1, 1]
+    assert steps == [(0, [5]), (1, []), (1, [3]), (2, []), (2, []), (1, []), (1, [])]
 
 
-def test_a_long_prompt_stalls_neither_decoding_nor_a_short_prompt(start, model):
-    calls, order = record_calls(model), []
+def test_a_long_prompt_stalls_neither_decoding_nor_a_short_prompt(start, monkeypatch):
+    steps, order = record_steps(monkeypatch), []
     engine = start(piece_length=16)
     engine.pause()
     long = engine.submit(prompt(100), max_new_tokens=1, on_done=order.append)
     short = engine.submit(prompt(4, seed=1), max_new_tokens=4, on_done=order.append)
     engine.close()
     assert order == [short, long]
-    assert all(rows * length <= 16 for _, rows, length in calls)
-    assert [kind for kind, *_ in calls[:7]] == ["read", "read", "step", "read", "step", "read", "step"]
+    assert steps == [(0, [16]), (0, [4, 12]), *[(1, [16])] * 3, (0, [16]), (0, [8])]
 
 
-def test_short_prompts_are_read_together_and_only_last_tokens_get_logits(start, model):
-    calls, projected = record_calls(model), []
+def test_short_prompts_are_read_together_and_only_last_tokens_get_logits(start, model, monkeypatch):
+    steps, projected = record_steps(monkeypatch), []
     model.lm_head.register_forward_hook(lambda _, inputs, __: projected.append(inputs[0].shape[:-1]))
     submit_together(start(), [prompt(length, seed=length) for length in (9, 12, 10)], max_new_tokens=2)[-1].result(WAIT)
-    assert calls == [("read", 3, 12), ("step", 3, 1)]
+    assert steps == [(0, [9, 12, 10]), (3, [])]
     assert projected == [(3,), (3,)]
 
 
-def test_slots_are_allocated_once(start, model):
-    init_states, sizes = model.backbone.init_states, []
-    model.backbone.init_states = lambda size: sizes.append(size) or init_states(size)
+def test_slots_are_allocated_once(start, monkeypatch):
+    make, sizes = Cache.__init__, []
+    monkeypatch.setattr(Cache, "__init__", lambda *call: sizes.append(call[2]) or make(*call))
     engine = start(max_batch=2)
     submit_together(engine, [prompt(4, seed) for seed in range(6)], max_new_tokens=2)
     engine.close()

@@ -8,6 +8,7 @@ import pytest
 
 from mamba2_npu import Engine
 from mamba2_npu.engine import scheduler
+from mamba2_npu.engine.runner import Runner
 
 from .support import WAIT, Gate, alone, prompt, submit_together
 
@@ -103,16 +104,14 @@ def test_close_releases_a_blocked_submit(start):
             blocked.result(WAIT)
 
 
-def test_close_frees_the_slots_and_the_thread_though_failed_requests_are_kept(start, model):
-    init_states, tensors = model.backbone.init_states, []
+def test_close_frees_the_slots_and_the_thread_though_failed_requests_are_kept(start, monkeypatch):
+    step, tensors = Runner.step, []
 
-    def watched(size):
-        states = init_states(size)
-        tensors.extend(weakref.ref(tensor) for state in states for tensor in state)
-        return states
+    def fail_to_decode(runner, chunks, decodes):
+        tensors[:] = [weakref.ref(tensor) for layer in runner.cache.layers for tensor in layer.values()]
+        return 1 / 0 if decodes else step(runner, chunks, decodes)
 
-    model.backbone.init_states = watched
-    model.backbone.step = lambda *_: 1 / 0
+    monkeypatch.setattr(Runner, "step", fail_to_decode)
     engine = start(max_batch=1)
     thread, failed = worker_thread(), engine.submit(prompt(20))
     assert isinstance(failed.exception(WAIT), ZeroDivisionError) and engine.status().cache_bytes
@@ -132,8 +131,8 @@ def test_a_dropped_engine_finishes_its_requests_and_ends(model):
     assert not thread.is_alive()
 
 
-def test_a_failure_at_the_start_is_raised_and_leaves_no_thread(start, model):
-    model.backbone.init_states = lambda size: 1 / 0
+def test_a_failure_at_the_start_is_raised_and_leaves_no_thread(start, monkeypatch):
+    monkeypatch.setattr(Runner, "__init__", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         start()
 
@@ -146,3 +145,19 @@ def test_a_broken_scheduler_leaves_nobody_waiting(start, monkeypatch):
     assert [type(request.exception(WAIT)) for request in requests] == [ZeroDivisionError] * 3
     with pytest.raises(RuntimeError, match="the engine is closed"):
         engine.submit(prompt(5))
+
+
+def test_a_thread_that_leaves_the_work_to_the_other_releases_its_idle_threads(start, monkeypatch):
+    calls, gate, idle = [], Gate(), threading.Event()
+    for name in ("engine", "request"):
+        monkeypatch.setattr(f"mamba2_npu.engine.{name}.release_threads", lambda name=name: calls.append(name))
+    engine = start()
+    engine.resume()
+    request = engine.submit([1], max_new_tokens=1, on_token=gate, on_done=lambda _: engine.submit([1]).cancel())
+    gate.wait()
+    with pytest.raises(concurrent.futures.TimeoutError):
+        request.result(0.001)
+    monkeypatch.setattr("mamba2_npu.engine.worker.release_threads", idle.set)
+    gate.open()
+    assert idle.wait(WAIT) and request.result(WAIT)
+    assert calls == ["engine"] * 3 + ["request"]  # none for the callback's submit, or for a result that is there

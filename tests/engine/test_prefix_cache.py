@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mamba2_npu.engine.prefix_cache import CachedPrefix, PrefixCache, shared_length
+from mamba2_npu.decoder.cache import Cache
+from mamba2_npu.engine.pages import PagePool
+from mamba2_npu.engine.prefix_cache import PrefixCache, shared_length
 
-from .support import WAIT, Gate, alone, prompt, submit_together
+from .support import WAIT, Gate, alone, hybrid, prompt, submit_together
 
 
 @pytest.fixture
@@ -26,7 +29,7 @@ def test_a_repeated_or_extended_prompt_reads_only_its_new_tokens(engine, model):
     assert spared(engine, model, prompt(40)) == 0
     assert spared(engine, model, prompt(40)) == 40
     assert spared(engine, model, prompt(40) + prompt(3, seed=1)) == 40
-    assert spared(engine, model, prompt(40)) == 40  # the hits left the snapshot as it was
+    assert spared(engine, model, prompt(40)) == 40  # the hits left the state as it was
     status = engine.status()
     assert (status.cache_hits, status.cache_misses, status.cached_tokens) == (3, 1, 120)
 
@@ -82,6 +85,58 @@ def test_the_cache_keeps_to_its_bytes_and_keeps_the_prefix_in_use(start, model):
     assert [spared(engine, model, prompt(20, seed), count=1) for seed in (0, 8, 1)] == [20, 20, 0]
 
 
+def prefilled(engine, token_ids):
+    request = engine.submit(token_ids, max_new_tokens=4, stop_tokens=())
+    request.result(WAIT)
+    return len(token_ids) - request.cached_tokens
+
+
+def with_room_for(start, model, states, tokens):
+    """A frozen engine whose cache holds that many states of `tokens` each, and the pages of two of them."""
+    probe = start(model)._worker.cache
+    pages = 2 * probe._pool.pages_for(tokens) * probe._pool.page_bytes
+    return start(model, frozen=True, cache_bytes=pages + states * (probe._state_bytes + 4 * tokens))
+
+
+@pytest.mark.parametrize(("states", "one_offs"), [(2, 0), (5, 0), (8, 2)])
+def test_two_chats_that_fit_together_both_stay(start, states, one_offs):
+    """As with a template that drops the reasoning, each turn diverges just before the end of the last prompt."""
+    model = hybrid("nemotron_h", max_position_embeddings=2048, ssm_state_size=512)
+    engine, counts = with_room_for(start, model, states, 1500), []
+    chats = [prompt(1200, seed) for seed in range(2)]
+    for turn in range(4):
+        for chat in chats:
+            chat += prompt(30, seed=10 + turn)
+            counts.append(prefilled(engine, [*chat, 1, 2]))
+            chat += prompt(40, seed=20 + turn)
+            for index in range(one_offs):
+                prefilled(engine, prompt(200, seed=f"{len(counts)} {index}"))
+    assert counts[:2] == [1232] * 2 and max(counts[2:]) < 400
+
+
+def test_a_system_prompt_outlasts_the_prompts_that_it_starts_and_longer_ones(start, model):
+    engine, counts = with_room_for(start, model, 3, 400), []
+    for index in range(8):
+        counts.append(prefilled(engine, [*prompt(200), index, *prompt(19, seed=index)]))
+        prefilled(engine, prompt(300, seed=10 + index))
+    assert max(counts[3:]) <= 32
+
+
+def test_long_prefixes_that_are_no_longer_used_give_way_to_a_short_one(start, model):
+    engine = with_room_for(start, model, 2, 400)
+    for seed in (1, 1, 2, 2):
+        prefilled(engine, prompt(390, seed))
+    counts = [prefilled(engine, prompt(30)) for _ in range(16)]
+    assert (counts[:2], counts[-1]) == ([30, 30], 0)
+
+
+def test_a_state_that_cannot_be_saved_fails_its_request_and_leaves_no_entry(engine, model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Cache, "save_slot", lambda *_: 1 / 0)
+        assert isinstance(engine.submit(prompt(40)).exception(WAIT), ZeroDivisionError)
+    assert (engine.status().cache_bytes, spared(engine, model, prompt(40))) == (0, 0)
+
+
 @pytest.mark.parametrize("cache_bytes", [0, 100])
 def test_a_cache_too_small_for_a_state_is_off(start, model, cache_bytes):
     engine = start(cache_bytes=cache_bytes)
@@ -103,11 +158,17 @@ short_sequences = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6)
 
 
 @settings(max_examples=100)
-@given(st.lists(short_sequences, max_size=30), short_sequences)
-def test_lookups_agree_with_a_scan_of_every_entry(stored, wanted):
-    cache = PrefixCache(max_bytes=10**6, snapshot_bytes=1)
-    for tokens in stored:
-        cache.put(tokens, CachedPrefix(len(tokens), None, None), cache.epoch)
+@given(st.lists(short_sequences, max_size=30), short_sequences, st.sampled_from([60, 200, 10**6]))
+def test_lookups_agree_with_a_scan_of_every_entry(offered, wanted, max_bytes):
+    cache = PrefixCache(max_bytes, 1, PagePool(Cache([], 0, torch.device("cpu"))))
+    for tokens in offered:
+        cache.store(tokens, len(tokens), (), lambda: (None, None), cache.epoch)
+        assert cache.bytes == sum(1 + len(key) for key in cache._keys) <= max_bytes
+    assert max_bytes < 10**6 or set(cache._keys) == {tokens.tobytes() for tokens in offered}
+    for key, entry in cache._entries.items():
+        shorter = [other for other in cache._keys if other != key and key.startswith(other)]
+        assert (entry.parent and entry.parent.key) == max(shorter, default=None)
+    stored = [np.frombuffer(key, np.int32) for key in cache._keys]
     prefixes = [len(tokens) for tokens in stored if np.array_equal(wanted[: len(tokens)], tokens)]
     found = cache.longest_prefix(wanted)
     assert (found and found.length) == max(prefixes, default=None)

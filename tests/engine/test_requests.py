@@ -170,29 +170,29 @@ def test_a_full_queue_raises_or_blocks_as_the_caller_chooses(start, model):
         assert blocked.result(WAIT).result(WAIT) == alone(model, prompt(6), 2)
 
 
-@pytest.mark.parametrize("failing", ["read", "step"])
-def test_a_failure_in_the_model_reaches_only_the_requests_in_that_call(start, model, failing):
-    """One request decodes while another is read, and the failure comes after the first layer has advanced."""
+def test_a_failure_in_the_model_reaches_only_the_requests_in_that_step(start, model):
+    """One request decodes, one is prefilled and one waits its turn. The failure comes after a layer has advanced."""
     armed, error = threading.Event(), RuntimeError("out of memory")
 
-    def fail_once(_, inputs):
-        if armed.is_set() and (inputs[0].shape[1] > 1) == (failing == "read"):
+    def fail_once(*_):
+        if armed.is_set():
             armed.clear()
             raise error
 
-    model.backbone.layers[1].mixer.register_forward_pre_hook(fail_once)
+    model.backbone.layers[1].mixer.in_proj.register_forward_pre_hook(fail_once)
     engine, gate = start(piece_length=8), Gate(at=2)
     decoding = engine.submit(prompt(5), max_new_tokens=6, on_token=gate)
     gate.wait()
-    reading = engine.submit(prompt(30), max_new_tokens=6)
+    reading, spared = (engine.submit(prompt(30, seed), max_new_tokens=6) for seed in (0, 1))
     armed.set()
     gate.open()
-    failed, spared, length = (reading, decoding, 5) if failing == "read" else (decoding, reading, 30)
-    assert failed.exception(WAIT) is error and failed.finish_reason == "error"
-    with pytest.raises(RuntimeError, match="out of memory"):
-        list(failed)
-    assert spared.result(WAIT) == alone(model, prompt(length), 6)
-    assert engine.submit(prompt(35 - length), max_new_tokens=6).result(WAIT) == alone(model, prompt(35 - length), 6)
+    for failed in (decoding, reading):
+        assert failed.exception(WAIT) is error and failed.finish_reason == "error"
+        with pytest.raises(RuntimeError, match="out of memory"):
+            list(failed)
+    assert spared.result(WAIT) == alone(model, prompt(30, 1), 6)
+    for length in (5, 30):
+        assert engine.submit(prompt(length), max_new_tokens=6).result(WAIT) == alone(model, prompt(length), 6)
 
 
 def test_a_row_that_turns_nan_fails_alone_and_leaves_its_slot_clean(start, model):

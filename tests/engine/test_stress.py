@@ -42,7 +42,9 @@ def cases():
 def break_at_random(model, share):
     """Fail after the first layer has advanced its states."""
     faults = random.Random(0)
-    model.backbone.layers[1].register_forward_pre_hook(lambda *_: inject() if faults.random() < share else None)
+    model.backbone.layers[1].mixer.in_proj.register_forward_pre_hook(
+        lambda *_: inject() if faults.random() < share else None
+    )
 
 
 class Service:
