@@ -50,8 +50,14 @@ class _Counted:
 
 
 def _context(args: argparse.Namespace, model: "PreTrainedModel") -> int | None:
+    import transformers
+
     from ..hf import Mamba2ForCausalLM
 
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise ValueError(
+            f"{args.model} is a state-spaces checkpoint with attention or MLP layers, which eval cannot run"
+        )
     if args.context is None and not isinstance(model, Mamba2ForCausalLM):
         return min(_HYBRID_CONTEXT, model.config.max_position_embeddings)
     return args.context

@@ -171,7 +171,9 @@ def _load_drop_in(
         source, dtype=getattr(torch, name) if isinstance(name, str) else name
     ).eval()
     model.config.vocab_size = model.lm_head.out_features
-    vars(model)["generation_config"] = GenerationConfig(bos_token_id=0, eos_token_id=0)  # as for the layout's other models
+    vars(model)["generation_config"] = GenerationConfig(
+        bos_token_id=0, eos_token_id=0
+    )  # as for the layout's other models
     return (model if quantize is None else quantization.quantize(model, quantize)).to(device)
 
 

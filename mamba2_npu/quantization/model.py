@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..backends import release_threads
 from ..backends.packing import GROUP
-from ..utils.dtypes import QUANTIZED_BITS
 from ..families import FAMILIES
+from ..utils.dtypes import QUANTIZED_BITS
 from .rounding import check_range, round_rows
 from .weight import QuantizedWeight
 
