@@ -4,7 +4,7 @@ from torch import nn
 
 from ..nn.layers import forward_hooks
 
-_KNOWN_CODE = ("mamba2_npu.", "peft.", "torch.nn.modules.", "transformers.")
+_KNOWN_CODE = ("kernels.", "mamba2_npu.", "peft.", "torch.nn.modules.", "transformers.")
 # Their hooks describe a batch, or collect outputs that only their own forward can be asked for.
 _KNOWN_HOOKS = ("mamba2_npu.hf.", "transformers.")
 

@@ -41,8 +41,8 @@ class Decoder:
         backend = next((vars(each)["backend"] for each in model.modules() if "backend" in vars(each)), None)
         # The embeddings give the activations their dtype. Norms and adapters may have a wider one.
         embeddings = model.backbone.embedding if kind == DROP_IN else model.get_input_embeddings()
-        weight = next(embeddings.parameters())
-        self.device, self.dtype, self.hidden_size = weight.device, embeddings.weight.dtype, embeddings.weight.shape[1]
+        weight = next(each for name, each in embeddings.named_parameters() if name.endswith("weight"))
+        self.device, self.dtype = weight.device, weight.dtype
         read = Reader(model, backend, self.device, self.dtype)
         if kind == OURS:
             self.stack = families.mamba2(read, read.enter(model.backbone, "Mamba2Model"))
@@ -51,7 +51,7 @@ class Decoder:
         else:
             self.stack = families.hybrid(read, model.model, kind)
         self._embed, self._head = read.projection(embeddings), read.projection(model.lm_head, is_head=True)
-        self._backend, self.specs = read.backend, read.specs
+        self._backend, self.specs, self.hidden_size = read.backend, read.specs, len(self.stack.norm.weight)
         self.calls_modules, self.on_cpu_kernels = read.calls_modules, read.on_cpu_kernels
         has_attention = any(spec.per_page for spec in self.specs)
         self.max_positions = getattr(model.config, "max_position_embeddings", None) if has_attention else None

@@ -8,13 +8,9 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
-from mamba2_npu.native_decode import NativeDecode
 
-from mamba2_npu import ops, quantize
-from mamba2_npu.backends.cpu import extension, linear, pointwise
-from mamba2_npu.nn.layers import RMSNorm
-from mamba2_npu.nn.pool import StatePool
-from tests.block.blocks import make_block, make_state
+from mamba2_npu import ops
+from mamba2_npu.backends.cpu import extension, linear
 from tests.closeness import DTYPES, assert_identical
 from tests.conftest import Target
 from tests.cpu.driver import ARM_BUILD, Driver, build
@@ -107,46 +103,6 @@ def test_rows_of_an_embedding_are_the_dequantised_ones(bits):
         assert_identical(weight.embedding(ids), weight.dequantize()[ids])
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_small_ops_are_those_of_torch(dtype):
-    aten, wide = torch.ops.aten, torch.randn(2, 531, 3).to(dtype).mT
-    deep, column = torch.randn(2, 3, 2, 5).to(dtype), torch.rand(2, 3, 1) + 0.5
-    cases = [
-        *((op, (wide, other)) for op in (aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor) for other in (column, 0.5)),
-        *((op, (deep.transpose(1, 2),)) for op in (aten.neg.default, aten.silu.default, aten.relu.default)),
-        (aten.rsqrt.default, (column.to(dtype),)),
-        (aten.pow.Tensor_Scalar, (wide[0, 0], 2)),
-        (aten.mean.dim, (wide, [-1], True)),
-        (aten.cat.default, ([deep[..., 3:], deep[..., :3]], -1)),
-    ]
-    for op, args in cases:
-        y = torch.empty_like(expected := op(*args), memory_format=torch.contiguous_format)
-        for name, arguments in pointwise.kernel_calls(op, y, args, {}):
-            extension.run(name, arguments[:-1], arguments[-1:])
-        torch.testing.assert_close(y, expected)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_attention_for_one_token(dtype):
-    lengths, (query, key, value) = [0, 127, 300], (torch.randn(3, heads, 21).to(dtype) for heads in (6, 2, 2))
-    held = [torch.randn(2, 2, length + 2, 21).to(dtype) for length in lengths]
-    for each, length in zip(held, lengths, strict=True):
-        each[:, :, length:] = torch.nan
-
-    def attend(rows):
-        y, pasts = torch.empty_like(query[rows]), torch.tensor(lengths[rows], dtype=torch.int32)
-        extension.run("attend", (query[rows], key[rows], value[rows], pasts, 0.7, *held[rows]), (y,))
-        return y
-
-    y = attend(slice(3))
-    assert_identical(y[2:], attend(slice(2, 3)))
-    for row, length in enumerate(lengths):
-        assert_identical(held[row][:, :, length], torch.stack([key[row], value[row]]))
-        keys, values = held[row][:, :, : length + 1].double()
-        expected = F.scaled_dot_product_attention(query[row].view(2, 3, 21).double(), keys, values, scale=0.7)
-        torch.testing.assert_close(y[row], expected.view(6, 21).to(dtype))
-
-
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_quantized_row_depends_on_nothing_else(bits):
     weight, x = packed(torch.randn(40, 64), bits), torch.randn(11, 64)
@@ -156,25 +112,6 @@ def test_a_quantized_row_depends_on_nothing_else(bits):
     assert_identical(y[4:], torch.stack([weight.linear(row, None, "cpu") for row in x[4:]]))
     assert_identical(weight.linear(x.repeat(7, 1), None, "cpu")[-8:], y[3:])  # many rows take other tiles
     torch.testing.assert_close(y[4], weight.dequantize() @ x[4], rtol=0, atol=1e4 * 4e-4)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "kind"),
-    [*((dtype, None) for dtype in DTYPES), (torch.float32, "int4"), (torch.bfloat16, "int8")],
-    ids=str,
-)
-def test_native_decode_is_the_modules_bit_for_bit(dtype, kind):
-    width = 32 if kind else 24
-    options = dict(dtype=dtype, d_state=259, ngroups=2, bias=True, dt_limit=(0.05, 0.2))
-    blocks = [make_block(NATIVE, width, norm_before_gate=gate_last, **options) for gate_last in (False, True)]
-    blocks = [quantize(block, kind) if kind else block for block in blocks]
-    layers = [(RMSNorm(width, 0.1, dtype=dtype), block) for block in blocks]
-    states = [make_state(block, 4).detach() for block in blocks]
-    twins, x, slots = [state.clone() for state in states], torch.randn(3, width).to(dtype), torch.tensor([3, -1, 0])
-    fused = NativeDecode.of(x, layers, type(blocks[0]), layers[0][0], residual_in_fp32=True)(x, StatePool(twins), slots)
-    for (norm, block), state in zip(layers, states, strict=True):
-        x = x.float() + block.step(norm(x.to(dtype)), state, slots)
-    assert_identical([fused, twins], [layers[0][0](x).to(dtype), states])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -8,6 +8,7 @@ import torch
 
 from mamba2_npu import ops
 from mamba2_npu.backends.cpu import extension, gemm_choice, linear, quantized_linear
+from mamba2_npu.backends.graphs import is_recording, recording
 from tests.closeness import assert_identical
 from tests.quantization.kernels import packed
 
@@ -129,6 +130,6 @@ def test_quantized_bf16_projections_are_timed_against_the_integer_kernel(clock, 
 
 def test_the_timed_products_run_even_while_a_graph_is_captured(clock):
     recorded = []
-    with extension.recording(object()):
-        gemm_choice.prefers_torch("case", True, lambda: [lambda: recorded.append(extension.is_recording())] * 2)
+    with recording(object()):
+        gemm_choice.prefers_torch("case", True, lambda: [lambda: recorded.append(is_recording())] * 2)
     assert recorded and not any(recorded)

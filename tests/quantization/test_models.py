@@ -50,8 +50,8 @@ def test_the_engine_decodes_in_one_native_call(dtype, monkeypatch):
     monkeypatch.setattr(extension, "run", lambda name, *args: kernels.append(name) or run(name, *args))
     with Engine(model) as engine:
         answer = engine.submit(ids, max_new_tokens=4).result(60)
-    assert "decode_layers" in kernels and "linear_fwd" not in kernels  # later steps replay the first one's graph
-    assert kernels.count("quantized_linear_fwd") <= 2 * len(model.backbone.layers) + 4  # the prompt, and the heads
+        assert engine.status().graph_batch_sizes == (1,)
+    assert "linear_fwd" not in kernels and kernels.count("step") == len(model.backbone.layers)  # later steps replay
     assert answer == model.generate(ids, max_new_tokens=4)[0, 5:].tolist()
 
 

@@ -1,40 +1,48 @@
-"""A model's decode step is one native call, unless anything could tell."""
+"""A model's decode step is one graph of the decoder, unless anything could tell."""
 
 import pytest
 import torch
 
-from mamba2_npu.backends.cpu import extension
-from tests.closeness import assert_identical
+from mamba2_npu import quantize
+from mamba2_npu.backends.cpu.graph import CpuGraph
+from tests.closeness import DTYPES, assert_identical
 
 from .tiny import tiny_model, tokens
 
 
 @pytest.fixture
-def kernels(monkeypatch):
-    names, run = [], extension.run
-    monkeypatch.setattr(extension, "run", lambda name, *args: run(name, *args) or names.append(name))
-    return names
+def replays(monkeypatch):
+    graphs, replay = [], CpuGraph.replay
+    monkeypatch.setattr(CpuGraph, "replay", lambda graph, *args: graphs.append(graph) or replay(graph, *args))
+    return graphs
 
 
 def decode(model):
-    states = model.backbone.init_states(3)
-    return [model.backbone.step(ids, states) for ids in torch.arange(3, 15).view(4, 3)], states
+    states, slots = model.backbone.init_states(4), torch.tensor([3, -1, 0])
+    return [model.backbone.step(ids, states, slots) for ids in torch.arange(3, 15).view(4, 3)], states
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "kind"),
+    [*((dtype, None) for dtype in DTYPES), (torch.float32, "int4"), (torch.bfloat16, "int8")],
+    ids=str,
+)
 @pytest.mark.parametrize("residual_in_fp32", [True, False])
-def test_it_gives_the_modules_result(dtype, residual_in_fp32, kernels):
-    model = tiny_model(residual_in_fp32=residual_in_fp32).to(dtype)
+def test_it_gives_the_modules_result(dtype, kind, residual_in_fp32, replays):
+    sizes = {"hidden_size": 32, "num_heads": 8, "state_size": 259, "use_bias": True, "time_step_limit": (0.05, 0.2)}
+    model = tiny_model(residual_in_fp32=residual_in_fp32, **sizes).to(dtype)
+    model.backbone.layers[0].mixer.norm.norm_before_gate = True
+    model = quantize(model, kind) if kind else model
     fused = decode(model)
-    assert kernels.count("decode_layers") == 4 and "step" not in kernels
+    assert len(replays) == 4
     model.backbone.layers[1].register_forward_hook(lambda *_: None)
     assert_identical(decode(model), fused)
-    assert kernels.count("decode_layers") == 4
+    assert len(replays) == 4
 
 
-def test_generate_uses_it(kernels):
+def test_generate_captures_it_once(replays):
     tiny_model().generate(tokens(5)[None], max_new_tokens=7, eos_token_id=None)
-    assert kernels.count("decode_layers") == 6
+    assert len(replays) == 6 and len(set(replays)) == 1
 
 
 @pytest.mark.parametrize("name", ["", "norm", "mixer", "mixer.in_proj", "mixer.conv1d", "mixer.norm", "mixer.out_proj"])
