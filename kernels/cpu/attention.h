@@ -55,7 +55,7 @@ class PagedAttention {
       const Index count = std::min(page_size, task.position + task.tokens - p * page_size);
       const Tensor values = page_of(values_, task, p);
       const Rows keys = as_rows(page_of(keys_, task, p).transposed(), head_dim, count, {page, across});
-      gemm(rows, count, head_dim, queries.left(), keys, scores, {}, upcoming(values));
+      gemm(rows, count, head_dim, queries.left(), keys, scores, {}, upcoming(values.narrowed(0, 0, count)));
       std::copy_n(sums.highest, padded(rows), before);
       for (Index r = 0; r < task.tokens * sharing; ++r) {
         sums.highest[r] = to_weights(scores[r], count, task.position + r / sharing + 1 - p * page_size, before[r]);
@@ -182,7 +182,7 @@ inline void paged_attention(int threads, const Tensor& query, const Tensor& key,
     append_to_pages(value, value_cache, heads[number], block_tables, scratch);
   });
   const Floats partial(spans.size() * spacing, Floats::kUninitialised);
-  parallel_for(blocks.size() + spans.size(), threads_for(work, threads), [&](size_t number) {
+  parallel_for(blocks.size() + spans.size(), threads_for(work / 8, threads), [&](size_t number) {
     if (number < blocks.size()) {
       const Index rows = attention.rows(blocks[number]);
       const Floats memory(SoftmaxSums::size(rows, head_dim), Floats::kUninitialised);

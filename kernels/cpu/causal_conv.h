@@ -11,7 +11,14 @@ class ConvTaps {
  public:
   ConvTaps(const Tensor& weight, const Tensor& bias, Index first, Index channels)
       : count(weight.size[1]), pitch(padded(channels)), rows_((count + 1) * pitch) {
-    read_rows(weight.transposed(), weight.offset(first), weight.stride[1], count, channels, rows_, pitch);
+    const bool is_usual = count == 4 && weight.is_contiguous();
+    const Index whole = is_usual ? channels / kLanes * kLanes : 0;
+    with_elements(weight, weight.offset(first), [&](const auto* from) {
+      for (Index i = 0; i < whole; i += kLanes)
+        read_four_taps(from + 4 * i, rows_ + i, std::make_index_sequence<kLanes>());
+    });
+    read_rows(weight.transposed(), weight.offset(first + whole), weight.stride[1], count, channels - whole,
+              rows_ + whole, pitch);
     if (bias.present()) read(bias, bias.offset(first), channels, rows_ + count * pitch);
   }
   const float* tap(Index k) const { return rows_ + k * pitch; }
@@ -19,6 +26,18 @@ class ConvTaps {
   const Index count, pitch;
 
  private:
+  // One vector of channels. A decoded token would otherwise spend longer on its taps than on its convolution.
+  template <class T, size_t... I>
+  MAMBA2_INLINE void read_four_taps(const T* from, float* to, std::index_sequence<I...>) const {
+    const Vec a = load(from), b = load(from + kLanes), c = load(from + 2 * kLanes), d = load(from + 3 * kLanes);
+    const Vec even[] = {pick<2 * I...>(a, b), pick<2 * I...>(c, d)};
+    const Vec odd[] = {pick<2 * I + 1 ...>(a, b), pick<2 * I + 1 ...>(c, d)};
+    store(to, pick<2 * I...>(even[0], even[1]));
+    store(to + pitch, pick<2 * I...>(odd[0], odd[1]));
+    store(to + 2 * pitch, pick<2 * I + 1 ...>(even[0], even[1]));
+    store(to + 3 * pitch, pick<2 * I + 1 ...>(odd[0], odd[1]));
+  }
+
   Floats rows_;
 };
 

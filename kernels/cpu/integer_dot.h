@@ -9,6 +9,22 @@ namespace mamba2::MAMBA2_ISA {
 
 typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
+// How many panels one or two rows read side by side, and how far ahead in each. Zen 3 reads fastest with little asked
+// for ahead, since its own prefetcher then follows the streams.
+#ifdef MAMBA2_AVX2
+constexpr int row_streams(int bits, int rows) { return bits == 8 && rows == 1 ? 3 : 2; }
+constexpr Index row_words_ahead(int bits) { return bits == 8 ? 64 : 384; }
+#else
+constexpr int row_streams(int, int) { return kPanelVectors == 1 ? 2 : 1; }
+constexpr Index row_words_ahead(int) { return kWordsAhead; }
+#endif
+
+// Asks for a later line of vector v's panel. In bursts, the requests would hold up the loads.
+template <int kBits, int R>
+MAMBA2_INLINE void fetch_ahead(const uint32_t* line, int v) {
+  if (v % kPanelVectors == 0) __builtin_prefetch(line + (R <= 2 ? row_words_ahead(kBits) : kWordsAhead));
+}
+
 // Multiplies pairs of 16-bit numbers. With kVnni the multiplication and the addition are one instruction.
 template <bool kVnni>
 struct PairDot {
@@ -82,17 +98,26 @@ struct PairDot {
 #endif
   }
 
-  static MAMBA2_INLINE void add_products(Ints& sums, Ints a, Ints b) {
+  template <int V>
+  static MAMBA2_INLINE void add_products(Ints (&sums)[V], const Ints (&a)[V], Ints b) {
+    MAMBA2_UNROLL
+    for (int v = 0; v < V; ++v) {
 #if defined(MAMBA2_AVX512) || defined(MAMBA2_AVX2)
-    if constexpr (kVnni) {
-      asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    } else {  // or the compiler would reorder the additions, and run out of registers
-      Ints products;
-      asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
-    }
+      // In assembly, or the compiler would reorder the additions, and run out of registers.
+      [[maybe_unused]] Ints first, second;
+      if constexpr (kVnni) {
+        asm("vpdpwssd %2, %1, %0" : "+v"(sums[v]) : "v"(a[v]), "v"(b));
+      } else if constexpr (V % 2) {
+        asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums[v]), "=&v"(first) : "v"(a[v]), "v"(b));
+      } else if (v % 2) {  // two products and then their additions take a tenth less time on Zen 3
+        asm("vpmaddwd %6, %4, %2\n\tvpmaddwd %6, %5, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+            : "+v"(sums[v - 1]), "+v"(sums[v]), "=&v"(first), "=&v"(second)
+            : "v"(a[v - 1]), "v"(a[v]), "v"(b));
+      }
 #else
-    sums += products(a, b);
+      sums[v] += products(a[v], b);
 #endif
+    }
   }
 
   // words[v] is where vector v's words of this group start. With kBits = 16 they are the result of `widen`.
@@ -102,15 +127,18 @@ struct PairDot {
     for (int step = 0; step < kGroup / 2; ++step) {
       Ints pairs[V];
       MAMBA2_UNROLL
-      for (int v = 0; v < V; ++v) pairs[v] = pair<kBits>(words[v], step);
+      for (int v = 0; v < V; ++v) {
+        if (kBits != 16 && step * kBits % 16 == 0) fetch_ahead<kBits, R>(words[v] + step * kBits / 16 * kPanel, v);
+        pairs[v] = pair<kBits>(words[v], step);
+      }
       MAMBA2_UNROLL
       for (int r = 0; r < R; ++r) {
         const Ints inputs = Ints{} + x[r].words[step];
         MAMBA2_UNROLL
-        for (int v = 0; v < V; ++v) {
-          if (step == 0) sums[r][v] = kBits == 16 ? products(pairs[v], inputs) : Ints{} + x[r].start;
-          if (step > 0 || kBits != 16) add_products(sums[r][v], pairs[v], inputs);
+        for (int v = 0; step == 0 && v < V; ++v) {
+          sums[r][v] = kBits == 16 ? products(pairs[v], inputs) : Ints{} + x[r].start;
         }
+        if (step > 0 || kBits != 16) add_products(sums[r], pairs, inputs);
       }
     }
   }
@@ -151,6 +179,7 @@ struct ByteDot {
       Bits weights[8];
       MAMBA2_UNROLL
       for (int i = 0; i < 8; ++i) {
+        if (i * kBits % 8 == 0) fetch_ahead<kBits, R>(words[v] + i * kBits / 8 * kPanel, v);
         const Bits word = load_words(words[v] + i * kBits / 8 * kPanel);
         weights[i] = kBits == 8 ? word ^ 0x80808080 : word >> i % 2 * 4 & 0x0F0F0F0F;
       }

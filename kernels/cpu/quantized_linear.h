@@ -53,10 +53,7 @@ __attribute__((noinline)) void integer_tile(const QuantizedWeight& weight, Index
       const Index group = (panel + v / kPanelVectors * spacing) * groups + g, lane = v % kPanelVectors * kLanes;
       words[v] = weight.words + group * kBits * kPanel + lane;
       scales[v] = weight.scales + group * kPanel + lane;
-      if (lane || kBits == 16) continue;
-      __builtin_prefetch(scales[v] + 16 * kPanel);
-      MAMBA2_UNROLL
-      for (int line = 0; line < kBits; ++line) __builtin_prefetch(words[v] + line * kPanel + kWordsAhead);
+      if (!lane && kBits != 16) __builtin_prefetch(scales[v] + 16 * kPanel);
     }
     Ints sums[R][V];
     Dot::template sum_group<kBits>(words, x, sums);
@@ -101,6 +98,19 @@ void integer_band(const QuantizedWeight& weight, Index count, const InputGroup* 
   }
 }
 
+// y [R, count * kPanel] for so few rows that they only wait for memory: in as many streams as fit, and then in fewer.
+template <class Dot, int kBits, int R, int kStreams = row_streams(kBits, R)>
+void integer_rows(const QuantizedWeight& weight, Index count, const InputGroup* x, float* y, Index y_pitch) {
+  const Index spacing = count / kStreams, done = spacing * kStreams;
+  for (Index i = 0; i < spacing; ++i) {
+    integer_tile<Dot, kBits, R, kStreams * kPanelVectors>(weight, i, spacing, x, y + i * kPanel, y_pitch);
+  }
+  if constexpr (kStreams > 1) {
+    if (done == count) return;
+    integer_rows<Dot, kBits, R, kStreams / 2>(weight.from_panel(done), count - done, x, y + done * kPanel, y_pitch);
+  }
+}
+
 // The columns of y that `count` panels from `first` on give. `block` starts at that panel.
 template <class Dot, int kBits>
 void integer_block(const RoundedRows<Dot>& inputs, const QuantizedWeight& block, Index first, Index count,
@@ -112,7 +122,11 @@ void integer_block(const RoundedRows<Dot>& inputs, const QuantizedWeight& block,
   for (Index top = 0; top < rows; top += Dot::kRows) {
     const Index height = std::min<Index>(Dot::kRows, rows - top), offset = y.offset(top, first * kPanel);
     if (kBits == 16) prefetch_rows(y, offset, y.stride[0], height, columns);
-    integer_band<Dot, kBits, Dot::kVectors>(block, count, inputs.at(top), height, results, pitch);
+    if constexpr (kBits != 16) {
+      if (rows == 1) integer_rows<Dot, kBits, 1>(block, count, inputs.at(top), results, pitch);
+      if (rows == 2) integer_rows<Dot, kBits, 2>(block, count, inputs.at(top), results, pitch);
+    }
+    if (rows > 2) integer_band<Dot, kBits, Dot::kVectors>(block, count, inputs.at(top), height, results, pitch);
     for (Index r = 0; bias.present() && r < height; ++r) {
       for (Index i = 0; i < columns; i += kLanes) add_to(results + r * pitch + i, load(offsets + i));
     }
@@ -123,12 +137,16 @@ void integer_block(const RoundedRows<Dot>& inputs, const QuantizedWeight& block,
 template <class Dot>
 void integer_matmul(int threads, const Tensor& x, const QuantizedWeight& weight, const Tensor& bias, const Tensor& y) {
   const Index rows = x.size[0];
-  const RoundedRows<Dot> inputs(threads, x, weight.bits);
-  threads = threads_for(rows * y.size[1] * x.size[1] / 16, threads);
   // Many rows pay for widening the weights to 16 bits once, which each tile would otherwise do for itself.
   const bool widens = Dot::kWidens && rows >= 8 * Dot::kRows;
+  const RoundedRows<Dot> inputs(threads, x, weight.bits);
+  threads = threads_for(rows * y.size[1] * x.size[1] / 16, threads);
   // A block stays in the second-level cache while the rows pass. With many rows, small ones keep the threads even.
-  const Index block_bytes = (widens ? 96 : 256) << 10,
+  // One or two rows need no cache, and read long streams faster.
+  const Index block_bytes = (widens      ? 96
+                             : rows <= 2 ? 4096
+                                         : 256)
+                            << 10,
               panel_words = weight.groups * (widens ? 16 : weight.bits) * kPanel;
   const Index blocks = round_up(ceil_div(weight.panels * panel_words * 4, block_bytes), threads);
   parallel_ranges(ceil_div(weight.panels, 2), blocks, threads, [&](Index, Index first_pair, Index last_pair) {

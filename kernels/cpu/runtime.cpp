@@ -56,13 +56,14 @@ struct Loop {
   const Index count;
   void (*const task)(const void*, Index);
   const void* const context;
-  std::atomic<Index> next{0};
   std::atomic<bool> out_of_memory{false};
+  alignas(64) std::atomic<Index> next{0};
 
-  void work() {
+  // Task `first`, and then whichever are left, if there are more than the `assigned` ones.
+  void work(Index first, Index assigned) {
     const FlushDenormals flush;
     try {
-      for (Index i; (i = next++) < count;) task(context, i);
+      for (Index i = first; i<count; i = count> assigned ? next++ : count) task(context, i);
     } catch (const std::bad_alloc&) {  // an exception may not leave a parallel region
       out_of_memory = true;
     }
@@ -82,43 +83,78 @@ void spin_until(const Condition& holds) {
 }
 
 // Threads that join in their leader's loops. The leader never waits for one that has not joined.
+// A cache line takes up to a quarter of a microsecond from core to core, and a short loop is only a few microseconds,
+// so each line here has one writer where it can, and a follower asks for all that it will read at once.
 class Team {
  public:
-  void lead(Loop& loop) {
-    loop_ = &loop;
-    ++round_;
-    loop.work();
-    loop_ = nullptr;
-    spin_until([&] { return joined_ == 0; });
-  }
+  explicit Team(int threads) : seats_(threads) {}
 
-  void follow() {
-    for (Index seen = 0;;) {
-      spin_until([&] { return round_ != seen; });
-      if ((seen = round_) == kDismissed) return;
-      ++joined_;
-      if (Loop* loop = loop_) loop->work();
-      --joined_;
+  void lead(Loop& loop) {
+    const Index round = notice_.round.load(std::memory_order_relaxed) + 1, count = seats_.size();
+    loop.next = count;  // each seat's first task is that of its number
+    notice_.loop.store(&loop, std::memory_order_relaxed);
+    notice_.context.store(loop.context, std::memory_order_relaxed);
+    notice_.round.store(round, std::memory_order_release);
+    loop.work(0, count);
+    for (Index seat = 1; seat < count; ++seat) {
+      if (seats_[seat].done.load(std::memory_order_acquire) == round) continue;
+      if (seats_[seat].claim(round)) {
+        loop.work(seat, count);
+      } else {
+        spin_until([&] { return seats_[seat].done.load(std::memory_order_acquire) == round; });
+      }
     }
   }
 
-  void dismiss() { round_ = kDismissed; }
+  void follow(Index seat) {
+    for (Index seen = 0;;) {
+      spin_until([&] { return notice_.round.load(std::memory_order_acquire) != seen; });
+      if ((seen = notice_.round.load(std::memory_order_acquire)) == kDismissed) return;
+      Loop* const loop = notice_.loop.load(std::memory_order_relaxed);
+      __builtin_prefetch(loop);
+      // What a task refers to lies around its context, on the leader's stack.
+      const uintptr_t context = reinterpret_cast<uintptr_t>(notice_.context.load(std::memory_order_relaxed));
+      for (int line = -2; line < 8; ++line) __builtin_prefetch(reinterpret_cast<void*>(context + 64 * line));
+      if (!seats_[seat].claim(seen)) continue;
+      loop->work(seat, seats_.size());
+      seats_[seat].done.store(seen, std::memory_order_release);
+    }
+  }
+
+  void dismiss() { notice_.round = kDismissed; }
 
  private:
   static constexpr Index kDismissed = -1;
-  std::atomic<Loop*> loop_{nullptr};
-  std::atomic<Index> round_{0}, joined_{0};
+
+  struct alignas(128) Notice {
+    std::atomic<Index> round{0};
+    std::atomic<Loop*> loop{nullptr};
+    std::atomic<const void*> context{nullptr};
+  };
+
+  // Its task goes to its follower or to the leader, whoever claims the round first.
+  struct alignas(128) Seat {
+    std::atomic<Index> claimed{0}, done{0};
+
+    bool claim(Index round) {
+      Index before = round - 1;
+      return claimed.compare_exchange_strong(before, round);
+    }
+  };
+
+  Notice notice_;
+  std::vector<Seat> seats_;
 };
 
 thread_local Team* led_team = nullptr;
 
 // Threads beyond the cores would only take turns, and hold up the others whenever one is stopped within a task.
-bool has_a_core() {
+int core_count() {
 #ifdef _OPENMP
   static const int cores = omp_get_num_procs();
-  return omp_get_thread_num() < cores;
+  return cores;
 #else
-  return false;
+  return 1;
 #endif
 }
 
@@ -156,7 +192,7 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context) {
   Loop loop{count, task, context};
   if (threads == 1 || count <= 1) {
-    loop.work();
+    loop.work(loop.next++, 0);
   } else if (led_team) {
     led_team->lead(loop);
   } else {
@@ -164,14 +200,15 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index), const
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
 #endif
-    loop.work();
+    loop.work(loop.next++, 0);
   }
   if (loop.out_of_memory) throw std::bad_alloc();
 }
 
-void run_with_team([[maybe_unused]] int threads, void (*body)(const void*), const void* context) {
+void run_with_team(int threads, void (*body)(const void*), const void* context) {
   if (led_team) return body(context);
-  Team team;
+  Team team(std::min(threads, core_count()));
+  std::atomic<int> followers{0};
   std::exception_ptr failure;
   const std::thread::id leader = std::this_thread::get_id();
 #ifdef _OPENMP
@@ -186,8 +223,8 @@ void run_with_team([[maybe_unused]] int threads, void (*body)(const void*), cons
     }
     led_team = nullptr;
     team.dismiss();
-  } else if (has_a_core()) {
-    team.follow();
+  } else if (const int seat = ++followers; seat < core_count()) {
+    team.follow(seat);
   }
   if (failure) std::rethrow_exception(failure);
 }

@@ -256,7 +256,7 @@ inline void step(int threads, const Tensor& xBC, const Tensor& dt, const Tensor&
   const Sequences sequences{{}, slots, {}, {}, batch, ssm_state.size[0], -1};
   threads = threads_for(batch * heads * P * N / 4, threads);
   const Floats convolved(batch * padded(width), Floats::kUninitialised), rates = read_parameter(A_log, heads);
-  convolve(threads, sequences, xBC, conv_state, conv_weight, conv_bias, true,
+  convolve(threads_for(4 * batch * width, threads), sequences, xBC, conv_state, conv_weight, conv_bias, true,
            matrix(convolved, batch, width, padded(width)));
   for (Index h = 0; h < heads; h += kLanes) store(rates + h, -exp(load(rates + h)));
   const auto part = [&](Index first, Index count, Index size) -> Tensor {

@@ -17,6 +17,7 @@ from ..ops.checks import FLOATS, check_tensor, check_values
 from ..ops.embedding import embedding
 from ..ops.library import allows_kernels
 from ..ops.linear import autocast_dtype, may_skip_ops
+from . import memory
 
 _BLOCK_ELEMENTS = 1 << 17  # so that what is being packed stays in the cache, and leaves little freed memory behind
 aten = torch.ops.aten
@@ -52,8 +53,8 @@ class QuantizedWeight(Tensor):
         """Packs, on the CPU, the words and scales that `read(index)` gives for a few rows at a time."""
         *stack, outputs, inputs = shape
         panels, groups = -(-outputs // PANEL), inputs // GROUP
-        packed = torch.empty((*stack, panels, groups * bits, PANEL), dtype=torch.int32, device="cpu")
-        scales = torch.empty((*stack, panels, groups, PANEL), dtype=torch.float16, device="cpu")
+        packed = memory.empty((*stack, panels, groups * bits, PANEL), torch.int32)
+        scales = memory.empty((*stack, panels, groups, PANEL), torch.float16)
         step = max(1, _BLOCK_ELEMENTS // (inputs * PANEL))
         for *expert, first in itertools.product(*map(range, stack), range(0, panels, step)):
             rows = read((*expert, slice(first * PANEL, (first + step) * PANEL)))
