@@ -12,6 +12,7 @@ Where a native back end has no kernel for one of the decoder's ops, that op's po
 
 import inspect
 import os
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
@@ -69,13 +70,20 @@ def graph_capture(device: torch.device) -> Capture | None:
     return load(NATIVE_FOR_DEVICE.get(device.type, "portable")).graph_capture(device)
 
 
+# The thread that forked still counts on OpenMP threads that stayed in the parent, and would wait for them for ever.
+_this_thread = threading.local()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_this_thread, "has_forked", True))
+
+
 def release_threads() -> None:
     """End the OpenMP threads that wait for this thread's next parallel op, which will start them again.
 
     Once a process has more such threads than cores, OpenMP puts all of them to sleep after every op, and waking them
     takes up to half the time of another thread's small ops.
     """
-    load("cpu").release_threads()
+    if not getattr(_this_thread, "has_forked", False):
+        load("cpu").release_threads()
 
 
 def native_kernel(kernel: str, args: Sequence[Any], device_type: str, backend: str) -> Callable[..., Any] | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 PAGE_SIZE = 64  # tokens
+_FIRST_CPU_BYTES = 2**30
 
 
 class TensorSpec(NamedTuple):
@@ -53,8 +54,10 @@ class Cache:
         """Make sure of the pages numbered below `needed`. `most` is how many may ever be needed."""
         if needed <= self.pages:
             return
-        # A CPU commits memory only where it is written, so there the tensors never have to move.
-        pages = most if self.device.type == "cpu" else min(max(needed, 2 * self.pages), most)
+        # A CPU commits memory only where it is written, so there the tensors start large and seldom have to move.
+        # All of a generous `most` at once could be more than the system lets a process ask for.
+        least = _FIRST_CPU_BYTES // self.page_bytes if self.device.type == "cpu" else 0
+        pages = min(max(needed, 2 * self.pages, least), most)
         for layer, spec in zip(self.layers, self.specs, strict=True):
             for name, each in spec.per_page.items():  # one at a time, so that only one exists twice
                 grown = each.empty(pages, self.device)

@@ -232,6 +232,8 @@ class Engine:
         """
         if timeout is not None:
             timeout = checked_number("timeout", timeout)
+        if os.getpid() != self._process:  # the thread stayed in the parent, and may have held a lock at the fork
+            return
         if self._inbox.on_worker():  # a callback cannot wait for its own thread
             self._worker.stop(cancel, 0)
             return

@@ -71,8 +71,11 @@ class Inbox:
         if not self._stepping or (self.on_worker() and not self.active):
             self._report_idle()
 
+    def has_work(self) -> bool:
+        return not self._paused and bool(self._queued or self.active)
+
     def _report_idle(self) -> None:
-        if self.on_idle is not None and (self._paused or not (self._queued or self.active)):
+        if self.on_idle is not None and not self.has_work():
             self.on_idle()
 
     def unfinished(self, include_active: bool = True) -> list[Request]:
@@ -82,7 +85,7 @@ class Inbox:
     def begin_step(self, before_waiting: Callable[[], None]) -> bool:
         """The worker waits here for work. False once there will be no more."""
         with self.lock:
-            while self._paused or not (self._queued or self.active):
+            while not self.has_work():
                 before_waiting()
                 if self._closing:
                     return False

@@ -97,7 +97,6 @@ class PrefixCache:
         """Keep the first `length` of `tokens`, unless all that fills the cache is worth more.
 
         save: gives the state and the hidden state. It is called only if they are kept, and after room has been made.
-        weight: with `SHARED_WEIGHT` the entry is always kept, since other prompts may be waiting for it.
         """
         prefix = tokens[:length]
         with self.lock:
@@ -106,7 +105,8 @@ class PrefixCache:
             following, parent = _following(tokens, length), self.longest_prefix(prefix)
             entry = CachedPrefix(prefix.tobytes(), pages, weight, following, speculative, parent)
             self._add(entry)
-            pinned = entry if weight >= SHARED_WEIGHT else None
+            # Other prompts may be waiting for a shared prefix, and a new conversation must get its chance.
+            pinned = entry if weight >= SHARED_WEIGHT or (parent is None and not speculative) else None
             while self._size() > self.max_bytes:
                 self._remove(min((each for each in self._entries.values() if each is not pinned), key=self._worth))
             try:

@@ -62,12 +62,11 @@ class Worker:
 
     def _serve(self, scheduler: Scheduler, ready: Ready) -> None:
         ready.set_result((scheduler.prefixes.cache, scheduler.tables, scheduler.max_length))
-
-        def before_waiting() -> None:
-            scheduler.release_ended()
-            release_threads()  # or they would slow down what the caller computes meanwhile
-
-        while self._inbox.begin_step(before_waiting):
+        while True:
+            if not self._inbox.has_work():
+                release_threads()  # or they would slow down what the caller computes meanwhile
+            if not self._inbox.begin_step(scheduler.release_ended):
+                break
             started = time.perf_counter()
             try:
                 scheduler.step()

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from mamba2_npu import Engine, Mamba2ForCausalLM
+from mamba2_npu.decoder.decoder import Decoder
 from tests.ascend.standin import ledger
 from tests.ascend.standin.launches import recording
-from tests.engine.support import WAIT, alone, hybrid, prompt, record_calls, stock_tokens, submit_together, tiny_model
+from tests.engine.support import WAIT, alone, hybrid, prompt, record_steps, stock_tokens, submit_together, tiny_model
 
 
 @pytest.fixture
@@ -24,21 +25,20 @@ def on_npu(model, backend="ascend", device="npu:0"):
 
 
 @pytest.mark.parametrize(("backend", "device"), [("ascend", "npu:0"), ("ascend", "npu:1"), ("portable", "npu:0")])
-def test_replayed_steps_give_the_cpus_tokens_as_requests_come_and_go(on_cpu, backend, device):
-    """Batches of 4, 3, 2 and 1 with gaps between their slots, beside a slot whose prompt is half read."""
+def test_replayed_steps_give_the_cpus_tokens_as_requests_come_and_go(on_cpu, backend, device, monkeypatch):
+    """Batches with gaps between their slots, and an idle row. A step that also prefills has no graph."""
     model = on_npu(on_cpu, backend, device)
-    calls = record_calls(model)
+    steps = record_steps(monkeypatch)
     cases = [(prompt(3), 9), (prompt(2, 1), 4), (prompt(4, 2), 6), (prompt(1, 3), 2), (prompt(35, 4), 3)]
     with Engine(model, frozen=True, max_batch=4, piece_length=16) as engine:
         assert engine.status().graph_batch_sizes == (1, 2, 4)
-        calls.clear()
         replays = ledger.count("replays")
         engine.pause()
         requests = [engine.submit(token_ids, max_new_tokens=count) for token_ids, count in cases]
         engine.resume()
         assert [request.result(WAIT) for request in requests] == [alone(on_cpu, *case) for case in cases]
-    assert ledger.count("replays") - replays == 8
-    assert {kind for kind, *_ in calls} == {"read"}
+    decoded = [decodes for decodes, prompts in steps if not prompts]
+    assert ledger.count("replays") - replays == len(decoded) and decoded == [4, 3, 2, 1, 1]
 
 
 def test_a_seed_and_a_cached_prefix_give_the_cpus_tokens(on_cpu):
@@ -71,9 +71,9 @@ def test_a_weight_replaced_during_a_pause_is_captured_again_and_states_are_kept(
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-def test_it_runs_without_graphs_when_told_to_or_when_the_step_cannot_be_captured(on_cpu, graphs, caplog):
-    model, seen = on_npu(on_cpu), []
-    model.lm_head.register_forward_hook(lambda *call: seen.append(call[2].max().item()))
+def test_it_runs_without_graphs_when_told_to_or_when_the_step_cannot_be_captured(on_cpu, graphs, caplog, monkeypatch):
+    model, seen, logits = on_npu(on_cpu), [], Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda *call: seen.append(call[1].max().item()) or logits(*call))
     with Engine(model, max_batch=2, graphs=graphs) as engine:
         assert engine.status().graph_batch_sizes == ()
         requests = submit_together(engine, [prompt(3), prompt(4, 1)], max_new_tokens=3)

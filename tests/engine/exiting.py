@@ -56,12 +56,25 @@ def exit_while_a_thread_waits_on_a_paused_engine(model):
 def exit_of_a_forked_child(model):
     with Engine(model) as engine:
         if os.fork() == 0:
+            signal.alarm(WAIT // 3)
             try:
                 engine.submit([1])
             except RuntimeError as error:
                 print("refused" if "forked" in str(error) else error)
         else:
             os.wait()
+
+
+def exit_of_a_forked_child_with_an_engine_of_its_own(model):
+    torch.set_num_threads(2)
+    torch.ones(10**6).sum()  # starts OpenMP's threads
+    torch.set_num_threads(1)
+    if os.fork() == 0:
+        signal.alarm(WAIT // 3)
+        with Engine(model) as engine:
+            print(len(engine.submit([1], max_new_tokens=2).result()), "tokens", flush=True)
+        os._exit(0)
+    os.wait()
 
 
 def interrupt_in_result(model):

@@ -21,6 +21,7 @@ def test_exit_and_ctrl_c_end_every_request_and_never_hang():
         "exit_with_a_stuck_callback": [0, ["cancelled"]],
         "exit_while_a_thread_waits_on_a_paused_engine": [0, ["5 tokens"]],
         "exit_of_a_forked_child": [0, ["refused"]],
+        "exit_of_a_forked_child_with_an_engine_of_its_own": [0, ["2 tokens"]],
         "interrupt_in_result": [interrupted, ["cancelled", "KeyboardInterrupt"]],
         "interrupt_in_a_draining_close": [interrupted, ["cancelled", "KeyboardInterrupt"]],
         "interrupt_in_a_blocked_submit_while_a_thread_waits": [interrupted, ["KeyboardInterrupt", "cancelled"]],

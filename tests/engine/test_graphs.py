@@ -1,14 +1,13 @@
 """The decode step's graphs on a CPU. They are on by default, so the other tests hold their answers to stock models'."""
 
-import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 from mamba2_npu import quantize
-from mamba2_npu.engine import graphs
-from mamba2_npu.engine.kv_cache import GROWTH
+from mamba2_npu.decoder import cache
 
 from .support import HYBRIDS, WAIT, hybrid, prompt, submit_together, tiny_model
 
@@ -33,10 +32,12 @@ def test_each_model_is_captured_and_gives_the_answer_of_its_modules(start, make)
     assert 2 in captured.status().graph_batch_sizes and plain.status().graph_batch_sizes == ()
 
 
-def test_a_replay_follows_keys_and_values_that_have_moved_to_grow(start):
-    model = hybrid("falcon_h1")
-    expected = model(torch.tensor([prompt(3) + [5] * (GROWTH + 3)])).logits[0, 2:].log_softmax(-1)[:, 5]
-    assert logprobs(start(model), [3], GROWTH + 4) == pytest.approx(expected.tolist(), abs=1e-4)
+def test_a_replay_follows_keys_and_values_that_have_moved_to_grow(start, monkeypatch):
+    monkeypatch.setattr(cache, "_FIRST_CPU_BYTES", 0)
+    model, count = hybrid("falcon_h1"), 2 * cache.PAGE_SIZE + 4
+    expected = model(torch.tensor([prompt(3) + [5] * (count - 1)])).logits[0, 2:].log_softmax(-1)[:, 5]
+    assert logprobs(engine := start(model), [3], count) == pytest.approx(expected.tolist(), abs=1e-4)
+    assert engine.status().graph_batch_sizes == (1,)
 
 
 def test_lora_may_adapt_the_experts(start):
@@ -46,23 +47,19 @@ def test_lora_may_adapt_the_experts(start):
     assert logprobs(start(model), [3]) == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def test_graphs_do_not_keep_copies_of_the_weights(start, monkeypatch):
-    model = tiny_model(torch.float32, hidden_size=64)
-    monkeypatch.setattr(graphs, "_MOST_CPU_BYTES", model.backbone.layers[0].mixer.in_proj.weight.nbytes)
-    logprobs(engine := start(model))
-    assert 2 in engine.status().graph_batch_sizes
-    dora = get_peft_model(model, LoraConfig(r=2, target_modules=["in_proj"], use_dora=True, init_lora_weights=False))
+def test_dora_gives_the_same_answer_in_a_graph(start):
+    config = LoraConfig(r=2, target_modules=["in_proj"], use_dora=True, init_lora_weights=False)
+    dora = get_peft_model(tiny_model(torch.float32, hidden_size=64), config)
     assert logprobs(engine := start(dora)) == logprobs(start(dora, graphs=False))
-    assert engine.status().graph_batch_sizes == ()
+    assert 2 in engine.status().graph_batch_sizes
 
 
-def test_engines_take_turns_to_capture(start, monkeypatch):
-    turns, capture = [], graphs.CpuGraph
-    monkeypatch.setattr(
-        graphs, "CpuGraph", lambda *args: turns.append(graphs._one_capture_at_a_time.locked()) or capture(*args)
-    )
-    logprobs(start(tiny_model(torch.float32)))
-    assert turns and all(turns)
+def test_engines_may_capture_at_the_same_time(start):
+    model = hybrid("falcon_h1")
+    expected, engines = logprobs(start(model, graphs=False)), [start(model) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda engine: [logprobs(engine) for _ in range(3)], engines))
+    assert answers == [[pytest.approx(expected, abs=2e-5)] * 3] * 3
 
 
 class Counting(torch.nn.Identity):
@@ -73,26 +70,16 @@ class Counting(torch.nn.Identity):
         return x
 
 
-@pytest.mark.parametrize("kind", ["hook", "global hook", "module", "forward", "decorator"])
-def test_a_users_code_runs_for_every_token(start, kind, request, monkeypatch):
+@pytest.mark.parametrize("kind", ["hook", "head", "embeddings", "module", "forward"])
+def test_a_users_code_in_a_projection_runs_for_every_token(start, kind):
     model, count = hybrid("falcon_h1"), Counting()
     mlp, Counting.calls = model.model.layers[0].feed_forward, 0
-    if kind == "hook":
-        mlp.register_forward_hook(lambda module, args, y: count(y))
-    elif kind == "global hook":
-        hook = torch.nn.modules.module.register_module_forward_hook(
-            lambda module, args, y: count.forward(y) if module is mlp.act_fn else None
-        )
-        request.addfinalizer(hook.remove)
-    elif kind == "module":
-        mlp.act_fn = count
-    elif kind == "decorator":
-        forward, weight = type(mlp).forward, mlp.up_proj.weight
-        counted = functools.wraps(forward)(
-            lambda self, x: forward(self, count(x) if self.up_proj.weight is weight else x)
-        )
-        monkeypatch.setattr(type(mlp), "forward", counted)
+    if kind == "module":
+        mlp.up_proj = torch.nn.Sequential(mlp.up_proj, count)
+    elif kind == "forward":
+        mlp.up_proj.forward = lambda x, forward=mlp.up_proj.forward: count(forward(x))
     else:
-        mlp.act_fn.forward = count.forward
+        hooked = {"hook": mlp.up_proj, "head": model.lm_head, "embeddings": model.get_input_embeddings()}[kind]
+        hooked.register_forward_hook(lambda module, args, y: count(y))
     logprobs(engine := start(model), [5], 6)
     assert (Counting.calls, engine.status().graph_batch_sizes) == (6, ())

@@ -34,7 +34,7 @@ def assert_stock(model, token_ids, request):
 
 @every_family
 def test_requests_that_come_and_go_get_the_stock_models_answers(start, family):
-    """Chunks, padded prefills, reused slots, and batches with gaps between their slots."""
+    """Chunks, prefills beside decodes, reused slots, and batches with gaps between their slots."""
     model = hybrid(family)
     engine = start(model, max_batch=3, piece_length=16)
     cases = [(prompt(length, seed=length), count) for length, count in [(3, 7), (1, 2), (5, 6), (49, 4), (17, 3)]]
@@ -113,7 +113,7 @@ def test_a_poisoned_or_cancelled_request_harms_neither_its_neighbours_nor_its_sl
 
 def test_the_engine_goes_on_after_a_forward_that_failed_halfway(engine, model):
     calls = iter([1, 0])
-    hook = model.model.layers[1].self_attn.register_forward_hook(lambda *_: 1 / next(calls) and None)
+    hook = model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda *_: 1 / next(calls) and None)
     assert isinstance(engine.submit(prompt(20), max_new_tokens=4).exception(WAIT), ZeroDivisionError)
     hook.remove()
     assert_stock(model, prompt(20), engine.submit(prompt(20), max_new_tokens=4, logprobs=0))
@@ -141,7 +141,7 @@ CHANGES = {
     "weight": lambda layer: layer.self_attn.v_proj.weight.data.neg_(),
     "parameter": lambda layer: setattr(layer.mamba, "D", torch.nn.Parameter(-9 * layer.mamba.D)),
     "module": lambda layer: setattr(layer.self_attn, "o_proj", torch.nn.Linear(16, 16)),
-    "hook": lambda layer: layer.mamba.register_forward_hook(lambda *call: -call[2]),
+    "hook": lambda layer: layer.mamba.out_proj.register_forward_hook(lambda *call: -call[2]),
     "setting": lambda layer: setattr(layer.self_attn, "scaling", 3.0),
 }
 
@@ -165,8 +165,10 @@ def test_accelerates_hooks_are_followed_and_a_forward_that_cannot_be_is_an_error
     assert_stock(model, prompt(9), engine.submit(prompt(9), max_new_tokens=3, logprobs=0))
     attention = model.model.layers[0].self_attn
     attention.forward = lambda *args, forward=attention.forward, **kwargs: forward(*args, **kwargs)
-    with pytest.raises(RuntimeError, match="2 mixers and 1 attention layers; expected 2 and 2"):
+    with pytest.raises(ValueError, match=r"model\.layers\.0\.self_attn has a forward of its own.* generate"):
         engine.submit(prompt(9)).result(WAIT)
+    del attention._hf_hook, attention.forward
+    assert_stock(model, prompt(9), engine.submit(prompt(9), max_new_tokens=3, logprobs=0))
 
 
 def test_a_hybrid_without_attention_has_no_length_limit(start):

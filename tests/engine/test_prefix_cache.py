@@ -122,12 +122,19 @@ def test_a_system_prompt_outlasts_the_prompts_that_it_starts_and_longer_ones(sta
     assert max(counts[3:]) <= 32
 
 
-def test_long_prefixes_that_are_no_longer_used_give_way_to_a_short_one(start, model):
+def test_long_prefixes_give_way_to_short_ones_once_they_are_no_longer_used(start, model):
     engine = with_room_for(start, model, 2, 400)
     for seed in (1, 1, 2, 2):
         prefilled(engine, prompt(390, seed))
-    counts = [prefilled(engine, prompt(30)) for _ in range(16)]
-    assert (counts[:2], counts[-1]) == ([30, 30], 0)
+    counts = [prefilled(engine, prompt(30, seed)) for _ in range(10) for seed in (3, 4)]
+    assert (counts[:4], counts[-2:]) == ([30] * 4, [0, 0])
+
+
+def test_a_new_conversation_gets_into_a_cache_that_is_full_of_longer_ones(start, model):
+    engine = with_room_for(start, model, 2, 400)
+    for seed in (1, 1, 2, 2):
+        prefilled(engine, prompt(390, seed))
+    assert [prefilled(engine, prompt(length)) for length in (30, 50)] == [30, 20]
 
 
 def test_a_state_that_cannot_be_saved_fails_its_request_and_leaves_no_entry(engine, model, monkeypatch):

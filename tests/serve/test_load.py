@@ -62,14 +62,13 @@ def test_a_full_queue_is_a_429_and_a_request_is_queued_whole_or_not_at_all(serve
 
 
 def test_a_failure_reaches_only_its_client_and_logs_no_prompt(serve, caplog):
-    server = serve()
-
     def fail(module, inputs):
         if (inputs[0] == ord("!")).any():
             raise RuntimeError("cannot take " + bytes(inputs[0][0].tolist()).decode())
 
-    server.model.get_input_embeddings().register_forward_pre_hook(fail)
-    prompt = "private!"
+    model = seeded_model()
+    model.get_input_embeddings().register_forward_pre_hook(fail)
+    server, prompt = serve(model=model), "private!"
     with pytest.raises(openai.InternalServerError, match=prompt):
         server.complete(prompt)
     with pytest.raises(openai.APIError, match=prompt):
