@@ -60,10 +60,14 @@ def _scaled(up: Tensor, scale: float) -> Tensor:
     return (up.to(state_dtype(up)) * scale).contiguous()
 
 
-def _factors(layer: "lora.Linear", name: str) -> tuple[Tensor, Tensor]:
+def _weights(layer: "lora.Linear | lora.Embedding | lora.ParamWrapper", name: str) -> tuple[Tensor, Tensor]:
+    return cast(Tensor, layer.lora_A[name].weight), cast(Tensor, layer.lora_B[name].weight)
+
+
+def _factors(layer: "lora.Linear | lora.Embedding", name: str) -> tuple[Tensor, Tensor]:
     """[rank, I] and [rank, O]"""
-    down = layer.lora_A[name].weight
-    return down.to(state_dtype(down)), _scaled(layer.lora_B[name].weight.T, layer.scaling[name])
+    down, up = _weights(layer, name)
+    return down.to(state_dtype(down)), _scaled(up.T, layer.scaling[name])
 
 
 def with_lora(layer: "lora.Linear | lora.Embedding", base: Project, backend: str) -> Project | None:
@@ -109,7 +113,8 @@ def parameter_factors(layer: "lora.ParamWrapper") -> list[tuple[Tensor, Tensor]]
     """Each active adapter of a stack of E weights, or of one weight with E = 1, as [E, rank, I] and [E, rank, O]."""
     factors = []
     for name in active_adapters(layer, layer.lora_A):
-        down = layer.lora_A[name].weight.unflatten(0, (layer.num_experts, -1))
-        up = layer.lora_B[name].weight.unflatten(1, (-1, layer.num_experts)).permute(2, 1, 0)
+        down, up = _weights(layer, name)
+        down = down.unflatten(0, (layer.num_experts, -1))
+        up = up.unflatten(1, (-1, layer.num_experts)).permute(2, 1, 0)
         factors.append((down.to(state_dtype(down)), _scaled(up, layer.scaling[name])))
     return factors

@@ -79,8 +79,8 @@ class Engine:
         checkpoint = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
         self._text = TextTools(tokenizer, checkpoint)
         self._inbox = inbox = Inbox(checked_integer("max_queue", max_queue, 1))
-        if checkpoint is not None:
-            model = load_language_model(checkpoint, device=device, dtype=dtype, quantize=quantize)
+        if isinstance(model, (str, os.PathLike)):
+            model = load_language_model(os.fspath(model), device=device, dtype=dtype, quantize=quantize)
             frozen = True  # nobody else holds this model
         elif device is not None or dtype is not None:
             raise ValueError("device and dtype are for loading a checkpoint; move a loaded model with model.to(...)")

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from ..chat.tool_calls import CallFormat
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+    from transformers import TokenizersBackend
 
 # With free whitespace, a model that is unsure can write it until the token limit.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -46,7 +47,8 @@ def grammar_vocabulary(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> "
         raise ImportError("json_schema needs llguidance; run `pip install 'mamba2-npu[serve]'`") from error
     if tokenizer.eos_token_id is None:
         raise ValueError("json_schema needs a tokenizer with an eos_token, and this one has none")
-    return from_tokenizer(tokenizer, n_vocab=max(vocab_size, len(tokenizer)))
+    fast = cast("TokenizersBackend", tokenizer)  # llguidance refuses any other
+    return from_tokenizer(fast, n_vocab=max(vocab_size, len(tokenizer)))
 
 
 class Calls(NamedTuple):

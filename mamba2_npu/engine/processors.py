@@ -1,6 +1,6 @@
 """Logits processors, in transformers' form: (input_ids [1, T], scores [1, V]) -> scores."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,19 +39,19 @@ def stock_processors(
     ]
 
 
-def _added(scores: Tensor, tokens: Any, amounts: Any) -> Tensor:
+def _added(scores: Tensor, tokens: np.ndarray, amounts: np.ndarray) -> Tensor:
     index, values = torch.as_tensor(tokens, device=scores.device), torch.as_tensor(amounts, dtype=scores.dtype)
     return scores.index_add(0, index, values.to(scores.device))
 
 
-def penalized(logits: Tensor, generated: Any, presence: float, frequency: float) -> Tensor:
+def penalized(logits: Tensor, generated: Sequence[int], presence: float, frequency: float) -> Tensor:
     """logits [V], less `presence` once and `frequency` for each time that a token is in the answer so far."""
     tokens, counts = np.unique(generated, return_counts=True)
     return _added(logits, tokens, -(presence + frequency * counts))
 
 
 class LogitBias:
-    def __init__(self, biases: Any, vocab_size: int) -> None:
+    def __init__(self, biases: Mapping[int, float], vocab_size: int) -> None:
         if not isinstance(biases, Mapping):
             raise TypeError(f"logit_bias is of type {type(biases).__name__}; expected a dict from token ids to numbers")
         self._tokens = np.array([checked_integer("a key of logit_bias", key, 0, vocab_size - 1) for key in biases])

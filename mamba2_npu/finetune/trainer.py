@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, cast, NoReturn
 
 import torch
 from peft import PeftModel
@@ -110,9 +110,8 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         self.bar = ProgressBar()
         self.add_callback(self.bar)
         self.recipe, self.folder = recipe, folder
-        self._base_digest = cache(
-            partial(base_digest, model.get_base_model() if isinstance(model, PeftModel) else model)
-        )
+        base = cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
+        self._base_digest = cache(partial(base_digest, base))
         self.stopped_by: int | None = None
         self._signal = 0
         self._step_totals = torch.zeros(2, device=self.args.device)  # this process's loss and tokens

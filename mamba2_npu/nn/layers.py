@@ -130,7 +130,7 @@ class Projection:
     def before_bias(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output and the bias that is still to be added, for a caller that can add it with less rounding."""
         if is_plain(self.module, nn.Linear):
-            return _linear(self.backend, x, self.module.weight), self.module.bias
+            return linear(self.backend, x, self.module.weight), self.module.bias
         return self(x), None
 
 

@@ -26,13 +26,13 @@ class OnlyKernels(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.scratch = set()
+        self.scratch = {}  # kept alive, or another tensor could get one of their addresses
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if is_recording() and op.namespace == "aten":
             if op is torch.ops.aten.empty.memory_format and result.dtype == torch.uint8:
-                self.scratch.add(result.data_ptr())
+                self.scratch[result.data_ptr()] = result
             elif not op.is_view and "empty" not in op.__name__:
                 tensors = (arg for arg in args if type(arg) is torch.Tensor)
                 assert not any(each.untyped_storage().data_ptr() in self.scratch for each in tensors), op
