@@ -22,6 +22,40 @@ struct SoftmaxSums {
   Rows totals, values;
 };
 
+// A page's memory, which a GEMM asks for a line at a time while it works on the page before.
+struct UpcomingPage {
+  const char* first;
+  Index lines, done = 0;
+
+  // In four streams, which memory serves faster than one.
+  MAMBA2_INLINE void fetch_one() {
+    if (done < lines) __builtin_prefetch(first + (done & 3) * (lines >> 2 << 6) + (done >> 2 << 6)), ++done;
+  }
+};
+
+// `gemm` for the few rows of a decoded token, a multiple of four. It waits for memory, unless that is asked for evenly.
+__attribute__((noinline)) inline void streaming_gemm(Index rows, Index columns, Index depth, const Rows& a,
+                                                     const Rows& b, const Rows& c, const Addend& addend,
+                                                     UpcomingPage upcoming) {
+  const auto tile = [&](auto& totals, Index row, Index column) __attribute__((always_inline)) {
+    for (Index k = 0; k < depth; ++k) {
+      upcoming.fetch_one();
+      if (kLanes == 16) upcoming.fetch_one();
+      accumulate(totals, a[row] + k, a.pitch, b[k] + column);
+    }
+    finish(totals, row, column, addend, c);
+  };
+  for (Index row = 0; row < rows; row += 4) {
+    Index column = 0;
+    for (; column + kLanes < columns; column += 2 * kLanes) {
+      Totals<4, 2> totals = {};
+      tile(totals, row, column);
+    }
+    Totals<4, 1> totals = {};
+    if (column < columns) tile(totals, row, column);
+  }
+}
+
 class PagedAttention {
  public:
   PagedAttention(const Tensor& query, const Tensor& key_cache, const Tensor& value_cache, const Tensor& block_tables,
@@ -51,11 +85,13 @@ class PagedAttention {
     std::fill_n(sums.highest, SoftmaxSums::size(rows, head_dim), 0.0f);
     std::fill_n(sums.highest, padded(rows), kLowest);
 
+    const Tensor first = page_of(keys_, task, task.first_page).transposed();
+    prefetch_rows(first, 0, first.stride[0], head_dim, page_size);
     for (Index p = task.first_page; p < task.last_page; ++p) {
       const Index count = std::min(page_size, task.position + task.tokens - p * page_size);
       const Tensor values = page_of(values_, task, p);
       const Rows keys = as_rows(page_of(keys_, task, p).transposed(), head_dim, count, {page, across});
-      gemm(rows, count, head_dim, queries.left(), keys, scores, {}, upcoming(values.narrowed(0, 0, count)));
+      multiply(rows, count, head_dim, queries, keys, scores, {}, values.narrowed(0, 0, count));
       std::copy_n(sums.highest, padded(rows), before);
       for (Index r = 0; r < task.tokens * sharing; ++r) {
         sums.highest[r] = to_weights(scores[r], count, task.position + r / sharing + 1 - p * page_size, before[r]);
@@ -66,8 +102,8 @@ class PagedAttention {
         for (Index i = 0; i < count; i += kLanes) total += load(scores[r] + i);
         store(sums.totals[r], total);
       }
-      gemm(rows, head_dim, count, scores.left(), as_rows(values, count, head_dim, {page, pitch}), sums.values,
-           {sums.values, shrink, 1}, p + 1 < task.last_page ? upcoming(page_of(keys_, task, p + 1)) : Upcoming{});
+      multiply(rows, head_dim, count, scores, as_rows(values, count, head_dim, {page, pitch}), sums.values,
+               {sums.values, shrink, 1}, p + 1 < task.last_page ? page_of(keys_, task, p + 1) : Tensor{});
     }
   }
 
@@ -106,10 +142,18 @@ class PagedAttention {
     return scratch;
   }
 
-  static Upcoming upcoming(const Tensor& page) {
-    const Tensor rows = page.stride[1] == 1 ? page : page.transposed();
-    const Index bytes = page.element_bytes();
-    return {rows.at<char>(0), rows.stride[0] * bytes, rows.size[0], rows.size[1] * bytes};
+  // Meanwhile it fetches the part of a page that comes next.
+  static void multiply(Index rows, Index columns, Index depth, const Rows& a, const Rows& b, const Rows& c,
+                       const Addend& addend, const Tensor& next) {
+    const Index bytes = next.element_bytes(), size = next.size[0] * next.size[1];
+    const bool is_dense = next.present() && next.offset(next.size[0] - 1, next.size[1] - 1) == size - 1;
+    const char* const first = next.at<char>(0);
+    if (rows <= 16) {
+      streaming_gemm(rows, columns, depth, a, b, c, addend, {first, is_dense ? size * bytes / 64 : 0});
+    } else {
+      gemm(rows, columns, depth, a.left(), b, c, addend,
+           is_dense ? Upcoming{first, 64, size * bytes / 64, 64} : Upcoming{});
+    }
   }
 
   // Turns the first `visible` scores into weights, and the rest into 0, whatever the page held there.
@@ -143,7 +187,7 @@ inline void paged_attention(int threads, const Tensor& query, const Tensor& key,
                             const Tensor& context_lens, const Tensor& cu_seqlens, float scale, Index /*num_decodes*/,
                             Index /*max_seqlen*/, const Tensor& y) {
   // Spans have a fixed length, so that a sequence's result depends neither on others nor on the threads.
-  constexpr Index kSpanKeys = 256, kBlockRows = 96, kMostSpannedTokens = 4;
+  constexpr Index kSpanKeys = 512, kBlockRows = 96, kMostSpannedTokens = 4;
   const PagedAttention attention(query, key_cache, value_cache, block_tables, scale);
   const Index count = context_lens.size[0], page_size = attention.page_size, head_dim = attention.head_dim;
   const Index block = ceil_div(kBlockRows, attention.sharing), span_pages = ceil_div(kSpanKeys, page_size);
