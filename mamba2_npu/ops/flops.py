@@ -9,6 +9,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ..backends.packing import GROUP
 
+Shape = tuple[int, ...]
+
 
 def _scan(x: Any, dt: Any, dacs: Any, A: Any, B: Any, *_: Any) -> int:
     """The chunked form's four GEMMs: C against B, their mix with x, and writing and reading the states."""
@@ -27,6 +29,33 @@ _FORWARDS: dict[str, tuple[Callable[..., int], int]] = {
 }
 
 
+def _experts(x: Shape, weights: Shape, ids: Shape, *args: Shape) -> int:
+    (_, _, up_lora_down, up_lora_up), (down, scales, down_lora_down, down_lora_up), gated = args[:4], args[4:8], args[9]
+    inner = down[2] if scales is None else scales[2] * GROUP
+    adapters = sum(prod(each[1:]) for each in (up_lora_down, up_lora_up, down_lora_down, down_lora_up) if each)
+    return 2 * prod(ids) * (x[1] * inner * (3 if gated else 2) + adapters)
+
+
+def _paged_attention(query: Shape, key: Shape, value: Shape, cache: Shape, _: Shape, tables: Shape, *__: object) -> int:
+    """As if each token saw all of its sequence's pages, since the counter has no values."""
+    return 4 * prod(query) * tables[1] * cache[2]
+
+
+# The ops without a gradient. Those that only copy count nothing.
+_INFERENCE: dict[str, Callable[..., int]] = {
+    "activation": lambda x, other, *_: prod(x) * (1 + (other is not None)),
+    "add_rms_norm": lambda x, residual, *_: prod(x) * (5 + (residual is not None)),
+    "causal_conv_varlen": lambda x, state, weight, *_: 2 * prod(x) * weight[1],
+    "experts": _experts,
+    "lora": lambda x, down, up, *_: 2 * x[0] * (prod(down) + prod(up)),
+    "paged_attention": _paged_attention,
+    "rope": lambda query, key, positions, inv_freq, *_: 6 * query[0] * (query[1] + key[1]) * inv_freq[0],
+    "route": lambda x, weight, *_: 2 * x[0] * prod(weight),
+    "scaled_add": lambda x, scale, gains, other, *_: prod(x) * (1 + (gains is not None) + (other is not None)),
+    "ssd_varlen": lambda x, state, *_: 4 * prod(x) * state[3],
+}
+
+
 def _register(name: str, count: Callable[..., int], skipped: int = 0, times: int = 1) -> None:
     register_flop_formula(getattr(torch.ops.mamba2_npu, name))(lambda *args, **_: times * count(*args[skipped:]))
 
@@ -35,6 +64,8 @@ def register() -> None:
     for name, (count, gradients) in _FORWARDS.items():
         _register(f"{name}_fwd", count)
         _register(f"{name}_bwd", count, gradients, times=2)
+    for name, count in _INFERENCE.items():
+        _register(name, count)
     _register("linear_fwd", lambda x, weight, *_: 2 * x[0] * prod(weight))
     _register("linear_bwd", lambda dy, x, weight, need_dx, need_dw, _: 2 * x[0] * prod(weight) * (need_dx + need_dw))
     _register("quantized_linear_fwd", lambda x, packed, scales, bias, outputs, _: 2 * prod(x) * outputs)
