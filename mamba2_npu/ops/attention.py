@@ -1,10 +1,12 @@
 """Attention over paged keys and values, and rotary positions, for flat tokens."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
 from ..backends import checked_name
-from .checks import check_positive, check_tensor, check_updatable, checked_lengths
+from .checks import check_positive, check_tensor, check_updatable, checked_lengths, is_on_host, mark_updated
 from .library import define_inference_kernel
 
 _attention = define_inference_kernel(
@@ -26,6 +28,23 @@ def _check_heads(query: Tensor, key: Tensor) -> None:
     check_positive(heads=query.shape[1], kv_heads=key.shape[1], head_dim=query.shape[2])
 
 
+def _check_pages(tokens: int, cache: Tensor, block_tables: Tensor, context_lens: Tensor, cu_seqlens: Tensor) -> None:
+    bounds, (pages, _, page_size, _) = cu_seqlens.tolist(), cache.shape
+    if bounds[-1] != tokens:
+        raise ValueError(f"cu_seqlens ends at {bounds[-1]}; expected the {tokens} tokens of query")
+    for table, context, (start, end) in zip(
+        block_tables.tolist(), context_lens.tolist(), pairwise(bounds), strict=True
+    ):
+        if not 0 <= context <= len(table) * page_size - (end - start):
+            raise ValueError(
+                f"context_lens has {context}, before {end - start} new tokens; expected at least 0, and room for "
+                f"both in the {len(table)} pages of {page_size} tokens that block_tables gives a sequence"
+            )
+        used = table[: -(-(context + end - start) // page_size)]
+        if used and not 0 <= min(used) <= max(used) < pages:
+            raise ValueError(f"block_tables has {used} for a sequence; expected numbers of the caches' {pages} pages")
+
+
 def paged_attention(
     query: Tensor,
     key: Tensor,
@@ -45,7 +64,8 @@ def paged_attention(
 
     query: [T, H, D]. key, value: [T, G, D], with G a divisor of H.
     key_cache, value_cache: [pages, G, page_size, D], with any strides. What no token has filled may hold anything.
-    block_tables: int32 [S, most pages], each sequence's pages in order.
+    block_tables: int32 [S, most pages], each sequence's pages in order, and then anything. Sequences may share the
+        pages that they only read.
     context_lens: int32 [S], how many tokens those hold already. cu_seqlens: int32 [S + 1], from 0 to T.
     scale: of the scores, by default 1 / sqrt(D). num_decodes, max_seqlen: as in `causal_conv_varlen`.
 
@@ -63,9 +83,13 @@ def paged_attention(
     count, longest = checked_lengths(cu_seqlens, tokens, num_decodes, max_seqlen, device)
     check_tensor("context_lens", context_lens, (count,), (torch.int32,), device)
     check_tensor("block_tables", block_tables, (count, "pages"), (torch.int32,), device)
+    if is_on_host(cu_seqlens):
+        _check_pages(tokens, key_cache, block_tables, context_lens, cu_seqlens)
     scale = head_dim**-0.5 if scale is None else scale
     pages = key_cache, value_cache, block_tables, context_lens
-    return _attention(query, key, value, *pages, cu_seqlens, scale, num_decodes, longest, checked_name(backend))
+    y = _attention(query, key, value, *pages, cu_seqlens, scale, num_decodes, longest, checked_name(backend))
+    mark_updated(key_cache, value_cache)
+    return y
 
 
 def rope(

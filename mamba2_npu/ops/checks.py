@@ -72,6 +72,17 @@ def check_updatable(**states: Tensor) -> None:
             raise ValueError(f"{name} requires a gradient, which a step in place would spoil; expected a detached one")
 
 
+def mark_updated(*states: Tensor) -> None:
+    """After a kernel wrote to them, so that a backward which saved their old values fails loudly."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(states)
+
+
+def is_on_host(values: Tensor) -> bool:
+    """Whether its values exist by now, and can be read without waiting for a device."""
+    return values.is_cpu and type(values) is Tensor and not (torch.compiler.is_compiling() or is_recording())
+
+
 def checked_lengths(
     cu_seqlens: Tensor, tokens: int, num_decodes: int, max_seqlen: int | None, device: torch.device
 ) -> tuple[int, int]:
@@ -83,7 +94,7 @@ def checked_lengths(
             f"num_decodes is {num_decodes} and max_seqlen is {max_seqlen}; expected both to be at least 0, "
             f"and the first at most the {count} sequences of cu_seqlens"
         )
-    if cu_seqlens.is_cpu and type(cu_seqlens) is Tensor and not (torch.compiler.is_compiling() or is_recording()):
+    if is_on_host(cu_seqlens):
         bounds = cu_seqlens.tolist()
         limits = [min(1, longest)] * num_decodes + [longest] * (count - num_decodes)
         fit = all(0 <= end - start <= limit for (start, end), limit in zip(pairwise(bounds), limits, strict=True))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends import checked_name, portable
-from ..backends.packing import GROUP
+from ..backends.packing import GROUP, PANEL
 from ..backends.precision import state_dtype
 from . import quantized_linear
 from .activation import activation_number
@@ -36,10 +36,16 @@ class ExpertWeights(NamedTuple):
         if self.scales is None:
             check_tensor(name, self.weight, (count, outputs, inputs), (x.dtype,), x.device)
         else:
-            panel = self.scales.shape[-1]
-            panels, groups = -(-outputs // panel), -(-inputs // GROUP)
+            if inputs % GROUP:
+                raise ValueError(f"{name} is quantised and has {inputs} inputs; expected a multiple of {GROUP}")
+            panel = 1 if x.device.type == "npu" else PANEL
+            panels, groups = -(-outputs // panel), inputs // GROUP
             check_tensor(f"{name}.scales", self.scales, (count, panels, groups, panel), (torch.float16,), x.device)
             check_tensor(name, self.weight, (count, panels, "words", panel), (torch.int32,), x.device)
+            if (words := self.weight.shape[2]) not in (4 * groups, 8 * groups):
+                raise ValueError(
+                    f"{name} has {words} words a row; expected {4 * groups} in int4 or {8 * groups} in int8"
+                )
         if self.lora_down is not None or self.lora_up is not None:
             check_tensor(f"{name}.lora_down", self.lora_down, (count, "rank", inputs), device=x.device)
             assert self.lora_down is not None
@@ -155,12 +161,16 @@ def experts(
     up: [E, 2 * F, d], the gate and then the value; or [E, F, d] if not `gated`.
     activation: a kind of `ops.activation`.
 
-    Returns y [T, d].
+    Returns y [T, d]. Without a kernel of its own, as on an NPU, it reads `ids` on the host.
     """
     check_tensor("x", x, ("tokens", "channels"))
     check_tensor("ids", ids, (x.shape[0], "top_k"), (torch.int32,), x.device)
     check_tensor("weights", weights, ids.shape, (state_dtype(x),), x.device)
     up, down = (each if isinstance(each, ExpertWeights) else ExpertWeights(each) for each in (up, down))
+    if down.scales is None:
+        check_tensor("down", down.weight, ("experts", x.shape[1], "intermediate_size"))
+    else:
+        check_tensor("down.scales", down.scales, ("experts", "panels", "groups", "panel"))
     count, inner = down.weight.shape[0], down.in_features
     check_positive(channels=x.shape[1], top_k=ids.shape[1], experts=count, intermediate_size=inner)
     up.check("up", count, 2 * inner if gated else inner, x.shape[1], x)

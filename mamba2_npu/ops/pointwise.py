@@ -22,7 +22,10 @@ def scaled_add(
     dtype: torch.dtype | None = None,
     backend: str,
 ) -> Tensor:
-    """x * scale * gains + other, by default in the dtype of x. x, other: [T, W]. gains: [W]."""
+    """x * scale * gains + other, by default in the dtype of x. x, other: [T, W]. gains: [W].
+
+    With nothing to do, it returns x itself.
+    """
     if scale == 1 and gains is None and other is None and dtype in (None, x.dtype):
         return x
     check_tensor("x", x, ("tokens", "channels"))

@@ -16,6 +16,7 @@ from .checks import (
     check_updatable,
     check_values,
     is_transformed,
+    mark_updated,
     step_size_range,
 )
 from .library import define_kernel
@@ -113,6 +114,5 @@ def step(
             *limits,
             checked_name(backend),
         )
-    if not torch.compiler.is_compiling():  # so that a backward which saved the old values fails loudly
-        torch.autograd.graph.increment_version((conv_state, ssm_state))
+    mark_updated(conv_state, ssm_state)
     return y

@@ -6,8 +6,18 @@ import torch
 from torch import Tensor
 
 from ..backends import checked_name
+from ..backends.graphs import refuse_capture
 from . import varlen_padded
-from .checks import check_positive, check_skip, check_tensor, check_updatable, checked_lengths, step_size_range
+from .checks import (
+    check_positive,
+    check_skip,
+    check_tensor,
+    check_updatable,
+    checked_lengths,
+    is_on_host,
+    mark_updated,
+    step_size_range,
+)
 from .library import define_inference_kernel
 
 _SEQUENCES = (
@@ -29,13 +39,38 @@ _ssd = define_inference_kernel(
 )
 
 
-def _checked_flags(count: int, has_state: Tensor | None, num_accepted: Tensor | None, x: Tensor) -> Tensor | None:
+def _check_slots(slots: Tensor, slot_count: int, idle_slot: int) -> None:
+    if not is_on_host(slots):
+        return
+    rows = slots.tolist() if slots.dim() == 2 else [[slot] for slot in slots.tolist()]
+    used = [slot for row in rows for slot in set(row) if slot >= 0 and slot != idle_slot]
+    if len(set(used)) < len(used) or max(used, default=0) >= slot_count:
+        raise ValueError(
+            f"slots has {slots.tolist()}; expected rows of the state's {slot_count} that no two sequences share, "
+            "or idle ones"
+        )
+
+
+def _check_accepted(num_accepted: Tensor, cu_seqlens: Tensor, room: int) -> None:
+    """room: the most tokens of a step that may be taken back."""
+    check_tensor("num_accepted", num_accepted, (cu_seqlens.shape[0] - 1,), (torch.int32,), cu_seqlens.device)
+    if not is_on_host(num_accepted):
+        return
+    accepted, lengths = num_accepted.tolist(), cu_seqlens.diff().tolist()
+    if not all(0 <= count <= room for count in accepted + lengths):
+        raise ValueError(
+            f"num_accepted has {accepted}, for sequences of {lengths} tokens; expected both from 0 to {room}, "
+            "which is how many tokens can be taken back"
+        )
+
+
+def _checked_flags(has_state: Tensor | None, count: int, device: torch.device) -> Tensor | None:
     """`has_state`, as int32."""
-    if num_accepted is not None:
-        check_tensor("num_accepted", num_accepted, (count,), (torch.int32,), x.device)
     if has_state is None:
         return None
-    check_tensor("has_state", has_state, (count,), (torch.bool, torch.int32), x.device)
+    check_tensor("has_state", has_state, (count,), (torch.bool, torch.int32), device)
+    if has_state.dtype == torch.bool:
+        refuse_capture("has_state is bool, and only torch's own op makes it int32")
     return has_state.int()
 
 
@@ -61,9 +96,9 @@ def causal_conv_varlen(
     state: [slot count, M, W], with M >= K - 1 and any strides and floating dtype. Its first rows are the latest inputs.
     cu_seqlens: int32 [S + 1], from 0 to at most T. Later tokens are padding, whose output is 0.
     slots: int32 [S], distinct. A sequence whose slot is negative or `idle_slot` touches no state, and its output is 0.
-    has_state: bool [S]; where it is false the sequence starts afresh, whatever its slot holds.
+    has_state: bool or int32 [S]; where it is false the sequence starts afresh, whatever its slot holds.
     num_accepted: int32 [S], for steps of up to M - K + 2 tokens that may be taken back. Each sequence continues after
-        that many tokens of its last such step, or with 1 after an ordinary step.
+        that many tokens of its last such step, or with 1 or 0 after an ordinary step.
     num_decodes, max_seqlen: promises that spare some back ends padding. The first `num_decodes` sequences have at
         most one token, and none has more than `max_seqlen`.
 
@@ -81,9 +116,14 @@ def causal_conv_varlen(
     check_updatable(state=state)
     count, longest = checked_lengths(cu_seqlens, tokens, num_decodes, max_seqlen, device)
     check_tensor("slots", slots, (count,), (torch.int32,), device)
-    has_state = _checked_flags(count, has_state, num_accepted, x)
+    _check_slots(slots, state.shape[0], idle_slot)
+    if num_accepted is not None:
+        _check_accepted(num_accepted, cu_seqlens, state.shape[1] - weight.shape[1] + 2)
+    has_state = _checked_flags(has_state, count, device)
     sequences = cu_seqlens, slots, has_state, num_accepted, idle_slot, num_decodes, longest
-    return _conv(x, state, weight, bias, silu, *sequences, checked_name(backend))
+    y = _conv(x, state, weight, bias, silu, *sequences, checked_name(backend))
+    mark_updated(state)
+    return y
 
 
 def ssd_varlen(
@@ -135,6 +175,12 @@ def ssd_varlen(
     check_updatable(state=state)
     count, longest = checked_lengths(cu_seqlens, tokens, num_decodes, max_seqlen, device)
     check_tensor("slots", slots, (count,) if num_accepted is None else (count, "tokens"), (torch.int32,), device)
-    has_state = _checked_flags(count, has_state, num_accepted, x)
+    _check_slots(slots, state.shape[0], idle_slot)
+    if num_accepted is not None:
+        check_positive(columns_of_slots=slots.shape[1])
+        _check_accepted(num_accepted, cu_seqlens, slots.shape[1])
+    has_state = _checked_flags(has_state, count, device)
     sequences = cu_seqlens, slots, has_state, num_accepted, idle_slot, num_decodes, longest
-    return _ssd(x, state, dt, A, B, C, D, dt_bias, *step_size_range(dt_limit), *sequences, checked_name(backend))
+    y = _ssd(x, state, dt, A, B, C, D, dt_bias, *step_size_range(dt_limit), *sequences, checked_name(backend))
+    mark_updated(state)
+    return y

@@ -22,9 +22,9 @@ def _continued(states: Tensor, has_state: Tensor | None, rows: PaddedRows, x: Te
     return states if has_state is None else zeroed(states, has_state[rows.sequences] != 0)
 
 
-def _last_accepted(num_accepted: Tensor, rows: PaddedRows) -> Tensor:
-    """[R, 1]"""
-    return (num_accepted[rows.sequences, None] - 1).clamp(min=0).long()
+def _last_accepted(num_accepted: Tensor, rows: PaddedRows, room: int) -> Tensor:
+    """[R, 1]. A device's counts are not checked, and one beyond `room` would reach into the next sequence's row."""
+    return (num_accepted[rows.sequences, None] - 1).clamp(0, room - 1).long()
 
 
 def causal_conv_varlen(
@@ -50,10 +50,8 @@ def causal_conv_varlen(
         if num_accepted is None:
             earlier, first, count = held[:, :history], lengths, history
         else:  # it keeps the window after the first token, and then each further token
-            earlier, first = (
-                take_tokens(held, _last_accepted(num_accepted, rows) + places[:history]),
-                torch.ones_like(lengths),
-            )
+            start = _last_accepted(num_accepted, rows, state.shape[1] - history + 1)
+            earlier, first = take_tokens(held, start + places[:history]), torch.ones_like(lengths)
             count = history - 1 + lengths if history else 0
         earlier = _continued(earlier, has_state, rows, x)
         rows.put(y, zeroed(causal_conv(tokens, weight, bias, state=earlier, silu=silu, backend=backend)[0], active))
@@ -91,7 +89,7 @@ def ssd_varlen(
         if num_accepted is None:
             source, parts = own, [(slice(None), own)]
         else:
-            source = take_tokens(own, _last_accepted(num_accepted, rows))[:, 0]
+            source = take_tokens(own, _last_accepted(num_accepted, rows, own.shape[1]))[:, 0]
             parts = [(slice(t, t + 1), own[:, t]) for t in range(len(rows.steps))]
         source, active = _in_use(source, state, idle_slot)
         ssm = _continued(state.index_select(0, source), has_state, rows, x)

@@ -29,7 +29,7 @@ def paged_attention(
     tokens = torch.arange(len(query), dtype=torch.int32, device=query.device)
     sequences = (tokens[:, None] >= cu_seqlens[1:]).sum(1)
     positions = tokens + (context_lens - cu_seqlens[:-1])[sequences]
-    pages = block_tables.flatten()[sequences * width + positions // page_size].long()
+    pages = block_tables[sequences, (positions // page_size).long()].long()
     for cache, new in ((key_cache, key), (value_cache, value)):
         cache.transpose(1, 2)[pages, (positions % page_size).long()] = new.to(cache.dtype)
 

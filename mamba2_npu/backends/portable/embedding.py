@@ -19,7 +19,7 @@ def embedding(
         rows = weight.index_select(0, ids).to(dtype)
     else:
         rows = packing.dequantize_rows(*packing.select_rows(weight, scales, ids.long()), dtype)
-    if new_ids is None or new_rows is None:
+    if new_ids is None or new_rows is None or not len(new_ids):
         return rows
     matches = ids[:, None] == new_ids
     return torch.where(

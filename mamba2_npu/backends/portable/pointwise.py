@@ -7,7 +7,9 @@ from ..precision import state_dtype
 
 
 def scaled_add(x: Tensor, scale: float, gains: Tensor | None, other: Tensor | None, dtype: torch.dtype) -> Tensor:
-    y = x if gains is None else x.to(state_dtype(x)) * gains
+    y = x if gains is None and dtype == x.dtype else x.to(state_dtype(x))  # so that it rounds only once
+    if gains is not None:
+        y = y * gains
     if other is not None:
         y = other.add(y, alpha=scale)
     elif scale != 1:
