@@ -43,7 +43,7 @@ class Driver(subprocess.Popen):
 
     def run(self, instruction_set, kernel, threads, inputs, outputs):
         for output in outputs:
-            output.fill_(torch.nan)  # so that an element left unwritten shows
+            output.fill_(torch.nan if output.is_floating_point() else -1)  # so that an element left unwritten shows
         args = (*inputs, *outputs)
         self.stdin.write(f"{kernel}\n".encode() + struct.pack("2q", threads, len(args)) + b"".join(map(encode, args)))
         self.stdin.flush()

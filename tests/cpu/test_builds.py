@@ -15,6 +15,7 @@ from tests.closeness import DTYPES, assert_identical
 from tests.conftest import Target
 from tests.cpu.driver import ARM_BUILD, Driver, build
 from tests.ops import samples
+from tests.ops.decoder import cases
 from tests.quantization.kernels import check_extremes, check_linear, packed
 
 NATIVE = Target("cpu", "cpu")
@@ -68,7 +69,7 @@ def variant(request, program):
 
 def pytest_generate_tests(metafunc):
     """The sets with dot products share their float kernels with those that they extend."""
-    is_integer = "quantized" in metafunc.function.__name__ or "decode" in metafunc.function.__name__
+    is_integer = "quantized" in metafunc.function.__name__
     names = [name for name in VARIANTS if is_integer or not name.endswith(("vnni", "dotprod"))]
     cases = [pytest.param(name, marks=() if "extension" in name else pytest.mark.slow) for name in names]
     metafunc.parametrize("variant", cases, indirect=True, scope="module")
@@ -85,6 +86,16 @@ def test_samples(name):
 def test_step(dtype):
     samples.check_step(NATIVE, dtype, slots=[3, -1, 1], skip="channel")
     samples.check_step(NATIVE, dtype, headdim=33, d_state=128, taps=5)
+
+
+@pytest.mark.parametrize("name", cases.FLOAT)
+def test_decoder_ops(name):
+    cases.FLOAT[name](NATIVE)
+
+
+@pytest.mark.parametrize("name", cases.QUANTIZED)
+def test_quantized_experts(name):
+    cases.QUANTIZED[name](NATIVE)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
