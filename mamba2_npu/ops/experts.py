@@ -94,7 +94,9 @@ _experts = define_inference_kernel(
     "experts",
     f"Tensor x, Tensor weights, Tensor ids, {_WEIGHTS.format('up')}, {_WEIGHTS.format('down')}, int kind, bool gated",
     "Tensor",
-    lambda *args: _one_expert_at_a_time(*args[:3], ExpertWeights(*args[3:7]), ExpertWeights(*args[7:11]), *args[11:]),
+    lambda x, weights, ids, *rest: _one_expert_at_a_time(
+        x, weights, ids, ExpertWeights(*rest[:4]), ExpertWeights(*rest[4:8]), *rest[8:]
+    ),
 )
 _route = define_inference_kernel(
     "route",

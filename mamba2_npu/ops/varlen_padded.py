@@ -47,6 +47,7 @@ def causal_conv_varlen(
     for rows in padded_rows(cu_seqlens, num_decodes, max_seqlen) if len(x) else ():
         own, active = _in_use(slots[rows.sequences], state, idle_slot)
         held, tokens, lengths = state.index_select(0, own), rows.take(x), rows.lengths[:, None]
+        count: Tensor | int
         if num_accepted is None:
             earlier, first, count = held[:, :history], lengths, history
         else:  # it keeps the window after the first token, and then each further token
