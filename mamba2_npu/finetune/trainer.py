@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, cast, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from peft import PeftModel
