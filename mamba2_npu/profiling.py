@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import backends
+from . import backends, upstream
 
 
 class Steps:
@@ -42,7 +42,7 @@ def _npu_profiler(folder: Path) -> Iterator[None]:
     with profiler.profile(
         activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
         schedule=profiler.schedule(wait=0, warmup=1, active=1, repeat=1),  # an empty warm-up, then the whole block
-        experimental_config=profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1),
+        experimental_config=upstream.npu_kernel_details(profiler),
         on_trace_ready=profiler.tensorboard_trace_handler(str(folder)),
         record_shapes=True,
     ) as session:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+
+from .upstream import GetAttrKey, register_pytree_node
 
 NO_DOCUMENT = torch.iinfo(torch.int64).min
 
@@ -76,13 +77,13 @@ def _tensors(state: Mamba2State) -> list[Tensor]:
 Sequence.register(Mamba2State)
 # Files written by torch.save and torch.export.save refer to the class by its name.
 torch.serialization.add_safe_globals([Mamba2State])
-_pytree.register_pytree_node(
+register_pytree_node(
     Mamba2State,
     lambda state: (_tensors(state), None),
     lambda tensors, _: Mamba2State(*tensors),
     serialized_type_name="mamba2_npu.state.Mamba2State",
     flatten_with_keys_fn=lambda state: (
-        [(_pytree.GetAttrKey(name), t) for name, t in zip(("conv", "ssm", "seq_idx"), _tensors(state), strict=False)],
+        [(GetAttrKey(name), t) for name, t in zip(("conv", "ssm", "seq_idx"), _tensors(state), strict=False)],
         None,
     ),
 )

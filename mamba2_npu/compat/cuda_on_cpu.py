@@ -4,9 +4,9 @@ It wraps the functions that take a device. A `TorchFunctionMode` would need no l
 op, and reach neither other threads nor a backward.
 """
 
+import inspect
 import os
 import site
-import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,8 +16,8 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.jit._builtins import _find_builtin, _register_builtin
-from torch.utils._device import DeviceContext
+
+from .. import upstream
 
 _FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full
     full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint
@@ -51,8 +51,7 @@ def _redirect(owner: object, name: str, position: int | None = None, keyword: st
             kwargs["pin_memory"] = False
         return function(*args, **kwargs)
 
-    if builtin := _find_builtin(function):  # TorchScript knows torch's functions by their identity
-        _register_builtin(redirected, builtin)
+    upstream.script_like(redirected, function)
     setattr(owner, name, redirected)
 
 
@@ -74,7 +73,7 @@ def _patch_tensors() -> None:
             _redirect(owner, name)
     _redirect(Tensor, "to", 1)
     _redirect(nn.Module, "to", 1)
-    _redirect(DeviceContext, "__init__", 1)
+    _redirect(upstream.DeviceContext, "__init__", 1)
     convert = Tensor.type
 
     def cuda(
@@ -89,8 +88,7 @@ def _patch_tensors() -> None:
         return convert(self, dtype.replace(".cuda.", ".") if isinstance(dtype, str) else dtype, non_blocking)  # type: ignore[call-overload]
 
     _replace(Tensor, cuda=cuda, type=to_type, pin_memory=lambda self, device=None: self, record_stream=_do_nothing)
-    # A lazy module's parameters allow only the methods that they know.
-    nn.parameter.UninitializedTensorMixin._allowed_methods.append(Tensor.to)  # type: ignore[attr-defined]
+    upstream.allow_on_lazy_parameters(Tensor.to)
     _replace(torch, Generator=Generator)
     _replace(torch.cuda, **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _TENSOR_TYPES.split()})
     # For checkpoints from a GPU, and for a `map_location`. The lowest number is asked first.
@@ -204,7 +202,8 @@ def _for_the_script(function: Callable[[], object], answer: object) -> Callable[
 
     @wraps(function)
     def pretended() -> object:
-        return function() if sys._getframe(1).f_code.co_filename.startswith(libraries) else answer
+        caller = frame.f_back if (frame := inspect.currentframe()) else None
+        return function() if caller is None or caller.f_code.co_filename.startswith(libraries) else answer
 
     return pretended
 

@@ -15,13 +15,14 @@ from ..nn.mamba1 import Mamba1Parts, mix, scan
 from ..nn.mixer import convolve
 from ..ops.checks import check_positive, check_tensor
 from ..state import Mamba2State
+from ..upstream import exempt_from_weight_decay, keep_initial_values
 from .cache import InferenceParams, layer_cache
 from .unimplemented import refuse_arguments
 
 
 def _undecayed(values: Tensor) -> nn.Parameter:
     parameter = nn.Parameter(values)
-    parameter._no_weight_decay = True  # type: ignore[attr-defined]
+    exempt_from_weight_decay(parameter)
     return parameter
 
 
@@ -115,7 +116,7 @@ class Mamba(HasBackend):
             weight.uniform_(-bound, bound)
         dt = torch.empty_like(bias).uniform_(math.log(dt_min), math.log(dt_max)).exp().clamp(min=floor)
         bias.copy_(dt + torch.log(-torch.expm1(-dt)))  # the inverse of softplus
-        bias._no_reinit = True  # type: ignore[attr-defined]
+        keep_initial_values(bias)
 
     def _parts(self) -> Mamba1Parts:
         return Mamba1Parts(self.conv1d, self.x_proj, self.dt_proj, self.A_log, self.D, self.d_conv, self.backend)

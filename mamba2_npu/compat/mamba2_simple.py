@@ -9,6 +9,7 @@ from ..backends.precision import state_dtype
 from ..nn.layout import SeqLayout
 from ..nn.mixer import prefill
 from ..state import Mamba2State
+from ..upstream import exempt_from_weight_decay
 from .arguments import zero_padding
 from .mamba2 import Mamba2
 
@@ -53,7 +54,7 @@ class Mamba2Simple(Mamba2):
             self.norm.group_size = None
         if learnable_init_states:
             self.init_states = nn.Parameter(self.dt_bias.new_zeros(self.nheads, headdim, d_state))
-            vars(self.init_states)["_no_weight_decay"] = True
+            exempt_from_weight_decay(self.init_states)
 
     def forward(self, u: Tensor, seq_idx: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """u [batch, T, d_model] -> y of the same shape. With seq_idx [batch, T], only id 0 gets init_states."""

@@ -12,6 +12,7 @@ from ..backends import checked_name
 from ..backends.precision import state_dtype
 from ..nn.layers import HasBackend, Projection
 from ..ops.checks import check_positive, check_tensor
+from ..upstream import exempt_from_weight_decay
 from .arguments import packed_layout, with_padding_document, zero_padding
 from .cache import InferenceParams, layer_cache
 from .mamba3_scan import Recurrence, State, Tokens, rank_gates, scan, scan_documents, sum_ranks
@@ -93,7 +94,7 @@ class Mamba3(HasBackend):
             for value in (1 / rank, 1.0, 1 / rank)
         )
         self.D = nn.Parameter(torch.ones(heads, device=device))
-        vars(self.D)["_no_weight_decay"] = vars(self.dt_bias)["_no_weight_decay"] = True
+        exempt_from_weight_decay(self.D, self.dt_bias)
         if is_outproj_norm:
             self.norm = GatedRMSNorm(d_inner, group_size=headdim, device=device, dtype=dtype)
         self.out_proj = nn.Linear(d_inner, d_model, False, device, dtype)

@@ -13,6 +13,7 @@ from ..backends import checked_name
 from ..nn.layers import HasBackend, Projection
 from ..nn.layout import SeqLayout, positions_in_documents
 from ..ops.checks import INTEGERS, check_positive, check_tensor, check_values
+from ..upstream import keeps_initial_values
 from . import checkpoints
 from .attention import MHA
 from .cache import token_positions
@@ -96,7 +97,7 @@ def _init_weights(
     """For `model.apply`. Projections into the residual stream shrink with depth, so that its size does not grow."""
     if isinstance(module, nn.Embedding):
         module.weight.normal_(std=initializer_range)
-    if isinstance(module, nn.Linear) and module.bias is not None and not getattr(module.bias, "_no_reinit", False):
+    if isinstance(module, nn.Linear) and module.bias is not None and not keeps_initial_values(module.bias):
         module.bias.zero_()
     for name, child in module.named_children():
         if rescale_prenorm_residual and name in ("out_proj", "fc2") and isinstance(child, nn.Linear):

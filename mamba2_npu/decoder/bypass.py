@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..nn.layers import forward_hooks
+from ..upstream import accelerate_hook, forward_hooks, instance_forward
 
 _KNOWN_CODE = ("kernels.", "mamba2_npu.", "peft.", "torch.nn.modules.", "transformers.")
 # Their hooks describe a batch, or collect outputs that only their own forward can be asked for.
@@ -22,13 +22,12 @@ def _is_from(code: object, packages: tuple[str, ...]) -> bool:
 
 def _has_own_forward(module: nn.Module) -> bool:
     """accelerate leaves a `forward` on the instance, which may only call that of the class."""
-    own = vars(module)
-    if (hook := own.get("_hf_hook")) is not None:
+    if (hook := accelerate_hook(module)) is not None:
         if type(hook).__name__ not in ("ModelHook", "AlignDevicesHook") or getattr(hook, "offload", False):
             return True
-        if getattr(getattr(own.get("forward"), "func", None), "__module__", None) != "accelerate.hooks":
+        if getattr(getattr(vars(module).get("forward"), "func", None), "__module__", None) != "accelerate.hooks":
             return True
-    forward = own.get("forward" if hook is None else "_old_forward")
+    forward = instance_forward(module)
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 

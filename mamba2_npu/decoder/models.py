@@ -4,6 +4,7 @@ from torch import nn
 from transformers import GenerationConfig
 
 from ..families import FAMILIES, HYBRIDS
+from ..upstream import uncompiled
 from .bypass import foreign_code, refusal
 from .reader import Checked
 
@@ -28,7 +29,7 @@ def model_type(model: object) -> str:
 
 def language_model(given: nn.Module) -> nn.Module:
     """The model, without the wrappers of torch.compile and PEFT. Adapters stay in its layers."""
-    model: Checked = getattr(given, "_orig_mod", given)
+    model: Checked = uncompiled(given)
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
             raise TypeError("the model has a prompt-learning adapter; Engine runs adapters on weights, such as LoRA")

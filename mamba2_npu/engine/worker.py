@@ -10,6 +10,7 @@ from concurrent.futures import Future
 import torch
 
 from ..backends import release_threads
+from ..upstream import before_threads_are_joined
 from .inbox import Inbox
 from .pages import BlockTables
 from .params import MaxLength
@@ -104,5 +105,4 @@ def _release_waiting_threads() -> None:
 
 atexit.register(_stop_all)
 if threading.main_thread().is_alive():
-    # The hook that concurrent.futures uses; `atexit` comes only after the threads are joined.
-    threading._register_atexit(_release_waiting_threads)  # type: ignore[attr-defined]
+    before_threads_are_joined(_release_waiting_threads)

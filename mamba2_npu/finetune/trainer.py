@@ -22,9 +22,9 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from ..hf import Mamba2ForCausalLM
 from ..hf.checkpoints.adapters import base_digest, record_base
 from ..hf.model.loss import summed_cross_entropy
-from ..hf.upstream import ResumesLoadedModel
 from ..nn.weight_decay import takes_weight_decay
 from ..quantization import QuantizedWeight
+from ..upstream import ResumesLoadedModel
 from .data import Data
 from .folder import RunFolder
 from .packing import SharedRows, collate, collate_labelled, collate_slice

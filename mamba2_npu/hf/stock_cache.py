@@ -11,8 +11,8 @@ from ..backends.precision import cast, state_dtype
 from ..nn.layout import SeqLayout
 from ..nn.mixer import MixerParts, conv_dim, decode, prefill_projected
 from ..nn.pool import is_writable
-from ..ops.checks import is_transformed
 from ..state import Mamba2State
+from ..upstream import is_transformed
 
 
 class _LayerWithIds(LinearAttentionLayer):

@@ -14,6 +14,7 @@ from ..backends.precision import state_dtype
 from ..ops.checks import check_positive, check_tensor, step_size_range
 from ..ops.linear import autocast_dtype
 from ..state import Mamba2State, as_state
+from ..upstream import exempt_from_weight_decay
 from . import parallel
 from .layers import HasBackend, Projection, RMSNorm, is_plain
 from .layout import SeqLayout
@@ -133,7 +134,7 @@ class Mamba2Block(HasBackend):
             nn.init.uniform_(self.conv1d.weight, -self.conv_init, self.conv_init)
         for name, values in self.initial_recurrence().items():
             getattr(self, name).copy_(values)
-            getattr(self, name)._no_weight_decay = True  # training code for mamba_ssm reads this
+            exempt_from_weight_decay(getattr(self, name))
 
     def parts(self) -> MixerParts:
         norm = partial(ops.gated_norm, backend=self.backend) if self.norm is None else self.norm

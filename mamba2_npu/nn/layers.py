@@ -7,12 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.module import (
-    _global_backward_hooks,
-    _global_backward_pre_hooks,
-    _global_forward_hooks,
-    _global_forward_pre_hooks,
-)
 from torch.overrides import TorchFunctionMode
 from torch.utils.module_tracker import ModuleTracker
 
@@ -22,6 +16,7 @@ from ..ops.checks import FLOATS
 from ..ops.linear import is_eager_inference, leaves_to_torch
 from ..quantization.bitsandbytes import prevent_repacking
 from ..quantization.weight import QuantizedWeight
+from ..upstream import backward_hooks, forward_hooks, has_hooks
 
 
 def is_plain(module: object, *classes: type, tracked: bool = True) -> bool:
@@ -29,22 +24,16 @@ def is_plain(module: object, *classes: type, tracked: bool = True) -> bool:
 
     tracked: whether the hooks with which torch's `FlopCounterMode` follows the modules count.
     """
-    if type(module) not in classes:
+    if type(module) not in classes or "forward" in module.__dict__:
         return False
-    own = module.__dict__
-    hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
-    if hooks or _global_backward_hooks or _global_backward_pre_hooks or "forward" in own:
-        return False
-    if not (_global_forward_hooks or _global_forward_pre_hooks):
+    if not has_hooks(module):
         return True
-    everywhere = (*_global_forward_hooks.values(), *_global_forward_pre_hooks.values())
-    return not tracked and all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in everywhere)
+    return not tracked and isinstance(module, nn.Module) and _has_only_trackers(module)
 
 
-def forward_hooks(module: nn.Module) -> list[Any]:
-    """All that run around its forward, the global ones included."""
-    kinds = module._forward_hooks, module._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks
-    return [hook for hooks in kinds for hook in hooks.values()]
+def _has_only_trackers(module: nn.Module) -> bool:
+    hooks = (*forward_hooks(module), *backward_hooks(module))
+    return all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in hooks)
 
 
 def is_causal_conv(conv1d: nn.Conv1d) -> bool:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ..backends.portable.indexing import take_tokens
-from ..ops.checks import FLOATS, INTEGERS, check_tensor, check_values, is_transformed
+from ..ops.checks import FLOATS, INTEGERS, check_tensor, check_values
 from ..ops.documents import DocumentNumbers, checked_boundaries
 from ..state import NO_DOCUMENT
+from ..upstream import is_transformed
 
 
 def is_readable(value: Tensor) -> bool:

@@ -6,20 +6,12 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd import forward_ad
 
 from ..backends.graphs import is_recording
+from ..upstream import assert_async, is_fake, is_transformed
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
-
-
-def is_transformed() -> bool:
-    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    if torch.compiler.is_compiling():
-        return torch._C._are_functorch_transforms_active()
-    return torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
 
 
 def check_tensor(
@@ -122,7 +114,7 @@ def check_values(name: str, values: Tensor, valid: Tensor, expected: str) -> Non
             raise ValueError(f"{name}: expected {expected}")
         return
     if torch.compiler.is_compiling() or is_fake(valid) or (values.is_cuda and torch.cuda.is_current_stream_capturing()):
-        torch._assert_async(valid.all(), f"{name}: expected {expected}")
+        assert_async(valid.all(), f"{name}: expected {expected}")
     elif not valid.all():
         shown = values.tolist() if values.numel() <= 16 else f"{values[~valid][0].item()} among its values"
         raise ValueError(f"{name} has {shown}; expected {expected}")

@@ -15,8 +15,8 @@ from torch import Tensor
 from .. import backends
 from ..backends import outputs
 from ..backends.graphs import is_recording
+from ..upstream import is_transformed
 from . import containment, plain
-from .checks import is_transformed
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..backends import NATIVE_FOR_DEVICE, checked_name, load, portable
-from .checks import check_tensor, is_transformed
+from ..upstream import is_observed, is_transformed
+from .checks import check_tensor
 from .library import Gradients, define_differentiable, define_kernel, input_gradients, is_backward_differentiated
 
 _ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias"
@@ -55,9 +56,7 @@ def is_eager_inference() -> bool:
 
 def may_skip_ops() -> bool:
     """Whether a kernel may be called directly, since nothing wants to see, or to change, each op."""
-    return is_eager_inference() and not (
-        torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack()
-    )
+    return is_eager_inference() and not is_observed()
 
 
 def leaves_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .. import upstream
 from ..backends import checked_name, packing, portable, select
 from ..backends.packing import GROUP, PANEL
 from ..ops import quantized_linear
@@ -39,7 +39,7 @@ class QuantizedWeight(Tensor):
         cls, packed: Tensor, scales: Tensor, outputs: int, dtype: torch.dtype, backend: str | None = None
     ) -> Any:
         shape = (*scales.shape[:-3], outputs, scales.shape[-2] * GROUP)
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
+        return upstream.wrapper_tensor(cls, shape, dtype, packed.device)
 
     def __init__(
         self, packed: Tensor, scales: Tensor, outputs: int, dtype: torch.dtype, backend: str | None = None
@@ -136,7 +136,7 @@ class QuantizedWeight(Tensor):
                 "one of our models or a converted hybrid. An adapter cannot have one in modules_to_save, "
                 "and needs save_embedding_layers=False if it adapts the head or the embeddings"
             )
-        with torch._C.DisableTorchFunctionSubclass():
+        with upstream.without_subclass_functions():
             return func(*args, **kwargs)
 
     @classmethod
@@ -147,7 +147,7 @@ class QuantizedWeight(Tensor):
                 return first._with(Tensor.detach)
         if func is aten.clone.default:
             return first._with(Tensor.clone)
-        if func is aten._to_copy.default and kwargs.get("dtype", first.dtype) in FLOATS:
+        if func is upstream.TO_COPY and kwargs.get("dtype", first.dtype) in FLOATS:
             parts = packing.to_device(first.packed, first.scales, first.outputs, kwargs.get("device") or first.device)
             return cls(*parts, first.outputs, kwargs.get("dtype", first.dtype), first.backend)
         if func is aten.to.dtype or func is aten.to.dtype_layout or func is aten.to.device:  # in inference mode
@@ -160,11 +160,10 @@ class QuantizedWeight(Tensor):
         if func is aten.stack.default and _are_alike(first) and args[1:] in ((), (0,)) and first[0].dim() == 2:
             packed, scales = torch.stack([w.packed for w in first]), torch.stack([w.scales for w in first])
             return cls(packed, scales, first[0].outputs, first[0].dtype)
-        values = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        for argument in func._schema.arguments:  # a write to the float copy, or to a view of it, would be lost
-            if argument.alias_info is not None and cls in map(type, tree_leaves(values.get(argument.name))):
-                raise RuntimeError(f"{func} could change a quantised weight, which is frozen; use its dequantize()")
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
+        # A write to the float copy, or to a view of it, would be lost.
+        if cls in map(type, upstream.tree_leaves(upstream.aliased_arguments(func, args, kwargs))):
+            raise RuntimeError(f"{func} could change a quantised weight, which is frozen; use its dequantize()")
+        args, kwargs = upstream.tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:

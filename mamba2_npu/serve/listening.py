@@ -8,7 +8,8 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from ..upstream import h11_protocol
 
 STALLED_SECONDS = 60
 HEADER_SECONDS = 10.0
@@ -45,7 +46,7 @@ class _Connection(asyncio.Protocol):
     """
 
     def __init__(self, by_ends: dict[Any, "_Connection"], **options: Any) -> None:
-        self._by_ends, self._http, self._requests = by_ends, H11Protocol(**options), 0
+        self._by_ends, self._http, self._requests = by_ends, h11_protocol(**options), 0
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport

@@ -15,7 +15,7 @@ from mamba2_npu.cli import main
 from mamba2_npu.finetune.folder import RunFolder
 from mamba2_npu.finetune.job import Interrupted
 from mamba2_npu.finetune.trainer import RecipeTrainer
-from mamba2_npu.hf.upstream import ResumesLoadedModel
+from mamba2_npu.upstream import ResumesLoadedModel
 
 from .runs import assert_same_weights, contents, losses, settings, signal_during_step, train, write_jsonl
 

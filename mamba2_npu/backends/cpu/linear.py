@@ -5,6 +5,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from ... import upstream
 from .. import outputs
 from ..graphs import refuse_capture
 from . import extension, gemm_choice
@@ -25,8 +26,8 @@ def _has_bf16_instructions() -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     if extension.instruction_set.startswith("neon"):
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.cpu._is_avx512_bf16_supported()
+        return upstream.onednn_has_bf16()
+    return upstream.has_avx512_bf16()
 
 
 def _products(dtype: torch.dtype, weight_gradient: bool) -> tuple[gemm_choice.Product, gemm_choice.Product]:

@@ -12,10 +12,10 @@ from ...nn.layers import set_backend
 from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...ops.checks import step_size_range
 from ...quantization.bitsandbytes import prevent_repacking
+from ...upstream import rebind_forward
 from ..cache import pop_cache, restored_on_failure
 from ..checkpoints.saving import save_pretrained
 from ..model.layer import Mamba2Mixer
-from ..upstream import rebind_forward
 from .documents import add_layout
 from .modules import ConvertedMixer, ConvertedNorm, converted_class
 

@@ -18,9 +18,10 @@ from ...backends.precision import cast
 from ...nn.layers import RMSNorm
 from ...nn.layout import SeqLayout
 from ...nn.pool import StatePool, is_writable
-from ...ops.checks import FLOATS, check_tensor, check_values, is_transformed
+from ...ops.checks import FLOATS, check_tensor, check_values
 from ...ops.linear import may_skip_ops
 from ...state import Mamba2State, as_state
+from ...upstream import is_transformed
 from ..cache import Mamba2Cache, Mamba2CacheLayer, cache_layer, pop_cache
 from ..inputs import model_layout
 from .decode_step import DecodeStep

@@ -12,12 +12,13 @@ from ...nn.block import Mamba2Block
 from ...nn.layers import HasBackend, RMSNorm
 from ...nn.layout import SeqLayout
 from ...nn.mixer import RECURRENCE_PARAMETERS, decode
+from ...upstream import WrapsConversions
 from .config import Mamba2Config
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
-class Mamba2Mixer(Mamba2Block):
+class Mamba2Mixer(WrapsConversions, Mamba2Block):
     """A `Mamba2Block` whose dt_bias, A_log and D stay fp32 in a 16-bit model."""
 
     def __init__(self, config: Mamba2Config, layer_idx: int) -> None:
@@ -44,17 +45,17 @@ class Mamba2Mixer(Mamba2Block):
                 setattr(self, name, nn.Parameter(getattr(self, name).float()))
             self._reset_ssm_parameters()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def wrap_conversion(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         kept = [getattr(self, name) for name in RECURRENCE_PARAMETERS]
         kept += [parameter.grad for parameter in kept]
 
         def keeping_fp32(value: Tensor) -> Tensor:
-            result = fn(value)
+            result = convert(value)
             if result.dtype in _HALF and any(value is other for other in kept):
                 return value.to(result.device, torch.float32)
             return result
 
-        return super()._apply(keeping_fp32, recurse)
+        return keeping_fp32
 
     def forward(
         self,

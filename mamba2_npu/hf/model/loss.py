@@ -13,10 +13,11 @@ from ...backends.precision import state_dtype
 from ...nn.layers import Projection, is_plain
 from ...nn.layout import SeqLayout
 from ...nn.parallel import all_gather, last_known
-from ...ops.checks import INTEGERS, check_tensor, check_values, is_transformed
+from ...ops.checks import INTEGERS, check_tensor, check_values
 from ...ops.library import recomputed_gradients
 from ...ops.linear import autocast_dtype
 from ...state import NO_DOCUMENT
+from ...upstream import is_fsdp_managed, is_transformed
 
 IGNORED = -100
 LOGITS_PER_CHUNK = 2**24
@@ -122,10 +123,6 @@ register_flop_formula(torch.ops.mamba2_npu.linear_cross_entropy)(
 _linear_cross_entropy.register_autograd(_scale_gradients, setup_context=_keep_gradients)
 
 
-def _is_sharded(head: nn.Module) -> bool:
-    return getattr(head, "_is_fsdp_managed_module", False)
-
-
 def _vocabulary(head: Any) -> int:
     return getattr(head, "original_module", head).out_features  # PEFT's wrapper for trainable tokens hides it
 
@@ -133,7 +130,7 @@ def _vocabulary(head: Any) -> int:
 def _is_only_a_gemm(head: Any) -> bool:
     """Whether calling `head` would do nothing but multiply by its weight."""
     # FSDP's hooks have nothing left to do once the final norm's have gathered the weight, which makes it a Parameter.
-    plain = type(head).forward is nn.Linear.forward if _is_sharded(head) else is_plain(head, nn.Linear)
+    plain = type(head).forward is nn.Linear.forward if is_fsdp_managed(head) else is_plain(head, nn.Linear)
     return plain and type(head.weight) in (nn.Parameter, Tensor) and head.bias is None
 
 
@@ -149,7 +146,7 @@ def _loss_through_module(hidden: Tensor, head: Projection, targets: Tensor) -> T
         return summed_cross_entropy(head(x), target)
 
     chunks = _chunks(targets, _vocabulary(head.module))
-    if len(chunks) == 1 or _is_sharded(head.module):  # each call of a sharded head is a collective operation
+    if len(chunks) == 1 or is_fsdp_managed(head.module):  # each call of a sharded head is a collective operation
         rows = torch.cat(chunks)
         return summed(hidden[rows], targets[rows])
     return torch.stack([checkpoint(summed, hidden[rows], targets[rows], use_reentrant=False) for rows in chunks]).sum()

@@ -19,6 +19,7 @@ from ...nn.layers import HasBackend
 from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...quantization import prepare
 from ...quantization.bitsandbytes import prevent_repacking
+from ...upstream import LoadsItsOwnWeights
 from ...utils.dtypes import torch_name
 from ..checkpoints.adapters import Adapter, name_as_base
 from ..checkpoints.compressed import with_quantized_weights
@@ -26,7 +27,6 @@ from ..checkpoints.layouts import MISTRAL_CONFIG
 from ..checkpoints.saving import save_pretrained
 from ..checkpoints.sources import checked_source, first_file, hub_options, read_config
 from ..checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
-from ..upstream import LoadsItsOwnWeights
 from .config import Mamba2Config
 from .layer import Mamba2Layer, Mamba2Mixer
 

@@ -1,0 +1,231 @@
+"""Every use of a private name of another library. Each has a test that fails if it stops working.
+
+Every layer may import this module, so it imports only torch before a function is called.
+"""
+
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.autograd import forward_ad
+from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.nn.modules.module import (
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+)
+from torch.utils._device import DeviceContext as DeviceContext  # what `with torch.device(...)` enters
+from torch.utils._pytree import GetAttrKey as GetAttrKey
+from torch.utils._pytree import register_pytree_node as register_pytree_node
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+if TYPE_CHECKING:
+    import asyncio
+
+# torch: what is watching the ops
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    if torch.compiler.is_compiling():
+        return torch._C._are_functorch_transforms_active()
+    return torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether the profiler or a dispatch mode, such as `FlopCounterMode`, expects to see each op."""
+    return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """A check that stays in a compiled or captured graph, since the host does not read the condition."""
+    torch._assert_async(condition, message)
+
+
+# torch: tensor subclasses
+
+TO_COPY = torch.ops.aten._to_copy.default
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def wrapper_tensor(kind: type, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An instance of a subclass of Tensor that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def aliased_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of this call that the op writes to, or returns a view of."""
+    declared = op._schema.arguments
+    values = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [values.get(argument.name) for argument in declared if argument.alias_info is not None]
+
+
+# torch: modules
+
+
+def has_hooks(module: object) -> bool:
+    """Whether any hook, its own or a global one, runs in the module's forward or backward."""
+    own = module.__dict__
+    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        return True
+    return bool(
+        _global_forward_hooks or _global_forward_pre_hooks or _global_backward_hooks or _global_backward_pre_hooks
+    )
+
+
+def forward_hooks(module: nn.Module) -> list[Callable]:
+    """All that run around its forward, the global ones included."""
+    kinds = module._forward_hooks, module._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def backward_hooks(module: nn.Module) -> list[Callable]:
+    kinds = module._backward_hooks, module._backward_pre_hooks, _global_backward_hooks, _global_backward_pre_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper, or else `module` itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+class WrapsConversions(nn.Module):
+    """A module that has a say in what `to`, `half` and their like do to its tensors."""
+
+    def wrap_conversion(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """The function to apply to each tensor in place of `convert`."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(self.wrap_conversion(fn), recurse)
+
+
+# torch: replacing its functions
+
+
+def script_like(wrapper: Callable, function: Callable) -> None:
+    """Have TorchScript, which knows torch's functions by their identity, take `wrapper` for `function`."""
+    if builtin := _find_builtin(function):
+        _register_builtin(wrapper, builtin)
+
+
+def allow_on_lazy_parameters(method: Callable) -> None:
+    """A lazy module's parameters allow only the methods that they know."""
+    nn.parameter.UninitializedTensorMixin._allowed_methods.append(method)  # type: ignore[attr-defined]
+
+
+# torch: the processor
+
+
+def has_avx512_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def onednn_has_bf16() -> bool:
+    """On x86 this also holds where oneDNN only emulates the instructions."""
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+# torch_npu
+
+
+def npu_kernel_details(profiler: ModuleType) -> Any:
+    """The `experimental_config` with which `torch_npu.profiler` also records each kernel's details."""
+    return profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1)
+
+
+# mamba_ssm: marks on parameters, which the code that is written for it sets and reads
+
+
+def exempt_from_weight_decay(*parameters: Tensor) -> None:
+    for parameter in parameters:
+        vars(parameter)["_no_weight_decay"] = True
+
+
+def keep_initial_values(parameter: Tensor) -> None:
+    vars(parameter)["_no_reinit"] = True
+
+
+def keeps_initial_values(parameter: Tensor) -> bool:
+    return getattr(parameter, "_no_reinit", False)
+
+
+# Python and uvicorn
+
+
+def before_threads_are_joined(callback: Callable[[], None]) -> None:
+    """Call it at exit. This is the hook that concurrent.futures uses; `atexit` comes only after the join."""
+    threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def h11_protocol(**options: Any) -> "asyncio.Protocol":
+    """uvicorn's protocol for one HTTP/1.1 connection."""
+    return import_module("uvicorn.protocols.http.h11_impl").H11Protocol(**options)
+
+
+# transformers and accelerate
+
+
+class LoadsItsOwnWeights:
+    """Routes `from_pretrained`'s reading of the weight files through `load_weights`.
+
+    transformers has no public way to rename and cast tensors as they are read, or to refuse a checkpoint before it
+    fills the gaps with random values.
+    """
+
+    def load_weights(self, load: Callable[..., Any], state_dict: Any, files: Any, load_config: Any) -> Any:
+        """Call `load(state_dict, files)` and return its result."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, expected_keys: Any = None
+    ) -> Any:
+        def load(state_dict: Any, files: Any) -> Any:
+            stock = import_module("transformers").PreTrainedModel._load_pretrained_model
+            return stock(model, state_dict, files, load_config, expected_keys)
+
+        if expected_keys is not None:  # an adapter, on top of a model that is already whole
+            return load(state_dict, checkpoint_files)
+        return model.load_weights(load, state_dict, checkpoint_files, load_config)
+
+
+def accelerate_hook(module: nn.Module) -> object | None:
+    """The hook that accelerate has wrapped around the module's `forward`, if any."""
+    return vars(module).get("_hf_hook")
+
+
+def instance_forward(module: nn.Module) -> Callable | None:
+    """The `forward` that the instance holds in place of its class's, under any accelerate hook."""
+    return vars(module).get("forward" if accelerate_hook(module) is None else "_old_forward")
+
+
+def rebind_forward(module: nn.Module) -> None:
+    """After a module's class has changed, make calls reach the new class's `forward`, under any accelerate hook."""
+    if accelerate_hook(module) is not None:  # its wrapper calls the method that it found when it was attached
+        module._old_forward = type(module).forward.__get__(module)
+    else:  # a removed hook, or a Hub kernel, leaves the old method on the instance
+        vars(module).pop("forward", None)
+        vars(module).pop("_old_forward", None)
+
+
+class ResumesLoadedModel:
+    """A mixin for a Trainer whose model already holds the weights of the checkpoint that it resumes.
+
+    Trainer would load them again with `load_state_dict`. That fails on a sharded model, and misses the weights that
+    `save_pretrained` renames in some hybrids.
+    """
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Leave the weights as they are."""
