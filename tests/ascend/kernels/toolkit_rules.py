@@ -1,4 +1,4 @@
-"""What CANN's compiler and build scripts refuse, as clang-query matchers. docs/ascend-kernels.md gives the sources.
+"""What CANN's compiler and build scripts refuse, as clang-query matchers. docs/dev/ascend-kernels.md gives the sources.
 
 The matchers see template instantiations and implicit conversions. Regular expressions only read clang's output.
 """
