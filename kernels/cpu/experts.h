@@ -23,7 +23,7 @@ struct ExpertWeights {
     } else {
       linear_fwd(1, x, weight[expert].narrowed(0, first, y.size[1]), {}, y);
     }
-    if (lora_down.present()) lora(1, x, lora_down[expert], lora_up[expert].narrowed(1, first, y.size[1]), y, y);
+    if (lora_down.present()) add_low_rank(x, lora_down[expert], lora_up[expert].narrowed(1, first, y.size[1]), y, y);
   }
 };
 
