@@ -86,9 +86,9 @@ class PagedAttention {
     std::fill_n(sums.highest, padded(rows), kLowest);
 
     const Tensor first = page_of(keys_, task, task.first_page).transposed();
-    prefetch_rows(first, 0, first.stride[0], head_dim, page_size);
+    prefetch_rows(first, 0, first.stride[0], head_dim, keys_in(task, task.first_page));
     for (Index p = task.first_page; p < task.last_page; ++p) {
-      const Index count = std::min(page_size, task.position + task.tokens - p * page_size);
+      const Index count = keys_in(task, p);
       const Tensor values = page_of(values_, task, p);
       const Rows keys = as_rows(page_of(keys_, task, p).transposed(), head_dim, count, {page, across});
       multiply(rows, count, head_dim, queries, keys, scores, {}, values.narrowed(0, 0, count));
@@ -129,6 +129,10 @@ class PagedAttention {
 
  private:
   static constexpr float kLowest = -3e38f;  // finite, so that differences from it are no NaNs
+
+  Index keys_in(const AttentionTask& task, Index page) const {
+    return std::min(page_size, task.position + task.tokens - page * page_size);
+  }
 
   // [page_size, head_dim]
   Tensor page_of(const Tensor& cache, const AttentionTask& task, Index page) const {
@@ -176,7 +180,9 @@ inline void append_to_pages(const Tensor& x, const Tensor& cache, const Attentio
                             float* scratch) {
   for (Index t = 0; t < task.tokens; ++t) {
     const Index position = task.position + t, page = block_tables.integer(task.sequence, position / cache.size[2]);
-    write_strided(cache, cache.offset(page, task.group, position % cache.size[2]), cache.stride[3], x.size[2],
+    const Index offset = cache.offset(page, task.group, position % cache.size[2]);
+    for (Index i = 0; t == 0 && i < x.size[2]; ++i) Ahead(cache, offset).fetch(i * cache.stride[3]);
+    write_strided(cache, offset, cache.stride[3], x.size[2],
                   source(x, x.offset(task.first_token + t, task.group), x.size[2], scratch));
   }
 }

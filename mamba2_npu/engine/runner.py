@@ -48,6 +48,10 @@ class Runner:
     def graph_batch_sizes(self) -> tuple[int, ...]:
         return () if self._graphs is None else self._graphs.sizes
 
+    @property
+    def calls_modules(self) -> bool:
+        return self._decoder.calls_modules
+
     def prepare(self) -> None:
         """Get ready for the model as it now is, and capture its decode step if that is possible."""
         self._graphs = self._cpu_capture = None

@@ -67,11 +67,7 @@ class Scheduler:
         self._idle_periods = 0
         self._eval_mode = EvalMode(runner.model)
         if frozen:
-            self._eval_mode.hold()
-            try:
-                self._prepare_runner()
-            finally:
-                self._eval_mode.release()
+            self._prepare_runner()
         inbox.on_idle = self._eval_mode.release
 
     def step(self) -> None:
@@ -123,14 +119,13 @@ class Scheduler:
     def _prepare_model(self) -> None:
         """A change to a model cannot be detected reliably, so assume one wherever the caller was free to make it."""
         idle_periods = self._inbox.idle_periods
-        stale = not self._frozen and idle_periods != self._idle_periods
-        if stale:
+        if not self._frozen and idle_periods != self._idle_periods:
             self._eval_mode.release()  # the model may have other modules now
-        self._eval_mode.hold()
-        if stale:
             self.prefixes.cache.clear()
             self._prepare_runner()
             self._idle_periods = idle_periods
+        if self._runner.calls_modules:  # the decoder's own layers have no train mode
+            self._eval_mode.hold()
 
     def _prepare_runner(self) -> None:
         self._runner.prepare()

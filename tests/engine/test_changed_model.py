@@ -116,9 +116,12 @@ def test_lora_runs_unmerged_and_can_be_added_and_switched(engine, model):
     assert answer(engine, prompt(40)) == (with_adapter, 0)
 
 
+@pytest.mark.parametrize("called", [False, True], ids=["decoder", "modules"])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_it_runs_in_eval_mode_and_restores_each_modules_mode(start, model, frozen):
+def test_it_runs_in_eval_mode_and_restores_each_modules_mode(start, model, frozen, called):
     adapted = with_lora(model).eval()
+    if called:
+        model.backbone.layers[0].mixer.in_proj.register_forward_hook(lambda *_: None)
     expected = alone(adapted, prompt(10), 8)
     adapted.train()
     model.backbone.layers[1].eval()
@@ -131,7 +134,7 @@ def test_it_runs_in_eval_mode_and_restores_each_modules_mode(start, model, froze
 
     request = engine.submit(prompt(10), max_new_tokens=10**9)
     next(iter(request))
-    assert not any(modes(model))
+    assert not any(modes(model)) if called else modes(adapted) == before
     engine.pause()
     assert modes(adapted) == before
     engine.resume()
@@ -140,7 +143,7 @@ def test_it_runs_in_eval_mode_and_restores_each_modules_mode(start, model, froze
 
 
 def test_modes_are_restored_only_when_every_engine_on_the_model_is_idle(start, model):
-    model.train()
+    model.train().lm_head.register_forward_hook(lambda *_: None)
     first, second, gates = start(), start(), [Gate(), Gate()]
     requests = []
     for engine, gate in zip((first, second), gates, strict=True):
