@@ -7,6 +7,8 @@ A back end is a package with one function per kernel, and:
     graph_capture(device) -> what makes its graphs
 One whose kernels may lose to torch's ops also has:
     fastest(kernel, args) -> the function that `auto` runs
+One that has several ways to run a decoder's op, each within its limits, also has:
+    offered(kernel, args) -> the function that takes this call, or None
 Where a native back end has no kernel for one of the decoder's ops, that op's portable form runs on it.
 """
 
@@ -91,7 +93,9 @@ def native_kernel(kernel: str, args: Sequence[Any], device_type: str, backend: s
     native, reason = NATIVE_FOR_DEVICE.get(device_type), None
     if native is None or backend not in ("auto", native):
         reason = None if backend == "portable" else f"the tensors are on a {device_type!r} device"
-    elif hasattr(module := load(native), kernel):
+    elif hasattr(module := load(native), "offered") and (run := module.offered(kernel, args)) is not None:
+        return run
+    elif hasattr(module, kernel):
         if backend == "auto" and hasattr(module, "fastest"):
             return module.fastest(kernel, args)
         if (reason := module.unavailable() or module.refusal(kernel, args)) is None:

@@ -5,6 +5,7 @@ from . import runtime
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
 from .command import build_and_check
+from .decoder import offered
 from .fused_scan import new_kept
 from .gated_norm import gated_norm_bwd
 from .routing import (
@@ -41,6 +42,7 @@ __all__ = [
     "linear_bwd",
     "linear_fwd",
     "new_kept",
+    "offered",
     "quantized_linear_bwd",
     "quantized_linear_fwd",
     "refusal",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import portable
 from . import atb, fused_scan, weight_quant
+from .decoder import OFFERS
 from .routing import LAUNCHERS, atb_norm, check_name, torch_gemm, workload
 from .samples import (
     CHUNK,
@@ -93,6 +94,12 @@ def _weight_quant_cases(bits: int) -> Iterator[Case]:
         yield Case(weight_quant.quantized_linear_fwd, portable.quantized_linear_fwd, arguments, dtype)
 
 
+OFFERED = {
+    check_name(offer.name, dtype): (offer, dtype)
+    for offers in OFFERS.values()
+    for offer in offers
+    for dtype in offer.dtypes
+}
 CHECKS: dict[str, list[Case]] = {
     **{kernel: list(_kernel_cases(kernel)) for kernel in LAUNCHERS if not kernel.startswith("fused")},
     **{check_name("atb_linear", dtype): list(_linear_cases(dtype)) for dtype in atb.DTYPES},
@@ -101,6 +108,10 @@ CHECKS: dict[str, list[Case]] = {
         for dtype in atb.DTYPES
     },
     **{check_name("weight_quant", f"int{bits}"): list(_weight_quant_cases(bits)) for bits in (8, 4)},
+    **{
+        check: [Case(offer.run, offer.reference, sample, dtype, offer.updated) for sample in offer.samples]
+        for check, (offer, dtype) in OFFERED.items()
+    },
 }
 # These come last: if their cores deadlocked, a driver that is slow to free them would fail the later checks too.
 CHECKS |= {
@@ -138,6 +149,8 @@ def largest_error(case: Case, sizes: Sizes, device: torch.device) -> float:
 
 def _sizes(check: str, dtype: torch.dtype) -> list[Sizes]:
     """Those that take a kernel through each way in which it cuts up its work."""
+    if check in OFFERED:
+        return list(OFFERED[check][0].sizes)
     if check.startswith(("atb", "weight_quant")):
         return [RAGGED, TYPICAL]
     if check.startswith("fused"):
@@ -160,6 +173,8 @@ def disagreement(check: str, device: torch.device) -> str | None:
 
 def timings(check: str, device: torch.device) -> list[Timing] | str:
     """Each case beside torch's ops, from a decode step's size up to a prefill's; or how it differs at a large size."""
+    if check in OFFERED:
+        return []
     kernel, found = kernel_of(check), []
     for case in CHECKS[check]:
         for sizes in DECODE_SIZES if check == "step" else TIMED_SIZES:

@@ -42,7 +42,7 @@ def _row(name: str, error: float, limit: float, pair: Sequence[Work], device: to
 
 
 def _kernel_rows(passed: Sequence[str], device: torch.device) -> Iterator[bool]:
-    for name in passed:
+    for name in (each for each in passed if each not in checks.OFFERED):
         for dtype, case in cases(name).items():
             error = checks.largest_error(case, SIZES, device)
             pair = case.calls(case.arguments(Samples(SIZES, dtype, device)))

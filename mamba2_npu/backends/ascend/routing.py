@@ -64,7 +64,7 @@ def forget() -> None:
         remembered.cache_clear()
 
 
-def _strided(values: Sequence[Any]) -> bool:
+def all_strided(values: Sequence[Any]) -> bool:
     return runtime.binding().all_strided.default([value for value in values if isinstance(value, Tensor)])
 
 
@@ -137,7 +137,7 @@ def _refusal(candidate: Candidate, args: Sequence[Any]) -> str | None:
         return f"it failed its self-check: {failure}"
     return (
         None
-        if candidate.copies_private_formats or _strided(args)
+        if candidate.copies_private_formats or all_strided(args)
         else "a tensor is in one of the chip's private formats"
     )
 
@@ -216,7 +216,7 @@ def _atb_wins_gemm(dtype: torch.dtype, variant: str, elements: int) -> bool:
     return _speed_up(check_name(_ATB_LINEAR.name, dtype), Workload(dtype, variant, elements), LINEAR_OP_MS) > 1
 
 
-def _usable() -> bool:
+def is_usable() -> bool:
     if unavailable() is None:
         return True
     _warn_if_unbuilt()
@@ -225,7 +225,7 @@ def _usable() -> bool:
 
 def fastest(kernel: str, args: Sequence[Any]) -> Callable[..., Any]:
     """What `auto` runs: of the candidates that passed and take this call, the one that was timed fastest."""
-    if not _usable():
+    if not is_usable():
         return getattr(portable, kernel)
     return _PROJECTIONS.get(kernel) or _choose(kernel, args, only_if_faster=True)
 
@@ -250,16 +250,16 @@ def _with_strided(launcher: Callable[..., Any], *args: Any) -> Any:
     """`fuses_scan` may have been asked before the tensors existed, so those in a private format are copied."""
 
     def strided(value: Any) -> Any:
-        if _strided([value]):
+        if all_strided([value]):
             return value
         return torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
 
-    return launcher(*(args if _strided(args) else map(strided, args)))
+    return launcher(*(args if all_strided(args) else map(strided, args)))
 
 
 def speeds_up_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
     """Whether ATB beats torch at this projection in `dtype`, or at a gradient that it will need."""
-    if not _usable() or not (elements := x.numel() * weight.shape[0]):
+    if not is_usable() or not (elements := x.numel() * weight.shape[0]):
         return False
     if _atb_wins_gemm(dtype, _gemm_variant(bias is not None, False, True), elements):
         return True
@@ -285,7 +285,7 @@ def _describe_check(check: str, failure: str | None) -> str:
     if failure is not None:
         return f"{check}: not used: {failure}"
     measured = [timing for (name, _), rows in timings().items() if name == check for timing in rows]
-    overhead = max(each.overhead_ms for each in chain(*CANDIDATES.values()) if check.startswith(each.name))
+    overhead = max((each.overhead_ms for each in chain(*CANDIDATES.values()) if check.startswith(each.name)), default=0)
     wins = sum(timing.milliseconds + overhead < timing.torch_milliseconds for timing in measured)
     return f"{check}: passed" + (f", faster than torch in {wins} of {len(measured)} timings" if measured else "")
 

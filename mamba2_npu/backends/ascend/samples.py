@@ -56,80 +56,80 @@ class Samples:
         self.chunked = (sizes.batch, -(-sizes.length // CHUNK), CHUNK, sizes.heads)
         self.state_shape = (sizes.heads, sizes.headdim, sizes.d_state)
 
-    def _random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(dtype).to(self.device)
 
-    def _activation(self, *shape: int) -> Tensor:
+    def activation(self, *shape: int) -> Tensor:
         if not self.sizes.extras:
-            return self._random(*shape, dtype=self.dtype)
-        return self._random(*shape[:-1], shape[-1] + 5, dtype=self.dtype)[..., 3:-2]
+            return self.random(*shape, dtype=self.dtype)
+        return self.random(*shape[:-1], shape[-1] + 5, dtype=self.dtype)[..., 3:-2]
 
-    def _optional(self, value: Tensor) -> Tensor | None:
+    def optional(self, value: Tensor) -> Tensor | None:
         return value if self.sizes.extras else None
 
     def _documents(self) -> Tensor | None:
         share = min(0.04, 4 / self.sizes.length)  # in a long row, some chunks must pass their state on
         starts = torch.rand(self.sizes.batch, self.sizes.length, generator=self.generator) < share
         starts[:, 0] = False
-        return self._optional(starts.cumsum(1).int().to(self.device))
+        return self.optional(starts.cumsum(1).int().to(self.device))
 
     def chunk_cumsum_fwd(self) -> tuple[Any, ...]:
         heads = self.sizes.heads
-        mask = self._optional((self._random(*self.chunked[:3], 1) > -1).float().expand(self.chunked))
-        return -self._random(heads).exp(), self._activation(*self.chunked), self._random(heads) - 3, mask, 0.0, 1e7
+        mask = self.optional((self.random(*self.chunked[:3], 1) > -1).float().expand(self.chunked))
+        return -self.random(heads).exp(), self.activation(*self.chunked), self.random(heads) - 3, mask, 0.0, 1e7
 
     def chunk_cumsum_bwd(self) -> tuple[Any, ...]:
         batch, chunks, _, heads = self.chunked
-        d_last = self._optional(self._random(batch, chunks, 1, heads))
-        return self._random(*self.chunked), self._random(*self.chunked), d_last, *self.chunk_cumsum_fwd()
+        d_last = self.optional(self.random(batch, chunks, 1, heads))
+        return self.random(*self.chunked), self.random(*self.chunked), d_last, *self.chunk_cumsum_fwd()
 
     def causal_conv_fwd(self) -> tuple[Any, ...]:
         batch, length, width = self.sizes.batch, self.sizes.length, self.conv_width
         lengths = (length - torch.arange(batch) * 7 % length).int().to(self.device)
         return (
-            self._activation(batch, length, width),
-            self._random(width, TAPS, dtype=self.dtype),
-            self._optional(self._random(width, dtype=self.dtype)),
-            self._optional(self._random(batch, TAPS - 1, width)),
+            self.activation(batch, length, width),
+            self.random(width, TAPS, dtype=self.dtype),
+            self.optional(self.random(width, dtype=self.dtype)),
+            self.optional(self.random(batch, TAPS - 1, width)),
             self._documents(),
-            self._optional(lengths),
+            self.optional(lengths),
             True,
         )
 
     def causal_conv_bwd(self) -> tuple[Any, ...]:
         batch, length, width = self.sizes.batch, self.sizes.length, self.conv_width
-        d_final = self._optional(self._random(batch, TAPS - 1, width))
-        return self._activation(batch, length, width), d_final, *self.causal_conv_fwd()
+        d_final = self.optional(self.random(batch, TAPS - 1, width))
+        return self.activation(batch, length, width), d_final, *self.causal_conv_fwd()
 
     def scan_fwd(self) -> tuple[Any, ...]:
         batch, length, heads, headdim, groups, d_state, _ = self.sizes
         A, *others = self.chunk_cumsum_fwd()
         dt, dacs, _ = portable.chunk_cumsum_fwd(A, *others)
-        x = self._activation(batch, length, self.inner).unflatten(2, (heads, headdim))
-        B, C = (self._activation(batch, length, groups * d_state).unflatten(2, (groups, d_state)) for _ in "BC")
-        state = self._optional(self._random(batch, *self.state_shape))
-        return x, dt, dacs, A, B, C, self._optional(self._random(heads)), state, self._documents()
+        x = self.activation(batch, length, self.inner).unflatten(2, (heads, headdim))
+        B, C = (self.activation(batch, length, groups * d_state).unflatten(2, (groups, d_state)) for _ in "BC")
+        state = self.optional(self.random(batch, *self.state_shape))
+        return x, dt, dacs, A, B, C, self.optional(self.random(heads)), state, self._documents()
 
     def scan_bwd(self) -> tuple[Any, ...]:
         x, *others = self.scan_fwd()
-        d_final = self._optional(self._random(self.sizes.batch, *self.state_shape))
-        return self._random(*x.shape, dtype=self.dtype), d_final, x, *others
+        d_final = self.optional(self.random(self.sizes.batch, *self.state_shape))
+        return self.random(*x.shape, dtype=self.dtype), d_final, x, *others
 
     def gated_norm_fwd(self) -> tuple[Any, ...]:
-        x, z = (self._activation(self.rows, self.inner) for _ in "xz")
-        weight = self._random(self.inner, dtype=self.dtype)
+        x, z = (self.activation(self.rows, self.inner) for _ in "xz")
+        weight = self.random(self.inner, dtype=self.dtype)
         return x, z, weight, 1e-5, self.inner // self.sizes.groups, self.sizes.extras
 
     def gated_norm_bwd(self) -> tuple[Any, ...]:
-        return self._activation(self.rows, self.inner), *self.gated_norm_fwd()
+        return self.activation(self.rows, self.inner), *self.gated_norm_fwd()
 
     def plain_norm_fwd(self) -> tuple[Any, ...]:
         """For `gated_norm_fwd`: no gate, and one group."""
-        weight = self._random(self.inner, dtype=self.dtype)
-        return self._activation(self.rows, self.inner), None, weight, 1e-2, self.inner, False
+        weight = self.random(self.inner, dtype=self.dtype)
+        return self.activation(self.rows, self.inner), None, weight, 1e-2, self.inner, False
 
     def plain_norm_bwd(self) -> tuple[Any, ...]:
-        return self._activation(self.rows, self.inner), *self.plain_norm_fwd()
+        return self.activation(self.rows, self.inner), *self.plain_norm_fwd()
 
     def gate_fwd(self) -> tuple[Any, ...]:
         """For `gated_norm_fwd`: no norm."""
@@ -137,23 +137,23 @@ class Samples:
         return x, z, None, 1e-5, self.inner, False
 
     def gate_bwd(self) -> tuple[Any, ...]:
-        return self._activation(self.rows, self.inner), *self.gate_fwd()
+        return self.activation(self.rows, self.inner), *self.gate_fwd()
 
     def step(self) -> tuple[Any, ...]:
         heads, width = self.sizes.heads, self.conv_width
         batch = self.sizes.batch + self.sizes.extras
         slots = torch.arange(batch - 2, -2, -1, dtype=torch.int32).to(self.device)  # reversed, and the last is idle
         return (
-            self._activation(batch, width),
-            self._activation(batch, heads),
-            self._random(batch, TAPS - 1, width),
-            self._random(batch, *self.state_shape),
-            self._random(width, TAPS, dtype=self.dtype),
-            self._optional(self._random(width, dtype=self.dtype)),
-            self._random(heads),
-            self._random(heads) - 1,
-            self._optional(self._random(heads)),
-            self._optional(slots),
+            self.activation(batch, width),
+            self.activation(batch, heads),
+            self.random(batch, TAPS - 1, width),
+            self.random(batch, *self.state_shape),
+            self.random(width, TAPS, dtype=self.dtype),
+            self.optional(self.random(width, dtype=self.dtype)),
+            self.random(heads),
+            self.random(heads) - 1,
+            self.optional(self.random(heads)),
+            self.optional(slots),
             0.0,
             1e7,
         )
@@ -161,13 +161,13 @@ class Samples:
     def quantized_linear_fwd(self, bits: int) -> tuple[Any, ...]:
         groups, outputs = -(-self.inner // packing.GROUP) + 1, self.conv_width + self.sizes.heads
         words = torch.randint(-(2**31), 2**31, (outputs, groups * bits, 1), generator=self.generator, dtype=torch.int32)
-        scales = (self._random(outputs, groups, 1) / 2**bits).half()
-        bias = self._optional(self._random(outputs, dtype=self.dtype))
-        return self._activation(self.rows, groups * packing.GROUP), words.to(self.device), scales, bias, outputs
+        scales = (self.random(outputs, groups, 1) / 2**bits).half()
+        bias = self.optional(self.random(outputs, dtype=self.dtype))
+        return self.activation(self.rows, groups * packing.GROUP), words.to(self.device), scales, bias, outputs
 
     def gemm(self, bias: bool, transpose_a: bool, transpose_b: bool) -> tuple[Any, ...]:
         """For `atb.gemm`."""
         rows, inner, columns = self.rows, self.inner, self.conv_width + self.sizes.heads
-        a = self._activation(*((inner, rows) if transpose_a else (rows, inner)))
-        b = self._random(*((columns, inner) if transpose_b else (inner, columns)), dtype=self.dtype)
-        return a, b, self._random(columns, dtype=self.dtype) if bias else None, transpose_a, transpose_b
+        a = self.activation(*((inner, rows) if transpose_a else (rows, inner)))
+        b = self.random(*((columns, inner) if transpose_b else (inner, columns)), dtype=self.dtype)
+        return a, b, self.random(columns, dtype=self.dtype) if bias else None, transpose_a, transpose_b

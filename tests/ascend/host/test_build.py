@@ -201,7 +201,7 @@ def save_speed_ups(cache, **speed_ups):
     """Every check passes, and is half as fast as torch but for the given {elements: speed-up}."""
     timings = {check: [] for check in checks.CHECKS}
     for check, cases in checks.CHECKS.items():
-        for case in cases:
+        for case in () if check in checks.OFFERED else cases:
             arguments = case.arguments(Samples(TINY, case.dtype, torch.device("cpu")))
             form = routing.workload(checks.kernel_of(check), arguments).form
             timings[check] += [Timing(form, size, 1, ratio) for size, ratio in speed_ups.get(check, {1: 0.5}).items()]

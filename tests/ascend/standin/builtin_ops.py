@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from . import vendor
 from .launches import Recorder
 from .ledger import WORK, acl
 
@@ -104,7 +105,8 @@ def _host_generator(generator, device):
 
 
 class Builtin:
-    def __init__(self, op):
+    def __init__(self, op, compute=None, shapes=None):
+        self.compute, self.shapes = compute or op, shapes or op
         schema = op._schema
         self.op, self.name = op, op.overloadpacket.__name__
         self.names = [argument.name for argument in schema.arguments]
@@ -189,7 +191,7 @@ class Builtin:
             _on_host(original).copy_(value)
             return original
 
-        return _map(up, self.op(*_map(down, args), **_map(down, kwargs)))
+        return _map(up, self.compute(*_map(down, args), **_map(down, kwargs)))
 
     def _uncomputed(self, args, kwargs, device):
         """What the op returns, with nothing written yet."""
@@ -198,7 +200,7 @@ class Builtin:
             returned = len(self.op._schema.returns)
             return None if returned == 0 else written[0] if returned == 1 else tuple(written)
         kwargs = {name: "meta" if name == "device" else value for name, value in kwargs.items() if name != "generator"}
-        shapes = self.op(*_map(_on_meta, args), **_map(_on_meta, kwargs))
+        shapes = self.shapes(*_map(_on_meta, args), **_map(_on_meta, kwargs))
         if not self.outs:
             return _map(lambda like: torch.empty(like.shape, dtype=like.dtype, device=device), shapes)
         outs = [out.resize_(like.shape) for out, like in zip(written, _tensors(shapes), strict=True)]
@@ -211,7 +213,7 @@ class Builtin:
         def replay():
             try:
                 with torch.inference_mode(), torch._C._DisableAutocast():
-                    values = _tensors(self.op(*args, **kwargs))
+                    values = _tensors(self.compute(*args, **kwargs))
                     for target, value in zip(targets, values, strict=False):
                         target.copy_(value)
             except Exception:
@@ -290,6 +292,14 @@ def _run(builtins, op, *args, **kwargs):
     return builtins[op](*args, **kwargs)
 
 
+def _install_vendor_op(spec):
+    base, _, overload = spec.name.partition(".")
+    op = getattr(getattr(torch.ops.npu, base, None), overload or "default", None)
+    if op is not None:  # an older release lacks some
+        launch = Builtin(op, spec.compute, spec.shapes)
+        _vendor_library.impl(op, lambda *a, **kw: launch(*(spec.admit(*a, **kw) or a), **kw), "PrivateUse1")
+
+
 def install():
     """Replaces each kernel that torch_npu registered for a built-in op."""
     import torch_npu  # noqa: F401
@@ -300,6 +310,8 @@ def install():
         for cast in ("npu_dtype_cast", "_npu_dtype_cast", "npu_dtype_cast_backward"):
             _vendor_library.impl(cast, _cast, "PrivateUse1")
         _vendor_library.impl("npu_weight_quant_batchmatmul", _weight_quant, "PrivateUse1")
+        for spec in vendor.all_ops():
+            _install_vendor_op(spec)
         for name in torch._C._dispatch_get_all_op_names():
             if name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "PrivateUse1"):
                 base, _, overload = name.removeprefix("aten::").partition(".")
