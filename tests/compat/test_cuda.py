@@ -14,9 +14,10 @@ SCRIPT = Path(__file__).with_name("cuda_script.py")
 
 
 def run(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(SCRIPT.parents[2]), "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(filter(None, [str(SCRIPT.parents[2]), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-m", "mamba2_npu.compat", "--force", *arguments]
-    return subprocess.run(command, env=environment | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True)
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.slow
