@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Self
 
 import torch
@@ -51,6 +51,8 @@ def _redirect(owner: object, name: str, position: int | None = None, keyword: st
             kwargs["pin_memory"] = False
         return function(*args, **kwargs)
 
+    if isinstance(owner, ModuleType):  # so that pickle finds it
+        redirected.__module__, redirected.__qualname__ = owner.__name__, name
     upstream.script_like(redirected, function)
     setattr(owner, name, redirected)
 
@@ -191,8 +193,12 @@ class Device(nullcontext):
         super().__init__()
 
 
+def _memory(pages: str) -> int:
+    return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
 def _properties(device: object = None) -> SimpleNamespace:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = _memory("SC_PHYS_PAGES")
     return SimpleNamespace(name="CPU", total_memory=memory, major=0, minor=0, multi_processor_count=os.cpu_count())
 
 
@@ -226,6 +232,9 @@ def patch_torch(pretend: bool) -> None:
         default_stream=lambda device=None: Stream(),
         current_device=lambda: 0,
         get_device_properties=_properties,
+        mem_get_info=lambda device=None: (_memory("SC_AVPHYS_PAGES"), _memory("SC_PHYS_PAGES")),
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda new_state, device=None: torch.set_rng_state(new_state),
     )
     if pretend:
         _replace(

@@ -1,6 +1,7 @@
 """A script as people write them for a GPU. `test_cuda.py` runs it where there is none."""
 
 import io
+import pickle
 import sys
 import threading
 
@@ -14,8 +15,8 @@ def train():
     torch.cuda.manual_seed_all(0)
     model = nn.Sequential(Mamba2(8, 4, headdim=4, device="cuda"), nn.Linear(8, 8).cuda()).to(torch.device("cuda:0"))
     x = torch.randn(2, 5, 8).cuda(non_blocking=True)
-    optimizer, scaler, losses = torch.optim.SGD(model.parameters(), 0.1), torch.cuda.amp.GradScaler(4.0), []
-    for _ in range(3):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
+    for scaler in (torch.cuda.amp.GradScaler(4.0), torch.GradScaler("cuda", 4.0), torch.GradScaler(init_scale=4.0)):
         optimizer.zero_grad()
         with torch.cuda.amp.autocast():
             y = model(x)
@@ -23,8 +24,9 @@ def train():
         scaler.scale(losses[-1]).backward()
         scaler.step(optimizer)
         scaler.update()
+        assert scaler.get_scale() == 4
     torch.cuda.synchronize()
-    assert y.dtype == torch.float16 and scaler.get_scale() == 4 and losses[-1] < losses[0]
+    assert y.dtype == torch.float16 and losses[-1] < losses[0]
     with torch.autocast("cuda", torch.bfloat16):
         assert model(x).dtype == torch.bfloat16
     print(y.device.type, torch.cuda.is_available(), flush=True)
@@ -50,6 +52,10 @@ def use_the_rest():
     assert len(made) == 8 and all(torch.equal(each, x) and each.dtype == x.dtype for each in made)
     generator = torch.Generator(device="cuda").manual_seed(1)
     assert torch.rand(1, generator=generator, device="cuda") == torch.rand(1, generator=torch.manual_seed(1))
+    state, drawn = torch.cuda.get_rng_state(), torch.rand(1, device="cuda")
+    torch.cuda.set_rng_state(state)
+    assert torch.rand(1, device="cuda") == drawn
+    assert 0 < torch.cuda.mem_get_info()[0] < torch.cuda.get_device_properties(0).total_memory
 
     start, end, stream = torch.cuda.Event(enable_timing=True), torch.cuda.Event(), torch.cuda.Stream()
     start.record()
@@ -68,6 +74,7 @@ def use_the_rest():
     # What looks at torch's functions still knows them.
     with torch.device("meta"):
         assert torch.ones(2).is_meta
+    assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
     assert isinstance(torch.default_generator, torch.Generator)
     assert nn.LazyLinear(3).cuda().to("cuda", torch.float64)(x.double()).shape == (3,)
     assert torch.jit.script(scripted)(x).tolist() == [2, 2]
