@@ -82,17 +82,11 @@ def test_it_runs_without_graphs_when_told_to_or_when_the_step_cannot_be_captured
 
 
 @pytest.mark.parametrize("family", ["falcon_h1", "zamba2"])
-def test_a_hybrid_gives_the_cpus_tokens_and_its_layers_read_nothing_back(family, monkeypatch):
-    def attention(query, key, value, attn_mask=None, **options):
-        """The stand-in has no FlashAttentionScore, so torch's formula takes its place."""
-        bias = None if attn_mask is None else torch.where(attn_mask, 0.0, -torch.inf)
-        return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, bias, **options)[0]
-
+def test_a_hybrid_gives_the_cpus_tokens_and_its_layers_read_nothing_back(family):
     on_cpu, prompts = hybrid(family), [prompt(3), prompt(2, 1), prompt(20, 2)]
     model, expected = copy.deepcopy(on_cpu).to("npu:0"), [stock_tokens(on_cpu, each, 3) for each in prompts]
     turn = [*prompts[2], *expected[2], 5]
     expected.append(stock_tokens(on_cpu, turn, 3))
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
     with Engine(model, frozen=True, max_batch=3, piece_length=16) as engine:
         requests = submit_together(engine, prompts, max_new_tokens=3, logprobs=2, presence_penalty=1e-6)
         assert [request.result(WAIT) for request in requests] == expected[:3]
