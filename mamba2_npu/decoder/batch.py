@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..backends.transfer import upload
+
 IDLE = -1
 
 
@@ -16,6 +18,7 @@ class Chunk(NamedTuple):
     """A sequence's next tokens, which follow the `context_len` that its slot and its pages have seen.
 
     block_table: the numbers of its pages, with room for the new tokens.
+    Chunks whose slot is IDLE only fill a batch up. They come last, and their tokens belong to no sequence.
     """
 
     token_ids: Sequence[int] | NDArray[np.int32]
@@ -47,7 +50,8 @@ class Batch(NamedTuple):
         lengths = list(map(len, token_ids))
         values = [token for ids in token_ids for token in ids]
         values += [start + t for start, length in zip(context_lens, lengths, strict=True) for t in range(length)]
-        values += [*accumulate(lengths, initial=0), *slots, *context_lens]
+        real_lengths = (0 if slot == IDLE else length for slot, length in zip(slots, lengths, strict=True))
+        values += [*accumulate(real_lengths, initial=0), *slots, *context_lens]
         packed = np.zeros(len(values) + len(chunks) * width, np.int32)
         packed[: len(values)] = values
         for row, table in enumerate(block_tables):
@@ -68,5 +72,5 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, chunks: Sequence[Chunk], device: torch.device) -> "Batch":
         width = max(len(chunk.block_table) for chunk in chunks)
-        packed = torch.from_numpy(cls.pack(chunks, width)).to(device)
+        packed = upload(cls.pack(chunks, width), device)
         return cls.unpack(packed, [len(chunk.token_ids) for chunk in chunks], width)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 PAGE_SIZE = 64  # tokens
 _FIRST_CPU_BYTES = 2**30
+_FIRST_DEVICE_PAGES = 256  # pages that move take new graphs
 
 
 class TensorSpec(NamedTuple):
@@ -56,7 +57,7 @@ class Cache:
             return
         # A CPU commits memory only where it is written, so there the tensors start large and seldom have to move.
         # All of a generous `most` at once could be more than the system lets a process ask for.
-        least = _FIRST_CPU_BYTES // max(self.page_bytes, 1) if self.device.type == "cpu" else 0
+        least = _FIRST_CPU_BYTES // max(self.page_bytes, 1) if self.device.type == "cpu" else _FIRST_DEVICE_PAGES
         pages = min(max(needed, 2 * self.pages, least), most)
         for layer, spec in zip(self.layers, self.specs, strict=True):
             for name, each in spec.per_page.items():  # one at a time, so that only one exists twice

@@ -1,14 +1,18 @@
 """The decode step as captured graphs, which spare a device its hundreds of launches and a CPU the Python."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 
 import torch
 from torch import Tensor
 
 from ..backends.graphs import Capture, Graph
+from ..backends.transfer import staged, upload
 from ..decoder.batch import IDLE, Batch, Chunk
 
 _MOST_CPU_ROWS = 16  # each size has its own graph and logits, and a larger batch's Python hardly counts
+_LEAST_DEVICE_WIDTH = 16
+_IDLE_ROW = Chunk([0], IDLE)
 
 Outputs = tuple[Tensor, Tensor]
 
@@ -19,43 +23,49 @@ def batch_sizes(max_batch: int) -> tuple[int, ...]:
 
 
 class DecodeGraphs:
-    """`step(batch)` for some numbers of decoded tokens.
+    """`step(batch)` for some numbers of decoded tokens and widths of their block tables, each captured when it comes.
 
-    A CPU captures each number when it first comes. A device captures `batch_sizes` at once, and fills a smaller batch
-    up with idle rows, which cost it next to nothing.
+    A device has graphs only for `batch_sizes`, and fills a smaller batch up with idle rows, which cost it next to
+    nothing. It captures them all at once, unless the model is `paged`: pages exist only once a request has come.
     """
 
     def __init__(
-        self, step: Callable[[Batch], Outputs], capture: Capture, max_batch: int, device: torch.device
+        self, step: Callable[[Batch], Outputs], capture: Capture, max_batch: int, device: torch.device, paged: bool
     ) -> None:
         self._step, self._capture, self._device = step, capture, device
-        self._graphs: dict[int, tuple[Graph[Outputs], Tensor, int]] = {}
+        self._sizes = range(1, _MOST_CPU_ROWS + 1) if device.type == "cpu" else batch_sizes(max_batch)
+        self._graphs: dict[tuple[int, int], tuple[Graph[Outputs], Tensor]] = {}
         self.sizes: tuple[int, ...] = ()
-        if device.type != "cpu":
-            for size in reversed(batch_sizes(max_batch)):  # the smaller ones reuse the largest one's memory
+        if device.type != "cpu" and not paged:
+            for size in reversed(self._sizes):  # the smaller ones reuse the largest one's memory
                 self._add(size, 0)
 
     def _add(self, size: int, width: int) -> None:
         # With every row idle, capturing leaves the sequences in progress as they are.
-        inputs = torch.from_numpy(Batch.pack([Chunk([0], IDLE)] * size, width)).to(self._device)
+        inputs = upload(Batch.pack([_IDLE_ROW] * size, width), self._device)
         batch = Batch.unpack(inputs, [1] * size, width)
-        self._graphs[size] = self._capture(lambda: self._step(batch)), inputs, width
-        self.sizes = tuple(sorted(self._graphs))
+        self._graphs[size, width] = self._capture(lambda: self._step(batch)), inputs
+        self.sizes = tuple(sorted({size for size, _ in self._graphs}))
+
+    def _width(self, pages: int) -> int:
+        """Portable attention reads all of a table's pages, so a device's are at most twice as wide as they must be."""
+        if self._device.type == "cpu":
+            return pages and next(width for power in count(2) if (width := 16**power) >= pages)
+        return pages and max(_LEAST_DEVICE_WIDTH, 1 << (pages - 1).bit_length())
 
     def replay(self, chunks: Sequence[Chunk]) -> Outputs | None:
         """The step's outputs, valid until the next replay, or None if it has no graph."""
         rows = len(chunks)
-        if self._device.type != "cpu":
-            size = next(size for size in self.sizes if size >= rows)
-            graph, inputs, width = self._graphs[size]
-            inputs.copy_(torch.from_numpy(Batch.pack([*chunks, *[Chunk([0], IDLE)] * (size - rows)], width)))
-            hidden, logits = graph.replay()
-            return hidden[:rows], logits[:rows]
-        if rows > _MOST_CPU_ROWS:
+        if (size := next((size for size in self._sizes if size >= rows), None)) is None:
             return None
-        pages = max(len(chunk.block_table) for chunk in chunks)
-        if rows not in self._graphs or self._graphs[rows][2] < pages:
-            self._add(rows, pages and max(256, 4 * pages))
-        graph, inputs, width = self._graphs[rows]
-        inputs.numpy()[:] = Batch.pack(chunks, width)
-        return graph.replay()
+        width = self._width(max(len(chunk.block_table) for chunk in chunks))
+        if (size, width) not in self._graphs:
+            self._add(size, width)
+        graph, inputs = self._graphs[size, width]
+        packed = Batch.pack([*chunks, *[_IDLE_ROW] * (size - rows)], width)
+        if inputs.is_cpu:
+            inputs.numpy()[:] = packed
+            return graph.replay()
+        inputs.copy_(staged(packed, self._device), non_blocking=True)
+        hidden, logits = graph.replay()
+        return hidden[:rows], logits[:rows]

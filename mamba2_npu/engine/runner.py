@@ -14,7 +14,6 @@ from ..backends.graphs import CannotCapture, Capture
 from ..decoder.batch import Batch, Chunk
 from ..decoder.cache import Cache
 from ..decoder.decoder import Decoder
-from ..decoder.layers import MoE
 from .graphs import DecodeGraphs
 
 logger = logging.getLogger(__name__)
@@ -62,19 +61,21 @@ class Runner:
             return
         if self.device.type == "cpu":
             self._cpu_capture = graph_capture(self.device) if decoder.on_cpu_kernels else None
-            self._make_graphs(self._cpu_capture)
-        # The portable attention's shapes follow the lengths, and the portable experts wait for the device.
-        elif not self.cache.page_bytes and not any(isinstance(each.layer, MoE) for each in decoder.stack.blocks):
-            try:
-                self._make_graphs(graph_capture(self.device))
-            except CannotCapture as error:
-                self._use_graphs = False  # or it would fail and warn again after every idle period
-                logger.warning("The decode step cannot be captured, so it runs without graphs: %s", error)
+        try:
+            self._make_graphs()
+        except CannotCapture as error:
+            self._give_up_graphs(error)
 
-    def _make_graphs(self, capture: Capture | None) -> None:
-        step = partial(_step, self._decoder, self.cache)
-        self._graphs = None if capture is None else DecodeGraphs(step, capture, self.max_batch, self.device)
+    def _make_graphs(self) -> None:
+        # A device's capture is new too, since its pool of memory ends with its last graph.
+        capture = self._cpu_capture if self.device.type == "cpu" else graph_capture(self.device)
+        step, paged = partial(_step, self._decoder, self.cache), self.cache.page_bytes > 0
+        self._graphs = None if capture is None else DecodeGraphs(step, capture, self.max_batch, self.device, paged)
         self._graph_pages = self.cache.pages
+
+    def _give_up_graphs(self, error: CannotCapture) -> None:
+        self._graphs, self._use_graphs = None, False  # or it would fail and warn again after every idle period
+        logger.warning("The decode step cannot be captured, so it runs without graphs: %s", error)
 
     def step(self, chunks: Sequence[Chunk], decodes: int) -> tuple[Tensor, Tensor]:
         """Advance each chunk's sequence. The first `decodes` chunks are decoded tokens, and the rest are of prompts.
@@ -83,9 +84,12 @@ class Runner:
         """
         if self._graphs is not None and decodes == len(chunks):
             if self._graph_pages != self.cache.pages:  # they have moved
-                self._make_graphs(self._cpu_capture)
-            if self._graphs is not None and (outputs := self._graphs.replay(chunks)) is not None:
-                return outputs
+                self._make_graphs()
+            try:
+                if (outputs := self._graphs.replay(chunks)) is not None:
+                    return outputs
+            except CannotCapture as error:
+                self._give_up_graphs(error)
         return self._run(partial(_step, self._decoder, self.cache, Batch.of(chunks, self.device), decodes))
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -67,6 +67,7 @@ def paged_attention(
     block_tables: int32 [S, most pages], each sequence's pages in order, and then anything. Sequences may share the
         pages that they only read.
     context_lens: int32 [S], how many tokens those hold already. cu_seqlens: int32 [S + 1], from 0 to T.
+        Off a CPU it may end earlier, as for a graph's idle rows. Later tokens reach no page, and their output is 0.
     scale: of the scores, by default 1 / sqrt(D). num_decodes, max_seqlen: as in `causal_conv_varlen`.
 
     Returns y [T, H, D].

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from mamba2_npu import Engine, Mamba2ForCausalLM
+from mamba2_npu.decoder import cache
 from mamba2_npu.decoder.decoder import Decoder
+from mamba2_npu.engine import graphs as engine_graphs
 from tests.ascend.standin import ledger
 from tests.ascend.standin.launches import recording
 from tests.engine.support import WAIT, alone, hybrid, prompt, record_steps, stock_tokens, submit_together, tiny_model
@@ -94,7 +96,20 @@ def test_a_hybrid_gives_the_cpus_tokens_and_its_layers_read_nothing_back(family)
             request = engine.submit(turn, max_new_tokens=3)
             assert (request.result(WAIT), request.cached_tokens) == (expected[3], 22)
         assert sum(launch.reads_back for launch in launches) == 2 * 3  # each token, and whether its logits are finite
-        assert engine.status().graph_batch_sizes == ()
+        assert engine.status().graph_batch_sizes == (1, 2)
+
+
+def test_a_hybrids_graphs_follow_idle_rows_wider_tables_and_pages_that_move(monkeypatch):
+    """The first request holds page 0, which the idle rows' tables name, and decodes across the end of that page."""
+    monkeypatch.setattr(cache, "_FIRST_DEVICE_PAGES", 3)
+    monkeypatch.setattr(engine_graphs, "_LEAST_DEVICE_WIDTH", 1)
+    on_cpu, steps = hybrid("falcon_h1"), record_steps(monkeypatch)
+    model, prompts = copy.deepcopy(on_cpu).to("npu:0"), [prompt(cache.PAGE_SIZE - 2), prompt(2, 1), prompt(3, 2)]
+    with Engine(model, frozen=True, max_batch=4) as engine:
+        replays = ledger.count("replays")
+        requests = submit_together(engine, prompts, max_new_tokens=5)
+        assert [request.result(WAIT) for request in requests] == [stock_tokens(on_cpu, each, 5) for each in prompts]
+    assert ledger.count("replays") - replays == 4 and [decodes for decodes, _ in steps] == [0, 3, 3, 3, 3]
 
 
 def test_close_returns_the_devices_memory(on_cpu):

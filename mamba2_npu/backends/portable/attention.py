@@ -6,7 +6,60 @@ from einops import rearrange
 from torch import Tensor
 
 from ..precision import state_dtype
-from .padding import padded_rows, zeroed
+from .padding import PaddedRows, padded_rows
+
+
+def _write(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    context_lens: Tensor,
+    cu_seqlens: Tensor,
+) -> None:
+    """No shape may follow the lengths. So padding repeats the first token's write, or else rewrites what is there."""
+    page_size, has_tokens = key_cache.shape[2], cu_seqlens[-1:] > 0
+    tokens = torch.arange(len(key), dtype=torch.int32, device=key.device)
+    tokens = tokens * (tokens < cu_seqlens[-1:])
+    sequences = (tokens[:, None] >= cu_seqlens[1:-1]).sum(1)
+    positions = (tokens + (context_lens - cu_seqlens[:-1])[sequences]) * has_tokens
+    pages = block_tables[sequences, (positions // page_size).long()] * has_tokens
+    places = pages.long(), (positions % page_size).long()
+    for cache, new in ((key_cache.transpose(1, 2), key), (value_cache.transpose(1, 2), value)):
+        cache[places] = torch.where(has_tokens, new.index_select(0, tokens).to(cache.dtype), cache[0, 0])
+
+
+def _attend(
+    rows: PaddedRows,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    context_lens: Tensor,
+    scale: float,
+) -> Tensor:
+    """[R, L, H, D], for rows whose new keys and values are in the pages already."""
+    (_, groups, page_size, _), width = key_cache.shape, block_tables.shape[1]
+    places = torch.arange(width * page_size, dtype=torch.int32, device=query.device)
+    context = context_lens[rows.sequences, None]
+    filled = places < context + rows.lengths[:, None]  # the rest of a page may hold anything
+    tables = (block_tables[rows.sequences] * filled[:, ::page_size]).flatten()
+    keys, values = (
+        rearrange(cache.index_select(0, tables), "(r w) g p d -> r g (w p) d", w=width)
+        .masked_fill_(~filled[:, None, :, None], 0)
+        .to(query.dtype)
+        for cache in (key_cache, value_cache)
+    )
+    queries, visible = rows.take(query), places <= (context + rows.steps)[:, None, :, None]
+    if len(rows.steps) > 1:
+        return F.scaled_dot_product_attention(
+            queries.transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+    # The heads that share a key act as more queries of it, so each key is read once.
+    by_group = queries[:, 0].unflatten(1, (groups, -1))
+    visible = visible.expand(-1, -1, by_group.shape[2], -1)
+    return F.scaled_dot_product_attention(by_group, keys, values, visible, scale=scale).reshape(queries.shape)
 
 
 def paged_attention(
@@ -22,32 +75,11 @@ def paged_attention(
     num_decodes: int,
     max_seqlen: int,
 ) -> Tensor:
-    (_, groups, page_size, _), width = key_cache.shape, block_tables.shape[1]
     y = query.new_zeros(len(query) + 1, *query.shape[1:])
-    if not len(query):
-        return y[:-1]
-    tokens = torch.arange(len(query), dtype=torch.int32, device=query.device)
-    sequences = (tokens[:, None] >= cu_seqlens[1:]).sum(1)
-    positions = tokens + (context_lens - cu_seqlens[:-1])[sequences]
-    pages = block_tables[sequences, (positions // page_size).long()].long()
-    for cache, new in ((key_cache, key), (value_cache, value)):
-        cache.transpose(1, 2)[pages, (positions % page_size).long()] = new.to(cache.dtype)
-
-    places = torch.arange(width * page_size, dtype=torch.int32, device=query.device)
-    for rows in padded_rows(cu_seqlens, num_decodes, max_seqlen):
-        context = context_lens[rows.sequences, None]
-        filled = places < context + rows.lengths[:, None]  # the rest of a page may hold anything
-        tables = (block_tables[rows.sequences] * filled[:, ::page_size]).flatten()
-        keys, values = (
-            zeroed(rearrange(cache.index_select(0, tables), "(r w) g p d -> r (w p) g d", w=width), filled)
-            for cache in (key_cache, value_cache)
-        )
-        # The heads that share a key act as more queries of it, so each key is read once.
-        queries = rearrange(rows.take(query), "r t (g h) d -> r g (h t) d", g=groups)
-        visible = places <= (context + rows.steps).repeat(1, query.shape[1] // groups)[:, None, :, None]
-        keys, values = (each.transpose(1, 2).to(query.dtype) for each in (keys, values))
-        output = F.scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
-        rows.put(y, rearrange(output, "r g (h t) d -> r t (g h) d", t=len(rows.steps)))
+    if len(query):
+        _write(key, value, key_cache, value_cache, block_tables, context_lens, cu_seqlens)
+        for rows in padded_rows(cu_seqlens, num_decodes, max_seqlen):
+            rows.put(y, _attend(rows, query, key_cache, value_cache, block_tables, context_lens, scale))
     return y[:-1]
 
 
