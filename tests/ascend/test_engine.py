@@ -96,7 +96,7 @@ def test_a_hybrid_gives_the_cpus_tokens_and_its_layers_read_nothing_back(family)
             request = engine.submit(turn, max_new_tokens=3)
             assert (request.result(WAIT), request.cached_tokens) == (expected[3], 22)
         assert sum(launch.reads_back for launch in launches) == 2 * 3  # each token, and whether its logits are finite
-        assert engine.status().graph_batch_sizes == (1, 2)
+        assert engine.status().graph_batch_sizes == (1, 3)
 
 
 def test_a_hybrids_graphs_follow_idle_rows_wider_tables_and_pages_that_move(monkeypatch):
@@ -110,6 +110,21 @@ def test_a_hybrids_graphs_follow_idle_rows_wider_tables_and_pages_that_move(monk
         requests = submit_together(engine, prompts, max_new_tokens=5)
         assert [request.result(WAIT) for request in requests] == [stock_tokens(on_cpu, each, 5) for each in prompts]
     assert ledger.count("replays") - replays == 4 and [decodes for decodes, _ in steps] == [0, 3, 3, 3, 3]
+
+
+def test_a_16_bit_hybrids_replays_on_our_attention_kernels_give_the_cpus_logprobs():
+    def logprobs(model):
+        with Engine(model, frozen=True, max_batch=4) as engine:
+            prompts = [prompt(cache.PAGE_SIZE - 1), prompt(2, 1), prompt(3, 2)]
+            requests = submit_together(engine, prompts, max_new_tokens=3, logprobs=0, logit_bias={5: 99})
+            found = [each.logprob for request in requests if request.result(WAIT) for each in request.logprobs]
+            return found, engine.status().graph_batch_sizes
+
+    on_cpu = hybrid("falcon_h1", head_dim=16).half()
+    with recording() as launches:
+        found, sizes = logprobs(copy.deepcopy(on_cpu).to("npu:0"))
+    assert found == pytest.approx(logprobs(on_cpu)[0], abs=0.03) and sizes == (4,)
+    assert {"attention_decode_fp16", "attention_prefill_fp16"} <= {launch.name for launch in launches}
 
 
 def test_close_returns_the_devices_memory(on_cpu):

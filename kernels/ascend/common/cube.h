@@ -1,10 +1,23 @@
 // Matrix products on a cube core: operands from global memory to L1, sums in fp32, and results back to global memory.
-// Sizes are 64 or 128. T is bfloat16_t or float.
+// Sizes are multiples of 16, a result is at most 128 by 128, and a depth past 64 is a multiple of 128. T is bfloat16_t
+// or float.
 #pragma once
 
 #include "common/transfer.h"
 
 namespace mamba2 {
+
+// A block is one cube core and two vector cores.
+__aicore__ inline int64_t block_index() { return AscendC::GetBlockIdx() / AscendC::GetSubBlockNum(); }
+
+// One vector core's half of a block's work. It may be empty.
+__aicore__ inline Range half_of(const Range& all, int64_t core) {
+  const int64_t middle = (all.begin + all.end + 1) >> 1;
+  return {core == 0 ? all.begin : middle, core == 0 ? middle : all.end};
+}
+
+// The mode of a flag from a cube core to both of its vector cores, or from both of them to it.
+constexpr uint8_t kInBlock = 2;
 
 template <class T>
 struct Operand;

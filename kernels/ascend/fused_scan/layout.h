@@ -44,17 +44,6 @@ constexpr int32_t kStaged = kTile * sizeof(T) / sizeof(float);
 template <class T>
 constexpr int32_t kLoadsAhead = 8 / sizeof(T);
 
-__aicore__ inline int64_t block_index() { return AscendC::GetBlockIdx() / AscendC::GetSubBlockNum(); }
-
-// One vector core's half of a block's work. It may be empty.
-__aicore__ inline Range half_of(const Range& all, int64_t core) {
-  const int64_t middle = (all.begin + all.end + 1) >> 1;
-  return {core == 0 ? all.begin : middle, core == 0 ? middle : all.end};
-}
-
-// The mode of a flag from a cube core to both of its vector cores, or from both of them to it.
-constexpr uint8_t kInBlock = 2;
-
 // x or dy [b T h p], or B or C [b T g n]. Loads give zeros past a row's last token.
 template <class T>
 struct Activation {

@@ -7,6 +7,7 @@ import torch
 
 from mamba2_npu.backends import CHUNK_LENGTH, ascend
 from mamba2_npu.backends.ascend import fused_scan, gated_norm, scan  # the back end's own functions choose
+from mamba2_npu.backends.ascend.decoder import attention, rope
 
 
 class Sizes(NamedTuple):
@@ -68,3 +69,16 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
         "gate_bwd": lambda: gated_norm.gated_norm_bwd(rows, *gate),
         "step": lambda: ascend.step(*token),
     }
+
+
+def attend_and_turn():
+    """RoPE and paged attention. On one block, every ring's buffers are used again."""
+    integers = functools.partial(torch.tensor, dtype=torch.int32)
+    tables = torch.arange(10, dtype=torch.int32).view(2, 5)
+    decodes, prompts = (integers([140, 3]), integers([0, 1, 2])), (integers([520, 3]), integers([0, 10, 12]))
+    for dtype in (torch.bfloat16, torch.float16):
+        query, key, value = torch.rand(12, 35, 16, dtype=dtype).split([33, 1, 1], dim=1)
+        caches = torch.rand(2, 10, 1, 128, 16, dtype=dtype)
+        attention.paged_attention(query[:3], key[:3], value[:3], *caches, tables, *decodes, 1.0, 2, 1)
+        attention.paged_attention(query[:, :1], key, value, *caches, tables, *prompts, 1.0, 0, 10)
+    rope.rope(query, key, torch.arange(12, dtype=torch.int32), torch.rand(4), 1.0, False)

@@ -14,7 +14,7 @@ from mamba2_npu.backends.ascend.sum_parts import sum_parts
 from tests.ascend import emulator
 from tests.ascend.emulator.build import KERNELS
 
-from .calls import Sizes, launcher_calls
+from .calls import Sizes, attend_and_turn, launcher_calls
 
 SOURCES = [path for path in sorted(KERNELS.glob("*/*")) if path.parent.name not in ("host", "atb")]
 # Several tiles on one core, so that every ring's buffers are used again.
@@ -41,6 +41,7 @@ def record_launches(chip, monkeypatch):
     for dtype in (torch.bfloat16, torch.float16):
         calls = launcher_calls(FUSED_SIZES, dtype, packed=True)
         calls["fused_scan_fwd"](), calls["fused_scan_bwd"]()
+    attend_and_turn()
     return launches
 
 

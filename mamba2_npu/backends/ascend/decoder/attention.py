@@ -1,0 +1,121 @@
+"""Launches kernels/ascend/attention: one launch writes to the pages, and one each attends for decodes and prompts.
+
+They read the lengths on the device. The vendor's paged attention takes those from the host, so a graph would need an
+update for each layer and token, and before CANN 9.0 its form for flat tokens refuses heads of 64.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ... import portable
+from .. import runtime
+from ..offers import Offer
+from ..samples import RAGGED, Samples
+from ..tiling import ceil_div, dtype_code, empty_fp32, with_dense_rows
+
+SPAN, _TASK_ROWS, _KEPT_PARTS = 512, 128, 3  # as in the kernels
+_SUFFIXES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_TILE_ROWS = 16
+_MOST_PITCH = 65535
+
+
+def takes(
+    query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, tables: Tensor, *_: object
+) -> bool:
+    pages, groups, page_size, head_dim = key_cache.shape
+    fits = page_size in (16, 32, 64, 128) and head_dim % 16 == 0 and head_dim <= 256 and query.shape[1] <= 64 * groups
+    is_plain = key_cache.dtype == query.dtype and key_cache.is_contiguous() and value_cache.is_contiguous()
+    return fits and is_plain and min(pages, *tables.shape) > 0
+
+
+def _new_parts(query: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Room for `Parts` of kernels/ascend/attention/pages.h."""
+    return empty_fp32(query, rows, 2, 8), empty_fp32(query, rows, query.shape[2])
+
+
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    context_lens: Tensor,
+    cu_seqlens: Tensor,
+    scale: float,
+    num_decodes: int,
+    max_seqlen: int,
+) -> Tensor:
+    query, key, value = map(with_dense_rows, (query, key, value))
+    (tokens, heads, head_dim), (pages, groups, page_size, _) = query.shape, key_cache.shape
+    if not all(head_dim <= stride <= _MOST_PITCH for stride in query.stride()[:2]):
+        query = query.clone(memory_format=torch.contiguous_format)
+    (count, width), sharing, cores = block_tables.shape, heads // groups, runtime.vector_cores(query.device)
+    spans = ceil_div(width * page_size, SPAN)
+    shape = [tokens, count, num_decodes, groups, sharing, head_dim, pages, page_size, width, spans]
+    paging = [key_cache, value_cache, *(each.contiguous() for each in (block_tables, context_lens, cu_seqlens))]
+    y = query.new_empty(query.shape)
+
+    def attend(name: str, blocks: int, height: int, *results: Tensor) -> None:
+        scores, weights = empty_fp32(query, blocks, 2, height, SPAN), query.new_empty(blocks, 2, height, SPAN)
+        tensors, tiling = [query, *paging, scores, weights, *results], [*shape, *query.stride()[:2], float(scale)]
+        runtime.launch(f"attention/{name}", f"attention_{name}_{_SUFFIXES[query.dtype]}", blocks, tensors, tiling)
+
+    parts = _new_parts(query, num_decodes * spans * heads)
+    if num_decodes:  # a block is a cube core and two vector cores
+        attend("decode", min(cores // 2, num_decodes * groups * spans), sharing, *parts)
+
+    strides = [stride for each in (query, key, value) for stride in each.stride()[:2]]
+    tiling = [*shape, *strides, dtype_code(y), _TILE_ROWS, float(scale)]
+    blocks = min(cores, max(tokens, num_decodes * groups))
+    runtime.launch("attention/finish", "attention_finish", blocks, [query, key, value, *paging, *parts, y], tiling)
+
+    if num_decodes < count and max_seqlen:
+        blocks = min(cores // 2, (count - num_decodes) * ceil_div(max_seqlen, _TASK_ROWS) * heads)
+        attend("prefill", blocks, _TASK_ROWS, *_new_parts(query, blocks * _KEPT_PARTS * _TASK_ROWS), y)
+    return y
+
+
+def _sample(
+    samples: Samples, groups: int, sharing: int, head_dim: int, contexts: list[int], lengths: list[int], decodes: int
+) -> tuple[object, ...]:
+    """The activations are parts of one projection, the pages are shuffled, and two tokens are padding."""
+    page_size, tokens = 64, sum(lengths) + 2
+    needed = [ceil_div(context + length, page_size) for context, length in zip(contexts, lengths, strict=True)]
+    owned = torch.randperm(sum(needed), generator=samples.generator, dtype=torch.int32).split(needed)
+    tables = torch.nn.utils.rnn.pad_sequence(list(owned), batch_first=True, padding_value=-1)
+    projected = samples.activation(tokens, groups * (sharing + 2) * head_dim).unflatten(1, (-1, head_dim))
+    caches = samples.random(2, sum(needed), groups, page_size, head_dim, dtype=samples.dtype)
+    integers = tables, torch.tensor(contexts), torch.tensor([0, *lengths]).cumsum(0)
+    return (
+        *projected.split([groups * sharing, groups, groups], dim=1),
+        *caches,
+        *(each.int().to(samples.device) for each in integers),
+        3 * head_dim**-0.5,  # so few keys count that no output is near 0, where an error would not show
+        decodes,
+        max(lengths),
+    )
+
+
+# The heads of Nemotron 3 Nano, Falcon-H1 0.5B and Zamba2 7B. In the last, each block has several spans of either kind.
+_SAMPLES = [
+    partial(_sample, groups=2, sharing=16, head_dim=128, contexts=[SPAN + 70, 5], lengths=[1, 1], decodes=2),
+    partial(_sample, groups=1, sharing=4, head_dim=64, contexts=[0, 9, SPAN - 20], lengths=[1, 0, 139], decodes=2),
+    partial(_sample, groups=32, sharing=1, head_dim=224, contexts=[30, 7, 0, 3], lengths=[1, 1, 9, 2], decodes=2),
+]
+OFFERS = {
+    "paged_attention": [
+        Offer(
+            "paged_attention",
+            paged_attention,
+            portable.paged_attention,
+            _SAMPLES,
+            takes,
+            tuple(_SUFFIXES),
+            updated=(3, 4),
+            sizes=(RAGGED,),
+        )
+    ]
+}
