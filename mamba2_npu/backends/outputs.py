@@ -102,6 +102,14 @@ def add_rms_norm(x: Tensor, *args: object) -> tuple[Tensor, Tensor]:
     return _like(x), x.new_empty(x.shape, dtype=state_dtype(x) if residual_in_fp32 else x.dtype)
 
 
+def add_two_rms_norm(x: Tensor, *args: object) -> tuple[Tensor, Tensor]:
+    return add_rms_norm(x, *args[2:])
+
+
+def linears(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    return [x.new_empty((x.shape[0], weight.shape[0])) for weight in weights]
+
+
 def lora(x: Tensor, down: Tensor, up: Tensor, base: Tensor) -> Tensor:
     return _like(base)
 

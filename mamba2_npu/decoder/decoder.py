@@ -10,7 +10,7 @@ from . import families
 from .batch import Batch
 from .bypass import foreign_code, refusal
 from .families import Stack
-from .layers import Step
+from .layers import Output, Step
 from .models import DROP_IN, OURS, model_type
 from .reader import Checked, Reader
 
@@ -18,10 +18,11 @@ from .reader import Checked, Reader
 def run_stack(stack: Stack, x: Tensor, batch: Batch, cache: Sequence[Mapping[str, Tensor]]) -> Tensor:
     """The embeddings x [T, d] -> the final hidden states [T, d], advancing the batch's slots and pages."""
     step, scale, residual = Step(batch, cache, x), stack.embedding_scale, None
+    y: Output = x
     for block in stack.blocks:
-        x, residual = block(x, scale, residual, step)
+        y, residual = block(y, scale, residual, step)
         scale = block.scale
-    return stack.norm(x, residual, scale)[0]
+    return stack.norm(y, residual, scale)[0]
 
 
 class Decoder:

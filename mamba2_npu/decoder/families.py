@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from .. import ops
 from ..families import FAMILIES, Family
 from .bypass import CannotBypass, refusal
-from .layers import MHA, MLP, Attention, Block, Layer, MoE, Norm, Rope, SharedBlock, SideBySide
+from .layers import MHA, MLP, Attention, Block, BlockLayer, Layer, MoE, Norm, Rope, SharedBlock, SideBySide
 from .projections import Project, Sum
 from .reader import Checked, Reader
 
@@ -201,7 +201,7 @@ def _nemotron_experts(read: Reader, module: nn.Module) -> MoE:
 
 def _nemotron_h(read: Reader, model: Checked, family: Family) -> Stack:
     norm = partial(read.norm, kind="NemotronHRMSNorm", residual_in_fp32=model.config.residual_in_fp32, round_input=True)
-    kinds: dict[str, Callable[[nn.Module], Layer]] = {
+    kinds: dict[str, Callable[[nn.Module], BlockLayer]] = {
         "linear_attention": partial(read.mixer, family=family),
         "full_attention": partial(_attention, read, family=family, rope=None),
         "mlp": partial(_nemotron_mlp, read),

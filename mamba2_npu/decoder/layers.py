@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.add_rms_norm import add_two_rms_norm
 from ..ops.pointwise import concat, scaled_add
 from .batch import Batch
-from .projections import Project
+from .projections import Project, project_all
 
 
 class Step(NamedTuple):
@@ -21,7 +22,24 @@ class Step(NamedTuple):
     embeddings: Tensor
 
 
+class Addends(NamedTuple):
+    """x * x_scale + other * other_scale, left for the next norm to add up, which saves a device the launches."""
+
+    x: Tensor
+    x_scale: float
+    other: Tensor
+    other_scale: float
+
+
 Layer = Callable[[Tensor, Step], Tensor]
+Output = Tensor | Addends
+BlockLayer = Callable[[Tensor, Step], Output]
+
+
+def _sum(x: Tensor, x_scale: float, other: Tensor, other_scale: float, backend: str) -> Output:
+    if x.device.type == "npu" and (x.shape, x.dtype) == (other.shape, other.dtype):
+        return Addends(x, x_scale, other, other_scale)
+    return scaled_add(x, x_scale, other=scaled_add(other, other_scale, backend=backend), backend=backend)
 
 
 @dataclass
@@ -34,7 +52,10 @@ class Norm:
     residual_in_fp32: bool = False
     round_input: bool = False
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Output, residual: Tensor | None = None, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+        if isinstance(x, Addends):
+            options = self.weight, self.eps, self.residual_in_fp32, self.round_input, self.backend
+            return add_two_rms_norm(x.x, x.x_scale * scale, x.other, x.other_scale * scale, residual, *options)
         return ops.add_rms_norm(
             x,
             residual,
@@ -108,24 +129,36 @@ class Mamba2:
     out_proj: Project
     backend: str
     input_scale: float = 1.0
+    projection_scale: float = 1.0
     projection_gains: Tensor | None = None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         backend, dtype, cache = self.backend, x.dtype, step.cache[self.index]
         conv_state, ssm_state = cache["conv"], cache["ssm"]
         projected = self.in_proj(scaled_add(x, self.input_scale, backend=backend))
-        projected = scaled_add(projected, gains=self.projection_gains, backend=backend)
-        if dtype == torch.float16:  # the scan's output can exceed its range before the norm brings it back
-            projected = scaled_add(projected, dtype=torch.float32, backend=backend)
+        # The scan's output can exceed fp16's range before the norm brings it back.
+        wider = torch.float32 if dtype == torch.float16 else None
+        projected = scaled_add(projected, self.projection_scale, self.projection_gains, dtype=wider, backend=backend)
         heads, headdim, _ = ssm_state.shape[1:]
         sizes = [heads * headdim, conv_state.shape[2], heads]
         d_mlp = (projected.shape[1] - sum(sizes)) // 2
         gate, value, z, xBC, dt = projected.split_with_sizes([d_mlp, d_mlp, *sizes], dim=1)
-        mix = self._decode if step.batch.num_decodes == len(x) == len(step.batch.slots) else self._prefill
-        y = self.norm(mix(xBC, dt, conv_state, ssm_state, step.batch), z)
+        y = self.norm(self._mix(xBC, dt, conv_state, ssm_state, step.batch), z)
         if d_mlp:
             y = concat(ops.activation(gate, "silu", value, backend=backend), y, backend=backend)
         return self.out_proj(scaled_add(y, dtype=dtype, backend=backend))
+
+    def _mix(self, xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, batch: Batch) -> Tensor:
+        count = batch.num_decodes
+        if count == len(xBC) == len(batch.slots):
+            return self._decode(xBC, dt, conv_state, ssm_state, batch)
+        if xBC.is_cpu or not 0 < count < len(batch.slots):
+            return self._prefill(xBC, dt, conv_state, ssm_state, batch)
+        # A device's scan would pad each decoded token to a whole chunk.
+        decodes = batch._replace(slots=batch.slots[:count])
+        prompts = batch._replace(slots=batch.slots[count:], cu_seqlens=batch.cu_seqlens[count:] - count, num_decodes=0)
+        decoded = self._decode(xBC[:count], dt[:count], conv_state, ssm_state, decodes)
+        return torch.cat([decoded, self._prefill(xBC[count:], dt[count:], conv_state, ssm_state, prompts)])
 
     def _decode(self, xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, batch: Batch) -> Tensor:
         """With one token for each sequence, one op does both."""
@@ -209,7 +242,8 @@ class Attention:
     o_proj: Project
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self.o_proj(self.attend(self.q_proj(x), self.k_proj(x), self.v_proj(x), step))
+        query, key, value = project_all(x, self.q_proj, self.k_proj, self.v_proj)
+        return self.o_proj(self.attend(query, key, value, step))
 
 
 @dataclass
@@ -252,12 +286,14 @@ class MLP:
     gate_scale: float = 1.0
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        activated, other = self.up(x), None
+        other: Tensor | None
         if self.gate is not None:
-            activated, other = self.gate(x), activated
+            other, activated = project_all(x, self.up, self.gate)
         elif self.gate_half is not None:
-            halves = activated.chunk(2, dim=1)
+            halves = self.up(x).chunk(2, dim=1)
             activated, other = halves[self.gate_half], halves[1 - self.gate_half]
+        else:
+            activated, other = self.up(x), None
         return self.down(ops.activation(activated, self.activation, other, scale=self.gate_scale, backend=self.backend))
 
 
@@ -274,14 +310,14 @@ class MoE:
     backend: str
     latent: tuple[Project, Project] | None = None
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: Step) -> Output:
         weights, ids = self.route(x)
         y = x if self.latent is None else self.latent[0](x)
         y = ops.experts(
             y, weights, ids, self.up, self.down, activation=self.activation, gated=self.gated, backend=self.backend
         )
         y = y if self.latent is None else self.latent[1](y)
-        return scaled_add(y, other=self.shared(x, step), backend=self.backend)
+        return _sum(y, 1.0, self.shared(x, step), 1.0, self.backend)
 
 
 @dataclass
@@ -295,10 +331,9 @@ class SideBySide:
     attention_out_scale: float
     backend: str
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: Step) -> Output:
         attended = self.attention(scaled_add(x, self.attention_in_scale, backend=self.backend), step)
-        attended = scaled_add(attended, self.attention_out_scale, backend=self.backend)
-        return scaled_add(self.mixer(x, step), self.mixer_scale, other=attended, backend=self.backend)
+        return _sum(self.mixer(x, step), self.mixer_scale, attended, self.attention_out_scale, self.backend)
 
 
 @dataclass
@@ -306,10 +341,10 @@ class Block:
     """A norm and a layer, whose output times `scale` joins the residual stream in the next block's norm."""
 
     norm: Norm
-    layer: Layer
+    layer: BlockLayer
     scale: float = 1.0
 
-    def __call__(self, x: Tensor, scale: float, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Output, scale: float, residual: Tensor | None, step: Step) -> tuple[Output, Tensor]:
         """The stream is x * scale + residual. Returns the layer's output, and the stream before it."""
         x, residual = self.norm(x, residual, scale)
         return self.layer(x, step), residual
@@ -326,7 +361,8 @@ class SharedBlock(Block):
     linear: Project
     backend: str
 
-    def __call__(self, x: Tensor, scale: float, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Output, scale: float, residual: Tensor | None, step: Step) -> tuple[Output, Tensor]:
+        assert isinstance(x, Tensor)  # only mixers come before it
         residual = scaled_add(x, scale, other=residual, backend=self.backend)
         y = self.attention(self.attention_norm(concat(residual, step.embeddings, backend=self.backend))[0], step)
         y = self.linear(self.mlp(self.mlp_norm(y)[0], step))

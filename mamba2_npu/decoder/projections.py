@@ -1,6 +1,6 @@
 """A model's projections and its embeddings, with their adapters, as calls of our ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..nn.layers import Projection, linear
 from ..ops.embedding import embedding
+from ..ops.linear import linears
 from ..ops.pointwise import replace_columns, scaled_add
 from ..quantization.weight import QuantizedWeight
 
@@ -28,6 +29,16 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(self.backend, x, self.weight, self.bias)
+
+
+def project_all(x: Tensor, *projections: Project) -> Sequence[Tensor]:
+    """Several projections of the same input. On an NPU, float ones without a bias share a launch."""
+    if x.device.type == "npu":
+        plain = [each for each in projections if type(each) is Linear and each.bias is None]
+        weights = [each.weight for each in plain if stored(each.weight)[1] is None and each.weight.dtype == x.dtype]
+        if len(weights) == len(projections):
+            return linears(x, weights, plain[0].backend)
+    return [project(x) for project in projections]
 
 
 @dataclass

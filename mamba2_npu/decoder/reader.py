@@ -200,6 +200,8 @@ class Reader:
         if family.input_scale is not None and family.output_scale is not None:
             layer.input_scale, gains = getattr(mixer, family.input_scale), getattr(mixer, family.output_scale).view(-1)
             layer.projection_gains = None if bool((gains == 1).all()) else gains
+            if type(layer.in_proj) is Linear and layer.in_proj.bias is None:  # then one op can apply both
+                layer.input_scale, layer.projection_scale = 1.0, layer.input_scale
         return layer
 
     def rope(self, module: nn.Module | None, family: Family) -> Rope | None:

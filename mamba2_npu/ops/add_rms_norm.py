@@ -7,6 +7,7 @@ from ..backends.precision import cast, state_dtype
 from .checks import check_positive, check_tensor
 from .gated_norm import gated_norm
 from .library import define_inference_kernel
+from .pointwise import scaled_add
 
 
 def _composed(
@@ -30,6 +31,34 @@ _op = define_inference_kernel(
     "Tensor x, Tensor? residual, Tensor weight, float eps, float scale, bool residual_in_fp32, bool round_input",
     "(Tensor, Tensor)",
     _composed,
+)
+
+
+def _two_composed(
+    x: Tensor,
+    x_scale: float,
+    other: Tensor,
+    other_scale: float,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    residual_in_fp32: bool,
+    round_input: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    both = scaled_add(x, x_scale, other=scaled_add(other, other_scale, backend=backend), backend=backend)
+    return add_rms_norm(
+        both, residual, weight, eps=eps, residual_in_fp32=residual_in_fp32, round_input=round_input, backend=backend
+    )
+
+
+# `add_rms_norm` of x * x_scale + other * other_scale, for devices on which each launch counts.
+add_two_rms_norm = define_inference_kernel(
+    "add_two_rms_norm",
+    "Tensor x, float x_scale, Tensor other, float other_scale, Tensor? residual, Tensor weight, float eps, "
+    "bool residual_in_fp32, bool round_input",
+    "(Tensor, Tensor)",
+    _two_composed,
 )
 
 

@@ -45,8 +45,10 @@ def _paged_attention(query: Shape, key: Shape, value: Shape, cache: Shape, _: Sh
 _INFERENCE: dict[str, Callable[..., int]] = {
     "activation": lambda x, other, *_: prod(x) * (1 + (other is not None)),
     "add_rms_norm": lambda x, residual, *_: prod(x) * (5 + (residual is not None)),
+    "add_two_rms_norm": lambda x, scale, other, other_scale, residual, *_: prod(x) * (7 + (residual is not None)),
     "causal_conv_varlen": lambda x, state, weight, *_: 2 * prod(x) * weight[1],
     "experts": _experts,
+    "linears": lambda x, weights, *_: 2 * x[0] * sum(map(prod, weights)),
     "lora": lambda x, down, up, *_: 2 * x[0] * (prod(down) + prod(up)),
     "paged_attention": _paged_attention,
     "rope": lambda query, key, positions, inv_freq, *_: 6 * query[0] * (query[1] + key[1]) * inv_freq[0],

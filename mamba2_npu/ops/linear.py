@@ -3,12 +3,20 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import NATIVE_FOR_DEVICE, checked_name, load, portable
 from ..upstream import is_observed, is_transformed
 from .checks import check_tensor
-from .library import Gradients, define_differentiable, define_kernel, input_gradients, is_backward_differentiated
+from .library import (
+    Gradients,
+    define_differentiable,
+    define_inference_kernel,
+    define_kernel,
+    input_gradients,
+    is_backward_differentiated,
+)
 
 _ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias"
 
@@ -84,3 +92,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: st
     rows = x.to(dtype).unsqueeze(0).flatten(0, -2)
     y = _op(rows, weight.to(dtype), None if bias is None else bias.to(dtype), checked_name(backend))
     return y.view(*x.shape[:-1], outputs)
+
+
+def _one_at_a_time(x: Tensor, weights: list[Tensor], backend: str) -> list[Tensor]:
+    return [F.linear(x, w) if leaves_to_torch(x, w, None, backend) else linear(x, w, backend=backend) for w in weights]
+
+
+# x [T, I] through several weights [O, I] of its dtype, which an NPU does in one launch.
+linears = define_inference_kernel("linears", "Tensor x, Tensor[] weights", "Tensor[]", _one_at_a_time)

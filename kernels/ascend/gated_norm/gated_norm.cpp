@@ -16,6 +16,12 @@ struct NormTiling {
   float eps, inverse_group_size;
 };
 
+struct AddNormTiling {
+  NormTiling norm;
+  int64_t total_dtype, other_stride, residual_stride, rounds_total;
+  float x_scale, other_scale;
+};
+
 // What both directions hold: the group's weight, and one piece of its rows.
 class Norm {
  public:
@@ -131,6 +137,22 @@ __aicore__ inline void load_backward(Norm& n, const Global& dy, const Range& row
   mul(gated, gated, n.gate);
 }
 
+// u += scale * from, if there is such a tensor.
+__aicore__ inline void add_rows(Norm& n, const Global& from, const Range& rows, int64_t stride, float scale) {
+  if (!from.present()) return;
+  n.load(n.scratch, from, rows.begin * stride, stride);
+  mul_add(n.u, n.scratch, scale);
+}
+
+template <class Narrow>
+__aicore__ inline void round_to(const Tile& x, const Tile& scratch) {
+  const AscendC::LocalTensor<Narrow> narrow = scratch.data.ReinterpretCast<Narrow>();
+  AscendC::Cast(narrow, x.data, AscendC::RoundMode::CAST_RINT, x.extent());
+  AscendC::PipeBarrier<PIPE_V>();
+  AscendC::Cast(x.data, narrow, AscendC::RoundMode::CAST_NONE, x.extent());
+  AscendC::PipeBarrier<PIPE_V>();
+}
+
 }  // namespace mamba2
 
 using namespace mamba2;
@@ -158,6 +180,33 @@ extern "C" __global__ __aicore__ void gated_norm_fwd(GM_ADDR x, GM_ADDR z, GM_AD
         load_forward(n, rows, cols);
         store_forward(n, rows, cols, row_scale, y);
       }
+    }
+  }
+}
+
+// total = x * x_scale + other * other_scale + residual, and y = norm(total) * weight, for rows that fit a tile.
+extern "C" __global__ __aicore__ void add_rms_norm(GM_ADDR x, GM_ADDR other, GM_ADDR residual, GM_ADDR weight,
+                                                   GM_ADDR y, GM_ADDR total, AddNormTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  AscendC::TPipe pipe;
+  Norm n(x, nullptr, weight, t.norm, 2);
+  const Tile scale_room = allocate(1, t.norm.tile_rows), spread_room = allocate_spread(t.norm.tile_rows);
+
+  for (Cells cell(t.norm.grid); cell.next();) {
+    for (Steps rows(cell.rows, t.norm.tile_rows); rows.next();) {
+      const Tile scale = scale_room.shaped(1, rows.size());
+      fill(scale, 0.0f);
+      n.load_inputs(rows, cell.columns, n.gate);
+      mul(n.u, n.u, t.x_scale);
+      add_rows(n, {other, t.norm.x_dtype}, rows, t.other_stride, t.other_scale);
+      add_rows(n, {residual, t.total_dtype}, rows, t.residual_stride, 1.0f);
+      n.store(n.u, {total, t.total_dtype}, rows.begin, 0);
+      if (t.rounds_total && t.norm.x_dtype == kBFloat16) round_to<bfloat16_t>(n.u, n.scratch);
+      if (t.rounds_total && t.norm.x_dtype == kFloat16) round_to<half>(n.u, n.scratch);
+      mul(n.scratch, n.u, n.u);
+      n.add_scratch_to(scale);
+      n.to_scale(scale);
+      store_forward(n, rows, cell.columns, spread(spread_room, scale), y);
     }
   }
 }

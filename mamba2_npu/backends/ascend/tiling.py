@@ -74,3 +74,10 @@ def grid(rows: int, columns: int, strip_width: int, cores: int, setup_rows: floa
     """The grid whose busiest core finishes first, if starting on a cell costs as much as `setup_rows` rows."""
     grids = (Grid(rows, columns, strip_width, parts) for parts in range(1, min(rows, cores) + 1))
     return min(grids, key=lambda candidate: candidate.busiest_core_rows(cores, setup_rows))
+
+
+def streaming_grid(rows: int, columns: int, cores: int) -> tuple[Grid, int]:
+    """For a kernel that treats all elements alike: its grid, and the rows of a tile. Few rows get narrow strips."""
+    widest = min(TILE_ELEMENTS, max(512, pitch(ceil_div(rows * columns, cores))))
+    cells = grid(rows, columns, even_strips(columns, widest), cores, setup_rows=1)
+    return cells, min(ceil_div(rows, cells.parts), TILE_ELEMENTS // pitch(cells.strip_width))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mamba2_npu.backends import CHUNK_LENGTH, ascend
-from mamba2_npu.backends.ascend import fused_scan, gated_norm, scan  # the back end's own functions choose
+from mamba2_npu.backends.ascend import fused_scan, gated_norm, padding, pointwise, scan  # not the routed functions
 from mamba2_npu.backends.ascend.decoder import attention, rope
 
 
@@ -48,6 +48,9 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
     gate = (rows, rows, None, *norm[3:])
     token = (xBC[:, 0], activation(batch, heads), conv_state, ssm_state, weight, None, *[per_head] * 3, None, 0.0, 1e7)
 
+    bounds = torch.arange(batch + 1, dtype=torch.int32)
+    sequences = padding.Sequences(bounds * (length - 1), bounds[:-1], length, batch, -1)
+
     def kept():
         return [new(*room.shape, dtype=room.dtype) for room in fused_scan.new_kept(by_head.to("meta"))]
 
@@ -67,6 +70,10 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
         "gated_norm_bwd": lambda: gated_norm.gated_norm_bwd(rows, *norm),
         "gate_fwd": lambda: gated_norm.gated_norm_fwd(*gate),
         "gate_bwd": lambda: gated_norm.gated_norm_bwd(rows, *gate),
+        "add_rms_norm": lambda: gated_norm.add_two_rms_norm(rows, 0.5, rows, 2.0, rows, norm[2], 1e-5, False, False),
+        "scaled_add": lambda: pointwise.scaled_add(rows, 0.5, norm[2], rows, dtype),
+        "activation": lambda: pointwise.activation(rows, rows, 0, 0.5),
+        "padding": lambda: sequences.take_tokens(rows),
         "step": lambda: ascend.step(*token),
     }
 

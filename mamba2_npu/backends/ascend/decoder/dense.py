@@ -1,0 +1,152 @@
+"""The norms, activations, sums and projections around the mixers and the experts.
+
+`concat`, `replace_columns` and a float `embedding` need no offer, since torch's ops for them are the vendor's.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import portable
+from ...portable.activation import ACTIVATIONS
+from .. import gated_norm, pointwise
+from ..offers import FLOATS, Offer
+from ..samples import RAGGED, TYPICAL, WIDE_ROWS, Samples, Sizes
+from ..tiling import dtype_refusal
+
+_SILU = list(ACTIVATIONS).index("silu")
+_WIDEST_ROW = WIDE_ROWS._replace(heads=gated_norm.WIDEST_FORWARD // WIDE_ROWS.headdim)
+_DECODED = TYPICAL._replace(length=1)
+
+
+def _has_our_dtypes(*args: object) -> bool:
+    return dtype_refusal(args) is None
+
+
+def _norm_of_two(
+    x: Tensor,
+    x_scale: float,
+    other: Tensor | None,
+    other_scale: float,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    residual_in_fp32: bool,
+    round_input: bool,
+) -> tuple[Tensor, Tensor]:
+    total = x.float() * x_scale
+    for addend, scale in ((other, other_scale), (residual, 1.0)):
+        total = total if addend is None else total + addend.float() * scale
+    total = total if residual_in_fp32 else total.to(x.dtype)
+    y = portable.gated_norm_fwd(total.to(x.dtype) if round_input else total, None, weight, eps, x.shape[1], False)
+    return y.to(x.dtype), total
+
+
+def _as_two(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float, *options: bool) -> tuple:
+    """The arguments of `add_rms_norm`, as those of `add_two_rms_norm`."""
+    return x, scale, None, 1.0, residual, weight, eps, *options
+
+
+def _our_norm_takes(x: Tensor, *args: object) -> bool:
+    return x.shape[1] <= gated_norm.WIDEST_FORWARD and _has_our_dtypes(x, *args)
+
+
+def _vendors_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *_: object) -> tuple[Tensor, Tensor]:
+    y, _rstd, total = torch.ops.npu.npu_add_rms_norm(x, residual, weight, eps)
+    return y, total
+
+
+def _vendors_norm_takes(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float, *_: bool) -> bool:
+    return residual is not None and x.dtype == residual.dtype == weight.dtype and scale == 1 and eps >= 0
+
+
+def _norm_sample(samples: Samples, scale: float = 1.0, in_fp32: bool = False) -> tuple:
+    x, residual = (samples.activation(samples.rows, samples.inner) for _ in range(2))
+    weight = samples.random(2, samples.inner, dtype=samples.dtype)[1]
+    return x, residual.float() if in_fp32 else residual, weight, 1e-2, scale, in_fp32, samples.sizes.extras
+
+
+def _two_sample(samples: Samples) -> tuple:
+    x, residual, weight, eps, _, *options = _norm_sample(samples)
+    return x, 0.3, samples.activation(*x.shape), 1.5, samples.optional(residual), weight, eps, *options
+
+
+def _are_halves(x: Tensor, other: Tensor | None, kind: int, scale: float) -> bool:
+    """Of one contiguous tensor, with the gate first."""
+    if other is None or kind != _SILU or scale != 1 or x.untyped_storage() is not other.untyped_storage():
+        return False
+    width = x.shape[1]
+    in_rows = all(each.stride(1) == 1 and (len(x) == 1 or each.stride(0) == 2 * width) for each in (x, other))
+    return in_rows and other.storage_offset() == x.storage_offset() + width
+
+
+def _swiglu(x: Tensor, *_: object) -> Tensor:
+    rows, width = x.shape
+    return torch.ops.npu.npu_swiglu(x.as_strided((rows, 2 * width), (2 * width, 1)), -1)
+
+
+def _halves_sample(samples: Samples) -> tuple:
+    both = samples.random(samples.rows + 1, 2 * samples.inner, dtype=samples.dtype)[1:]
+    return *both.chunk(2, dim=1), _SILU, 1.0
+
+
+def _activation_sample(samples: Samples, kind: int) -> tuple:
+    x, other = (samples.activation(samples.rows, samples.inner) for _ in range(2))
+    return x, samples.optional(other), kind, 0.7
+
+
+def _sum_sample(samples: Samples) -> tuple:
+    x, bias = samples.activation(samples.rows, samples.inner), samples.random(samples.inner, dtype=samples.dtype)
+    if samples.sizes.extras:
+        return x, 0.7, samples.random(samples.inner), bias.expand(x.shape), samples.dtype
+    return x, 1.0, bias, None, torch.float32
+
+
+def _norm_reference(*args: Any) -> tuple[Tensor, Tensor]:
+    return _norm_of_two(*_as_two(*args))
+
+
+_SIZES: Sequence[Sizes] = (RAGGED, TYPICAL, _DECODED, _WIDEST_ROW)
+
+OFFERS = {
+    "add_rms_norm": [
+        Offer("npu_add_rms_norm", _vendors_norm, _norm_reference, [_norm_sample], _vendors_norm_takes, sizes=_SIZES),
+        Offer(
+            "add_rms_norm",
+            lambda *args: gated_norm.add_two_rms_norm(*_as_two(*args)),
+            _norm_reference,
+            [partial(_norm_sample, scale=0.22, in_fp32=True)],
+            _our_norm_takes,
+            sizes=(RAGGED, _WIDEST_ROW),
+        ),
+    ],
+    "add_two_rms_norm": [
+        Offer(
+            "add_two_rms_norm", gated_norm.add_two_rms_norm, _norm_of_two, [_two_sample], _our_norm_takes, sizes=_SIZES
+        )
+    ],
+    "activation": [
+        Offer("npu_swiglu", _swiglu, portable.activation, [_halves_sample], _are_halves, sizes=_SIZES),
+        Offer(
+            "activation",
+            pointwise.activation,
+            portable.activation,
+            [partial(_activation_sample, kind=kind) for kind in pointwise.KINDS],
+            lambda x, other, kind, scale: kind in pointwise.KINDS,
+            sizes=(RAGGED, WIDE_ROWS),
+        ),
+    ],
+    "scaled_add": [
+        Offer(
+            "scaled_add",
+            pointwise.scaled_add,
+            portable.scaled_add,
+            [_sum_sample],
+            lambda *args: args[-1] in FLOATS and _has_our_dtypes(*args),
+            sizes=(RAGGED, WIDE_ROWS),
+        )
+    ],
+}
