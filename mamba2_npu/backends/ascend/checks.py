@@ -114,6 +114,7 @@ CHECKS: dict[str, list[Case]] = {
     },
 }
 # These come last: if their cores deadlocked, a driver that is slow to free them would fail the later checks too.
+CHECKS |= {check: CHECKS.pop(check) for check in OFFERED if check.startswith("paged_attention")}
 CHECKS |= {
     check_name(kernel, dtype): list(_fused_cases(kernel, dtype))
     for dtype in (torch.bfloat16, torch.float32)
