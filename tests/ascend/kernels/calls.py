@@ -82,7 +82,7 @@ def attend_and_turn():
     """RoPE and paged attention. On one block, every ring's buffers are used again."""
     integers = functools.partial(torch.tensor, dtype=torch.int32)
     tables = torch.arange(10, dtype=torch.int32).view(2, 5)
-    decodes, prompts = (integers([140, 3]), integers([0, 1, 2])), (integers([520, 3]), integers([0, 10, 12]))
+    decodes, prompts = (integers([530, 3]), integers([0, 1, 2])), (integers([520, 3]), integers([0, 10, 12]))
     for dtype in (torch.bfloat16, torch.float16):
         query, key, value = torch.rand(12, 35, 16, dtype=dtype).split([33, 1, 1], dim=1)
         caches = torch.rand(2, 10, 1, 128, 16, dtype=dtype)
