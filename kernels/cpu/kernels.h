@@ -17,6 +17,7 @@
 #include "router.h"
 #include "scan_backward.h"
 #include "scan_forward.h"
+#include "selective_scan_backward.h"
 #include "varlen.h"
 
 namespace mamba2::MAMBA2_ISA {
@@ -53,6 +54,8 @@ extern const Kernel kKernels[] = {
     {"causal_conv_bwd", entry<causal_conv_bwd>},
     {"scan_fwd", entry<scan_fwd>},
     {"scan_bwd", entry<scan_bwd>},
+    {"selective_scan_fwd", entry<selective_scan_fwd>},
+    {"selective_scan_bwd", entry<selective_scan_bwd>},
     {"gated_norm_fwd", entry<gated_norm_fwd>},
     {"gated_norm_bwd", entry<gated_norm_bwd>},
     {"linear_fwd", entry<linear_fwd>},

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..portable import selective_scan_bwd as selective_scan_bwd
-from ..portable import selective_scan_fwd as selective_scan_fwd
 from .extension import describe, kernel, release_threads, unavailable
 from .graph import graph_capture
 from .linear import linear_bwd, linear_fwd
@@ -31,6 +29,8 @@ causal_conv_fwd = kernel("causal_conv_fwd")
 causal_conv_bwd = kernel("causal_conv_bwd")
 scan_fwd = kernel("scan_fwd")
 scan_bwd = kernel("scan_bwd")
+selective_scan_fwd = kernel("selective_scan_fwd")
+selective_scan_bwd = kernel("selective_scan_bwd")
 gated_norm_fwd = kernel("gated_norm_fwd")
 gated_norm_bwd = kernel("gated_norm_bwd")
 step = kernel("step")
