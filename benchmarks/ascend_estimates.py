@@ -27,6 +27,7 @@ from .ascend_workloads import (
     count_block,
     count_decode,
     count_scan,
+    count_selective_scan,
     microseconds,
     print_table,
     staged_scan,
@@ -68,6 +69,17 @@ def print_scans(shape: Shape, dtype: torch.dtype) -> None:
             ways[f"staged, chunks of {chunk}"] = count_scan(shape, dtype, "ascend", chunk)
     rows = [[name, *(f"{microseconds(costs):.0f}" for costs in passes)] for name, passes in ways.items()]
     print_table(["the scan with its cumsum", "forward, est. us", "backward, est. us"], rows)
+
+
+def print_selective_scan(shape: Shape, dtype: torch.dtype) -> None:
+    ours, portable = (count_selective_scan(shape, dtype, backend) for backend in ("ascend", "portable"))
+    print_launches("Mamba-1's scan, forward", ours.forward)
+    print_launches("Mamba-1's scan, backward", ours.backward)
+    rows = [
+        [name, len(costs), f"{traffic(costs) / 1e6:.0f}", f"{microseconds(costs):.0f}"]
+        for name, costs in portable._asdict().items()
+    ]
+    print_table(["the same on the portable back end", "launches", "MB copied", "estimate, us"], rows)
 
 
 def print_peer(shape: Shape) -> None:
@@ -122,6 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print_launches("block backward", backward)
         print_launches("block decode", count_decode(shape, dtype, "ascend"))
         print_scans(shape, dtype)
+        print_selective_scan(shape, dtype)
     print_peer(shape)
 
 

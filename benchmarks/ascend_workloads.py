@@ -177,6 +177,18 @@ def count_scan(
     )
 
 
+def count_selective_scan(shape: Shape, dtype: torch.dtype, backend: str) -> Passes:
+    """Mamba-1's scan with its gate, over the shape's tokens and channels, with one group and a d_state of 16."""
+    tokens, channels = (shape.batch, shape.length), shape.heads * shape.headdim
+    x, dt, z = (_leaf(*tokens, channels, dtype=dtype) for _ in range(3))
+    B, C = (_leaf(*tokens, 16, dtype=dtype) for _ in "BC")
+    A, D, dt_bias = _leaf(channels, 16), _leaf(channels), _leaf(channels)
+    return _count_both_ways(
+        lambda: ops.selective_scan(x, dt, A, B, C, D, z=z, dt_bias=dt_bias, backend=backend)[0],
+        [x, dt, A, B, C, D, z, dt_bias],
+    )
+
+
 def staged_scan() -> AbstractContextManager[object]:
     """Inside, the fused scan takes no call."""
     return patch.object(fused_scan, "refusal", return_value="the staged scan is being counted")

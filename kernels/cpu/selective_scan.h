@@ -15,8 +15,9 @@ struct SelectiveOperands {
   }
 };
 
-// 2 ^ (step * rates[j]), within 2 ulp. These are most of the scan's work, so they are cheaper than `exp`, and are
-// written side by side: one alone is a chain too long for the processor to overlap with the next.
+// 2 ^ (step * rates[j]), within 2 ulp, and 0 from -127 down to -10^15. These are most of the scan's work, so they are
+// cheaper than `exp`, and are written side by side: one alone is a chain too long for the processor to overlap with the
+// next.
 template <int kCount>
 MAMBA2_INLINE void powers_of_two(Vec step, const float* rates, Vec (&powers)[kCount]) {
   typedef int32_t Signed __attribute__((vector_size(4 * kLanes)));
@@ -44,7 +45,8 @@ MAMBA2_INLINE void powers_of_two(Vec step, const float* rates, Vec (&powers)[kCo
 }
 
 // A run of one group's channels in one batch row, which moves along the tokens a chunk at a time.
-// A tile is [kTokens, kChannels]. A state is [vectors of channels, pitch, kLanes]: that of channel i starts at i * pitch.
+// A tile is [kTokens, kChannels]. A state is [vectors of channels, pitch, kLanes]: that of channel i starts at i *
+// pitch.
 class SelectiveRun {
  public:
   static constexpr Index kChannels = 128, kTokens = std::max<Index>(8, kLanes), kTile = kChannels * kTokens;
@@ -62,12 +64,10 @@ class SelectiveRun {
         state_size(width * pitch),
         rates(state_size, Floats::kUninitialised),
         zeros(pitch * kLanes),
-        skip(width),
-        bias(width),
+        skip(read_parameter(in.D.narrowed(0, first, channels), channels)),
+        bias(read_parameter(in.dt_bias.narrowed(0, first, channels), channels)),
         scratch_(5 * kTile + 2 * kTokens * pitch, Floats::kUninitialised) {
-    if (in.D.present()) read(in.D, in.D.offset(first), channels, skip);
-    if (in.dt_bias.present()) read(in.dt_bias, in.dt_bias.offset(first), channels, bias);
-    read_state({in.A.data, in.A.dtype, 3, {}, {0, in.A.stride[0], in.A.stride[1]}}, rates);  // the same in every row
+    read_state(in.A.batched(), rates);
     for (Index i = 0; i < state_size; i += kLanes) store(rates + i, load(rates + i) * 1.44269504f);
   }
 
@@ -91,8 +91,7 @@ class SelectiveRun {
   void read_tile(const Tensor& tensor, float* to) const {
     const Index offset = tensor.offset(b, start, first);
     if (tensor.stride[1] == 1 && tensor.stride[2] != 1) {  // channels before time, as mamba_ssm's callers have them
-      const Tensor by_channel{tensor.data, tensor.dtype, 2, {}, {tensor.stride[2], 1}};
-      read_transposed(by_channel, offset, tensor.stride[2], channels, tokens, to, kChannels);
+      read_transposed(tensor[0].transposed(), offset, tensor.stride[2], channels, tokens, to, kChannels);
     } else {
       read_rows(tensor, offset, tensor.stride[1], tokens, channels, to, kChannels);
     }
@@ -149,7 +148,7 @@ class SelectiveRun {
       const float *const before = restarts[t] ? zeros : state, *const writes = B() + t * pitch,
                          *const reads = C() + t * pitch;
       const Vec step = load(steps() + at), value = load(x() + at), input = step * value;
-      Vec total = value * load(skip + i);
+      Vec totals[2] = {value * load(skip + i)};
       for (Index n = 0; n < count; n += kAtOnce) {
         Vec decay[kAtOnce];
         powers_of_two(step, own_rates + n * kLanes, decay);
@@ -159,10 +158,10 @@ class SelectiveRun {
           const Vec after = decay[j] * load(before + place) + input * writes[n + j];
           store(state + next + place, after);
           if constexpr (kKeeps == kHistory) store(decays + place, decay[j]);
-          if constexpr (kKeeps != kLastState) total += after * reads[n + j];
+          if constexpr (kKeeps != kLastState) totals[j % 2] += after * reads[n + j];
         }
       }
-      if constexpr (kKeeps != kLastState) store(y() + at, total);
+      if constexpr (kKeeps != kLastState) store(y() + at, totals[0] + totals[1]);
     }
   }
 

@@ -101,7 +101,7 @@ class SelectiveBackward {
     for (Index t = run_.tokens - 1; t >= 0; --t) {
       const Index at = t * kChannels + i;
       const float *const after = history_ + (t + 1) * size, *const decays = all_decays + t * size;
-      const float *const before = run_.restarts[t] ? run_.zeros : after - size;
+      const float* const before = run_.restarts[t] ? run_.zeros : after - size;
       const float *const writes = run_.B() + t * run_.pitch, *const reads = run_.C() + t * run_.pitch;
       float *const dB = by_lane_ + t * size, *const dC = dB + kTokens * size;
       const Vec step = load(run_.steps() + at), input = step * load(run_.x() + at), dy = load(d_output() + at);
@@ -182,8 +182,8 @@ inline void selective_scan_bwd(int threads, const Tensor& dy, const Tensor& d_fi
 
   tasks.for_each_run(in, [&](Index task, SelectiveRun& run) {
     float* const own = sums + 2 * task * size;
-    const SelectiveGradients out{dy,      d_final, dx,         d_dt,       dz,             d_state,
-                                 dA_rows, own,     own + size, dDs[run.b], d_biases[run.b]};
+    const SelectiveGradients out{dy,  d_final,    dx,         d_dt,           dz, d_state, dA_rows,
+                                 own, own + size, dDs[run.b], d_biases[run.b]};
     SelectiveBackward(run, out)();
   });
 

@@ -26,6 +26,11 @@ def _undecayed(values: Tensor) -> nn.Parameter:
     return parameter
 
 
+def _halved(parts: Mamba1Parts) -> Mamba1Parts:
+    """With half the output. That is linear in C and D, which are far smaller than it is."""
+    return parts._replace(D=parts.D / 2, norms=(lambda dt: dt, lambda B: B, lambda C: C / 2))
+
+
 class Mamba(HasBackend):
     """Its cache is conv_state [batch, W, d_conv], the latest inputs with the newest last, and ssm_state [batch, W, N].
 
@@ -145,13 +150,14 @@ class Mamba(HasBackend):
         if self.bimamba_type == "v1":
             x, _ = convolve(parts, x, None, layout)
             y, _ = scan(parts, x, None, layout, None)
-            y = y + scan(parts._replace(A_log=self.A_b_log), x.flip(1), None, layout, None)[0].flip(1)
+            y_b, _ = scan(parts._replace(A_log=self.A_b_log), x.flip(1), None, layout, None)
         else:
             modules = self.conv1d_b, self.x_proj_b, self.dt_proj_b
             back = Mamba1Parts(*modules, self.A_b_log, self.D_b, self.d_conv, self.backend)
-            y = mix(parts, x, None, layout)[0] + mix(back, x.flip(1), None, layout)[0].flip(1)
-            y = y / 2 if self.if_divide_out else y
-        return self._project_out(ops.gated_norm(y, z, backend=self.backend))
+            if self.if_divide_out:
+                parts, back = _halved(parts), _halved(back)
+            y, y_b = mix(parts, x, None, layout)[0], mix(back, x.flip(1), None, layout)[0]
+        return self._project_out(ops.gated_norm(y_b.flip(1).add_(y), z, backend=self.backend))
 
     def step(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """hidden_states [batch, T, d_model] -> y of the same shape and the two states, which it advances in place."""

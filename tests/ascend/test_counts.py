@@ -15,8 +15,10 @@ from benchmarks.ascend_workloads import (
     count_block,
     count_decode,
     count_scan,
+    count_selective_scan,
     microseconds,
     staged_scan,
+    traffic,
 )
 from mamba2_npu.backends import CHUNK_LENGTH
 from mamba2_npu.backends.ascend import report as ascend_report
@@ -36,6 +38,14 @@ def test_the_counts_do_not_grow(monkeypatch, dtype, cores):
 def test_launches_do_not_grow_with_the_length(length):
     forward, backward = count_scan(replace(Shape(), batch=1, length=length), torch.bfloat16, "ascend")
     assert len(forward) <= 4 and len(backward) <= 9
+
+
+def test_the_selective_scan_s_counts_do_not_grow():
+    forward, backward = count_selective_scan(Shape(length=512), torch.bfloat16, "ascend")
+    x_bytes = 4 * 512 * 1024 * 2
+    assert len(forward) <= 3 and traffic(forward) <= 4.8 * x_bytes
+    assert len(backward) <= 5 and traffic(backward) <= 22 * x_bytes
+    assert all(cost.estimate.bound_by == "vector" for cost in forward + backward if cost.name.startswith("selective"))
 
 
 def test_the_gated_forward_is_estimated_well_ahead_of_the_fastest_public_one():

@@ -1,6 +1,6 @@
 """AscendC kernels and ATB operations, for Atlas A2 and A3. `mamba2-npu build-ascend` compiles and checks them."""
 
-from ..portable import graph_capture, quantized_linear_bwd, selective_scan_bwd, selective_scan_fwd
+from ..portable import graph_capture, quantized_linear_bwd
 from . import runtime
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
@@ -22,6 +22,7 @@ from .routing import (
     unavailable,
 )
 from .scan import scan_bwd, scan_fwd
+from .selective_scan import selective_scan_bwd, selective_scan_fwd
 from .step import step
 
 __all__ = [

@@ -143,7 +143,8 @@ def _sizes(check: str, dtype: torch.dtype) -> list[Sizes]:
     if check.startswith("fused"):
         # fp16 differs from fp32 only in how the results are stored, in parts or whole.
         return [TYPICAL, MANY_TASKS] if dtype == torch.float16 else [LONG_RAGGED, TYPICAL, MANY_TASKS, CROWDED]
-    return [RAGGED, TYPICAL, *([MANY_HEADS] if check.startswith(("scan", "chunk_cumsum")) else [MANY_ROWS, WIDE_ROWS])]
+    is_scan = check.startswith(("scan", "selective_scan", "chunk_cumsum"))
+    return [RAGGED, TYPICAL, *([MANY_HEADS] if is_scan else [MANY_ROWS, WIDE_ROWS])]
 
 
 def _difference(case: Case, sizes: Sizes, device: torch.device) -> str | None:

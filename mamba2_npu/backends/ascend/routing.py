@@ -20,7 +20,7 @@ from .timing import Timing, speed_up
 
 LAUNCHERS: dict[str, ModuleType] = {
     kernel: import_module(f".{op}", __package__)
-    for op in ("chunk_cumsum", "causal_conv", "scan", "fused_scan", "gated_norm", "step")
+    for op in ("chunk_cumsum", "causal_conv", "scan", "fused_scan", "selective_scan", "gated_norm", "step")
     for kernel in ([op] if op == "step" else [f"{op}_fwd", f"{op}_bwd"])
 }
 # ATB is reached through our op, which F.linear does without, so it must win by more than the op's time on the host.
@@ -331,6 +331,4 @@ _PROJECTIONS: dict[str, Callable[..., Any]] = {
     "linear_bwd": partial(linear_bwd, only_if_faster=True),
     "quantized_linear_fwd": partial(quantized_linear_fwd, only_if_faster=True),
     "quantized_linear_bwd": portable.quantized_linear_bwd,
-    "selective_scan_fwd": portable.selective_scan_fwd,
-    "selective_scan_bwd": portable.selective_scan_bwd,
 }

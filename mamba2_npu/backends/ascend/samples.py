@@ -115,6 +115,20 @@ class Samples:
         d_final = self._optional(self._random(self.sizes.batch, *self.state_shape))
         return self._random(*x.shape, dtype=self.dtype), d_final, x, *others
 
+    def selective_scan_fwd(self) -> tuple[Any, ...]:
+        """Without the extras it has Mamba-1's own d_state and its one group."""
+        batch, length, _, _, groups, d_state, extras = self.sizes
+        groups, d_state = (groups, d_state) if extras else (1, 16)
+        x, dt, z = (self._activation(batch, length, self.inner) for _ in range(3))
+        B, C = (self._activation(batch, length, groups * d_state).unflatten(2, (groups, d_state)) for _ in "BC")
+        A, D, dt_bias = -self._random(self.inner, d_state).exp(), self._random(self.inner), self._random(self.inner) - 3
+        state, mask = self._random(batch, self.inner, d_state), (self._random(batch, length) > -1).int()
+        return x, dt, A, B, C, D, z, dt_bias, self._optional(state), self._optional(mask), self._documents(), True
+
+    def selective_scan_bwd(self) -> tuple[Any, ...]:
+        x, dt, A, *others = self.selective_scan_fwd()
+        return self._activation(*x.shape), self._optional(self._random(len(x), *A.shape)), x, dt, A, *others
+
     def gated_norm_fwd(self) -> tuple[Any, ...]:
         x, z = (self._activation(self.rows, self.inner) for _ in "xz")
         weight = self._random(self.inner, dtype=self.dtype)

@@ -42,6 +42,10 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
     ssm_state = fp32(batch, heads, headdim, d_state)
     ssd = (by_head, steps, steps, per_head, B, C, per_head, ssm_state, seq_idx)
 
+    few = B[..., :16]  # Mamba-1's d_state
+    decays, first = fp32(inner, few.shape[3]), fp32(batch, inner, few.shape[3])
+    selective = (x, x, decays, few, few, activation(inner), x, activation(inner), first, seq_idx, seq_idx, True)
+
     rows = x.flatten(0, 1)
     norm = (rows, rows, activation(inner), 1e-5, inner // groups, False)
     gate = (rows, rows, None, *norm[3:])
@@ -62,6 +66,8 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
         "causal_conv_bwd": lambda: ascend.causal_conv_bwd(xBC, conv_state, *conv),
         "scan_fwd": lambda: scan.scan_fwd(*ssd),
         "scan_bwd": lambda: scan.scan_bwd(by_head, ssm_state, *ssd),
+        "selective_scan_fwd": lambda: ascend.selective_scan_fwd(*selective),
+        "selective_scan_bwd": lambda: ascend.selective_scan_bwd(x, first, *selective),
         "gated_norm_fwd": lambda: gated_norm.gated_norm_fwd(*norm),
         "gated_norm_bwd": lambda: gated_norm.gated_norm_bwd(rows, *norm),
         "gate_fwd": lambda: gated_norm.gated_norm_fwd(*gate),

@@ -15,6 +15,7 @@ KERNEL_TESTS = [
     "test_causal_conv.py",
     "test_gated_norm.py",
     "test_scan.py",
+    "test_selective_scan.py",
     "test_step.py",
     "test_sum_parts.py",
     *(
