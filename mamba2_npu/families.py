@@ -105,3 +105,5 @@ FAMILIES = {
 }
 HYBRIDS = tuple(name for name in FAMILIES if name != "mamba2")
 BY_MIXER = {family.mixer_class: family for family in FAMILIES.values()}
+# The Mamba-1 mixers of transformers' Mamba, FalconMamba and Jamba. Only `convert` takes these models.
+MAMBA1_MIXERS = ("MambaMixer", "FalconMambaMixer", "JambaMambaMixer")

@@ -59,13 +59,24 @@ def mix_on_stock_cache(parts: MixerParts, x: Tensor, layout: SeqLayout, cache: A
             cache.increase_count(index, 0)
             return y[:, None]
 
-    if layout.seq_idx is not None and cache.is_recording_past(index):
-        raise ValueError("seq_idx was given with a cache that records its past, which could not roll the ids back")
-    channels, taps = conv_dim(parts), parts.d_conv
-    state, rollback = read_state(cache, index, taps), cache.get_recurrent_states_to_keep(index)
+    state, rollback = read_state(cache, index, parts.d_conv), states_to_keep(cache, index, layout)
     projected = parts.in_proj(x if layout.padding is None else x.masked_fill(~layout.padding.real[..., None], 0))
     y, states = prefill_projected(parts, projected, layout, state, rollback)
-    inputs = projected.narrow(-1, parts.A_log.shape[0] * parts.headdim, channels)
+    inputs = projected.narrow(-1, parts.A_log.shape[0] * parts.headdim, conv_dim(parts))
+    write_states(cache, index, layout, inputs, states)
+    return y
+
+
+def states_to_keep(cache: Any, index: int, layout: SeqLayout) -> int:
+    """How many tokens the cache may be asked to roll back."""
+    if layout.seq_idx is not None and cache.is_recording_past(index):
+        raise ValueError("seq_idx was given with a cache that records its past, which could not roll the ids back")
+    return cache.get_recurrent_states_to_keep(index)
+
+
+def write_states(cache: Any, index: int, layout: SeqLayout, inputs: Tensor, states: list[Mamba2State]) -> None:
+    """Advance one layer. inputs: the convolution's, [B, T, W]. states: those after each of the last few tokens."""
+    taps = states[-1].conv.shape[1] + 1
     cache.update_conv_state(inputs.mT, index, conv_kernel_size=taps)
     cache.update_recurrent_state([state.ssm for state in states], index)
     if type(layer := cache.layers[index]) is LinearAttentionLayer and states[-1].seq_idx is not None:
@@ -76,4 +87,3 @@ def mix_on_stock_cache(parts: MixerParts, x: Tensor, layout: SeqLayout, cache: A
         for end, state in enumerate(states, window.shape[-1] - len(states) + 1):
             width = min(end, taps - 1)
             window[..., end - width : end] = state.conv[:, taps - 1 - width :].mT
-    return y

@@ -201,16 +201,16 @@ def _mix(
     return gate(parts, mlp, y, z), Mamba2State(conv, ssm, seq_idx)
 
 
-def _segments(x: Tensor, layout: SeqLayout, bounds: tuple[int, ...]) -> list[tuple[Tensor, SeqLayout]]:
+def segments(x: Tensor, layout: SeqLayout, bounds: tuple[int, ...]) -> list[tuple[Tensor, SeqLayout]]:
     pieces = x.split([end - start for start, end in pairwise(bounds)], dim=1)
     return list(zip(pieces, layout.split(bounds), strict=True))
 
 
 def _segments_of(size: int | None, x: Tensor, layout: SeqLayout) -> list[tuple[Tensor, SeqLayout]]:
-    return [(x, layout)] if size is None else _segments(x, layout, (*range(0, x.shape[1], size), x.shape[1]))
+    return [(x, layout)] if size is None else segments(x, layout, (*range(0, x.shape[1], size), x.shape[1]))
 
 
-def _joined(outputs: list[Tensor]) -> Tensor:
+def joined(outputs: list[Tensor]) -> Tensor:
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
@@ -230,7 +230,7 @@ def prefill(
         y, state = _mix(parts, parts.in_proj(each.move(segment)), each, state)
         outputs.append(each.move_back(parts.out_proj(y)))
     assert state is not None
-    return _joined(outputs), [state]
+    return joined(outputs), [state]
 
 
 def prefill_projected(
@@ -241,17 +241,17 @@ def prefill_projected(
         check_state(parts, state, projected.shape[0], projected)
     length, outputs, states = projected.shape[1], [], []
     if rollback and length > 1:
-        for segment, each in _segments(projected, layout, (0, *range(max(length - rollback, 1), length + 1))):
+        for segment, each in segments(projected, layout, (0, *range(max(length - rollback, 1), length + 1))):
             y, state = _mix(parts, each.move(segment), each, state)
             outputs.append(each.move_back(y))
             states.append(state)
         # The projections still see all tokens at once, which is what makes verifying a draft cheap.
-        return parts.out_proj(_joined(outputs)), states
+        return parts.out_proj(joined(outputs)), states
     for segment, each in _segments_of(segment_length(parts, projected, parts.norm, parts.out_proj), projected, layout):
         y, state = _mix(parts, each.move(segment), each, state)
         outputs.append(each.move_back(parts.out_proj(y)))
     assert state is not None
-    return _joined(outputs), [state]
+    return joined(outputs), [state]
 
 
 def _decode_by_prefill(parts: MixerParts, x: Tensor, state: Mamba2State, slots: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mamba2_npu.engine import Engine
 from tests.closeness import assert_close, with_gradients
 from tests.ops.oracles import convolve, exact, on
 
@@ -191,6 +192,8 @@ def test_a_language_model_has_mamba1_layers_by_default(upstream):
     )
     ids = model.generate(torch.tensor([[5, 17, 3]]), max_length=8)
     assert torch.equal(ids[:, 3:], model(ids).logits.argmax(-1)[:, 2:-1])
+    with pytest.raises(ValueError, match="Mamba in place of Mamba2"):
+        Engine(model)
 
 
 def test_names_from_1x(upstream):

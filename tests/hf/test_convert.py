@@ -272,10 +272,8 @@ def test_the_loader_keeps_a_hybrid_s_decay_in_fp32_and_names_a_missing_tensor(fa
 
 
 def test_what_cannot_be_converted_is_refused_and_left_alone():
-    mamba1 = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1))
-    for model in (mamba1, torch.nn.Linear(2, 2)):
-        with pytest.raises(ValueError, match="no Mamba2 mixer"):
-            convert(model)
+    with pytest.raises(ValueError, match="no Mamba mixer"):
+        convert(torch.nn.Linear(2, 2))
     model = tiny_hybrid("bamba")
     first, last = mamba2_mixers(model).values()
     last.activation = "gelu"

@@ -157,6 +157,62 @@ def test_one_huge_step_does_not_blur_the_small_ones_after_it(target):
     sample.check(target)
 
 
+@given(
+    seeds, st.tuples(sizes(1, 3), sizes(1, 20), sizes(1, 2), sizes(1, 20), sizes(1, 20), flags, flags, flags), layouts
+)
+def test_selective_scan_of_any_shape(target, seed, arguments, layout):
+    torch.manual_seed(seed)
+    samples.selective_scan(*arguments).check(target, layout=layout)
+
+
+def test_selective_scan_with_channels_before_time(target):
+    sample = samples.VARIED["selective_scan-odd"]()
+    inputs = sample.inputs(target.device, torch.float32)
+    turned = inputs | {name: inputs[name].mT.contiguous().mT for name in ("x", "dt", "z")}
+    assert_close(*(with_gradients(sample.call(target, each), inputs) for each in (turned, inputs)))
+
+
+def test_selective_scan_with_huge_decays(target):
+    sample = samples.selective_scan()
+    sample.tensors["dt"][:, 2:5] = 500
+    sample.tensors["A"][:, 1:] *= 1e6
+    sample.check(target)
+
+
+def test_selective_scan_keeps_a_nan_in_its_document_and_out_of_a_masked_step(target):
+    sample, results = samples.selective_scan(length=21), []
+    sample.options |= {
+        "seq_idx": (torch.arange(21) // 7).expand(2, 21),
+        "dt_mask": (torch.arange(21) != 3).expand(2, 21),
+    }
+    for filler in (0.0, math.nan):
+        sample.tensors["dt"][:, 3] = sample.tensors["x"][:, 9] = sample.tensors["C"][:, 11] = filler
+        inputs = sample.inputs(target.device, torch.float32)
+        y, final, *gradients = with_gradients(sample.call(target, inputs), inputs)
+        named = dict(zip(inputs, gradients, strict=True))
+        per_token = y, *(named[name] for name in ("x", "dt", "B", "C", "z"))
+        results.append(
+            [final, named["state"], *(each[:, part] for each in per_token for part in (slice(7), slice(14, 21)))]
+        )
+    assert_identical(*results)
+
+
+def test_selective_scan_of_a_long_row_is_that_of_its_pieces(target):
+    """The backward kernels take 4096 tokens at a time."""
+    inputs = samples.selective_scan(1, 4200, 1, 2, d_state=2).inputs(target.device, torch.float32)
+    slow = inputs | {"A": inputs["A"] / 100}
+    state, pieces = slow["state"], []
+    for part in (slice(2100), slice(2100, None)):
+        own = {name: slow[name][:, part] for name in samples.ACTIVATIONS}
+        y, state = ops.selective_scan(**slow | own | {"state": state}, backend=target.backend)
+        pieces.append(y)
+    whole = ops.selective_scan(**slow, backend=target.backend)
+    total, parts = (sum(each.sin().sum() for each in outputs) for outputs in (whole, (*pieces, state)))
+    assert_close(
+        *(torch.autograd.grad(each, [*inputs.values()], retain_graph=True) for each in (total, parts)), times=5
+    )
+
+
 def test_gradient_through_the_final_state_alone(target):
     sample = samples.ssd(state=True)
     inputs, exact = sample.inputs(target.device, torch.float32), sample.inputs("cpu", torch.float64)

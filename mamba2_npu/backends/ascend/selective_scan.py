@@ -1,4 +1,4 @@
-"""Launches kernels/ascend/selective_scan, which takes d_state filled up to a multiple of 16, and before the channels."""
+"""Launches kernels/ascend/selective_scan, whose states have d_state first, filled up to a multiple of 16."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple

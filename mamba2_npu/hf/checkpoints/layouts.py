@@ -38,8 +38,11 @@ def translate_config(values: dict[str, Any]) -> dict[str, Any]:
         values = _from_mistral(values)
     elif model_type is None and "d_model" in values:
         values = _from_state_spaces(values)
-    elif model_type in ("mamba", "falcon_mamba"):
-        raise ValueError(f"this is a Mamba-1 checkpoint (model_type is {model_type!r}); expected Mamba2")
+    elif model_type in ("mamba", "falcon_mamba", "jamba"):
+        raise ValueError(
+            f"this is a Mamba-1 checkpoint (model_type is {model_type!r}); expected Mamba2. It runs in transformers, "
+            "as convert(AutoModelForCausalLM.from_pretrained(...)), but not in the engine or in finetune"
+        )
     elif model_type not in ("mamba2", None):
         raise ValueError(
             f"model_type is {model_type!r}; expected 'mamba2'. For a hybrid with Mamba2 layers, "

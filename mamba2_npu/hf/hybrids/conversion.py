@@ -1,5 +1,6 @@
-"""`convert`: finds a model's Mamba2 mixers, checks them and changes their classes."""
+"""`convert`: finds a model's Mamba mixers, checks them and changes their classes."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...backends import checked_name
-from ...families import BY_MIXER
+from ...families import BY_MIXER, MAMBA1_MIXERS
 from ...nn.layers import set_backend
 from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...ops.checks import step_size_range
@@ -16,15 +17,22 @@ from ...upstream import rebind_forward
 from ..cache import pop_cache, restored_on_failure
 from ..checkpoints.saving import save_pretrained
 from ..model.layer import Mamba2Mixer
-from .documents import add_layout
-from .modules import ConvertedMixer, ConvertedNorm, converted_class
+from .documents import add_layout, add_layout_as_mask
+from .modules import ConvertedMamba1Mixer, ConvertedMixer, ConvertedNorm, converted_class
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.models.")
+
+
 def _is_known(module: nn.Module) -> bool:
-    kind = type(module)
-    return kind.__name__ in BY_MIXER and kind.__module__.startswith("transformers.models.")
+    return type(module).__name__ in BY_MIXER and _is_stock(module)
+
+
+def _is_mamba1(module: nn.Module) -> bool:
+    return isinstance(module, ConvertedMamba1Mixer) or (type(module).__name__ in MAMBA1_MIXERS and _is_stock(module))
 
 
 def mamba2_mixers(model: nn.Module) -> dict[str, nn.Module]:
@@ -37,9 +45,11 @@ def mamba2_mixers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _check_supported(name: str, mixer: Any) -> None:
-    family = BY_MIXER[type(mixer).__name__]
     if mixer.activation not in ("silu", "swish"):
         raise ValueError(f"{name} has the activation {mixer.activation!r}; expected 'silu'")
+    if _is_mamba1(mixer):
+        return
+    family = BY_MIXER[type(mixer).__name__]
     if type(mixer.norm).__name__ not in (family.norm_class, "Identity"):
         raise ValueError(f"{name}.norm is a {type(mixer.norm).__name__}; expected {family.norm_class}")
     step_size_range(mixer.time_step_limit)
@@ -50,13 +60,27 @@ def _change_class(module: Any, kind: type) -> None:
     rebind_forward(module)
 
 
-def _convert_mixer(mixer: Any, backend: str) -> None:
+def _convert_mamba2_mixer(mixer: Any) -> None:
     mixer.family = BY_MIXER[type(mixer).__name__]
     _change_class(mixer, converted_class(ConvertedMixer, mixer.__class__))
     if not isinstance(mixer.norm, nn.Identity):
         mixer.norm.group_size = mixer.intermediate_size // mixer.n_groups
         _change_class(mixer.norm, converted_class(ConvertedNorm, mixer.norm.__class__))
-    mixer.backend = backend
+
+
+def _add_hooks(model: nn.Module, names: Iterable[str]) -> None:
+    """Have the models above these mixers describe each batch for them."""
+    hooks = {}
+    for name in names:
+        path = name.split(".")
+        ancestors = (model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
+        above = [module for module in ancestors if isinstance(module, PreTrainedModel)]
+        hook = add_layout_as_mask if _is_mamba1(model.get_submodule(name)) else add_layout
+        # These two language models pass no description of documents on to their backbones.
+        heads = [each for each in above if type(each).__name__ in ("MambaForCausalLM", "FalconMambaForCausalLM")]
+        hooks |= dict.fromkeys([*above[:1], *filter(_is_stock, heads)], hook)
+    for each, hook in hooks.items():
+        each.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,34 +92,35 @@ def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def convert(model: Model, *, backend: str | None = None) -> Model:
-    """Make the model's Mamba2 mixers run on our ops, in place, and return it.
+    """Make the model's Mamba mixers run on our ops, in place, and return it.
 
-    Knows transformers' Mamba2, Nemotron-H, Granite 4.0-H, Bamba, Falcon-H1 and Zamba2. The parameters, `state_dict`
-    and cache stay as they are. A model that cannot be converted as a whole is refused, and left unchanged.
+    Knows transformers' Mamba2, Nemotron-H, Granite 4.0-H, Bamba, Falcon-H1 and Zamba2, and with Mamba-1 layers its
+    Mamba, FalconMamba and Jamba. The parameters, `state_dict` and cache stay as they are.
+    A model that cannot be converted as a whole is refused, and left unchanged.
     Calling it again with `backend` switches the whole model to that back end.
     """
     name_of_backend = checked_name(backend)
-    mixers = mamba2_mixers(model)
+    mixers = mamba2_mixers(model) | {name: module for name, module in model.named_modules() if _is_mamba1(module)}
     unknown = [
         f"{name} ({type(module).__module__}.{type(module).__name__})"
         for name, module in model.named_modules()
         if name not in mixers and all(hasattr(module, key) for key in (*RECURRENCE_PARAMETERS, "n_groups"))
     ]
     if unknown or not mixers:
-        found = f"the unknown mixer {unknown[0]}" if unknown else "no Mamba2 mixer to convert"
-        raise ValueError(f"{type(model).__name__} has {found}; expected transformers' own {', '.join(BY_MIXER)}")
-    stock = {name: mixer for name, mixer in mixers.items() if _is_known(mixer)}
+        found = f"the unknown mixer {unknown[0]}" if unknown else "no Mamba mixer to convert"
+        known = ", ".join([*BY_MIXER, *MAMBA1_MIXERS])
+        raise ValueError(f"{type(model).__name__} has {found}; expected transformers' own {known}")
+    stock = {name: mixer for name, mixer in mixers.items() if _is_stock(mixer)}
     for name, mixer in stock.items():
         _check_supported(name or type(mixer).__name__, mixer)
 
-    backbones = set()
-    for name, mixer in stock.items():
-        _convert_mixer(mixer, name_of_backend)
-        path = name.split(".")
-        ancestors = (model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
-        backbones.add(next((module for module in ancestors if isinstance(module, PreTrainedModel)), None))
-    for backbone in backbones - {None}:
-        backbone.register_forward_pre_hook(add_layout, with_kwargs=True)  # type: ignore[union-attr]
+    for mixer in stock.values():
+        if _is_mamba1(mixer):
+            _change_class(mixer, converted_class(ConvertedMamba1Mixer, mixer.__class__))
+        else:
+            _convert_mamba2_mixer(mixer)
+        set_backend(mixer, name_of_backend)
+    _add_hooks(model, stock)
     # transformers' own methods leave a half-written checkpoint, or a half-advanced cache, when they fail.
     for each in model.modules():
         if isinstance(each, PreTrainedModel) and any(module in stock.values() for module in each.modules()):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 
 from ...nn.layout import SeqLayout, is_readable, positions_in_documents
@@ -59,3 +60,22 @@ def add_layout(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, 
         causal = create_causal_mask(model.config, embeds, mask, None, and_mask_function=apart)
     masks = {"full_attention": causal, "linear_attention": mask}
     return args, kwargs | {"use_cache": False, "attention_mask": masks, "position_ids": positions}
+
+
+def add_layout_as_mask(model: PreTrainedModel, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """`add_layout` for the Mamba-1 families, whose mixers are given nothing but the mask and the cache."""
+    if isinstance(kwargs.get("attention_mask"), SeqLayout):  # the language model around this backbone has done it
+        return args, kwargs
+    args, kwargs = add_layout(model, args, kwargs)
+    layout, mask = kwargs.pop("seq_layout", None), kwargs.get("attention_mask")
+    if layout is None:
+        return args, kwargs
+    if model.config.model_type != "jamba":
+        return args, kwargs | {"attention_mask": layout}
+    if isinstance(mask, dict):
+        return args, kwargs | {"attention_mask": mask | {"linear_attention": layout}}
+    if "full_attention" not in model.config.layer_types:
+        return args, kwargs | {"attention_mask": {"linear_attention": layout}}
+    if mask is not None and mask.dim() != 2 and layout.documents is not None:
+        raise ValueError(f"packed documents were given with a mask of {mask.dim()} axes; expected [batch, T] or None")
+    return args, kwargs

@@ -4,15 +4,17 @@ from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import Cache
 
 from ... import ops
 from ...backends.precision import cast
 from ...nn.layers import HasBackend, Projection, is_plain
 from ...nn.layout import SeqLayout
-from ...nn.mixer import MixerParts, prefill
+from ...nn.mamba1 import Mamba1Parts, mix
+from ...nn.mixer import MixerParts, joined, prefill, segments
 from ..cache import pop_cache
 from ..inputs import model_layout
-from ..stock_cache import mix_on_stock_cache, state_ids
+from ..stock_cache import mix_on_stock_cache, read_state, state_ids, states_to_keep, write_states
 
 
 class _Converted(HasBackend):
@@ -82,3 +84,37 @@ class ConvertedMixer(_Converted):
         if cache is None:
             return prefill(self.parts(), hidden_states, layout)[0]
         return mix_on_stock_cache(self.parts(), hidden_states, layout, cache, self.layer_idx)
+
+
+class ConvertedMamba1Mixer(_Converted):
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        cache: Cache | None = None,
+        attention_mask: Tensor | SeqLayout | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        cache, index, layout = pop_cache(cache, kwargs), self.layer_idx, attention_mask
+        if not isinstance(layout, SeqLayout):
+            given = {"attention_mask": layout, "seq_idx": kwargs.get("seq_idx")}
+            layout = model_layout(hidden_states, given, cache is not None, state_ids(cache, index))
+        layout = layout.to(hidden_states.device)
+        norms = (self.dt_layernorm, self.b_layernorm, self.c_layernorm) if hasattr(self, "dt_layernorm") else ()
+        modules, taps = (self.conv1d, self.x_proj, self.dt_proj), self.conv_kernel_size
+        parts = Mamba1Parts(*modules, self.A_log, self.D, taps, self.backend, norms)
+        in_proj, out_proj = Projection(self.in_proj, self.backend), Projection(self.out_proj, self.backend)
+        projected = in_proj(layout.move(hidden_states))
+        if cache is None:
+            x, z = projected.chunk(2, dim=-1)
+            return layout.move_back(out_proj(mix(parts, x, z, layout)[0]))
+
+        projected, length = layout.move_back(projected), hidden_states.shape[1]
+        bounds = (0, *range(max(length - states_to_keep(cache, index, layout), 1), length + 1))
+        state, outputs, states = read_state(cache, index, taps), [], []
+        for segment, each in segments(projected, layout, bounds):
+            x, z = each.move(segment).chunk(2, dim=-1)
+            y, state = mix(parts, x, z, each, state)
+            outputs.append(each.move_back(y))
+            states.append(state)
+        write_states(cache, index, layout, projected.chunk(2, dim=-1)[0], states)
+        return out_proj(joined(outputs))
