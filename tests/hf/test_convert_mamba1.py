@@ -43,8 +43,9 @@ def test_logits_and_gradients(family, target, monkeypatch):
     ids, mask = (each.to(target.device) for each in padded(rows, "left"))
     ours = converted.to(target.device).train()(ids, attention_mask=mask, use_cache=False).logits[mask == 1]
     assert len(scans) == 2
-    close(ours, theirs)
-    same_gradients(gradients(converted, ours.square().mean()), gradients(stock, theirs.square().mean()))
+    close(ours.cpu(), theirs)
+    found = {name: value.cpu() for name, value in gradients(converted, ours.square().mean()).items()}
+    same_gradients(found, gradients(stock, theirs.square().mean()))
 
 
 @every_family
