@@ -1,6 +1,6 @@
 """`convert`: finds a model's Mamba mixers, checks them and changes their classes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -70,7 +70,7 @@ def _convert_mamba2_mixer(mixer: Any) -> None:
 
 def _add_hooks(model: nn.Module, names: Iterable[str]) -> None:
     """Have the models above these mixers describe each batch for them."""
-    hooks = {}
+    hooks: dict[nn.Module, Callable[..., object]] = {}
     for name in names:
         path = name.split(".")
         ancestors = (model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
@@ -79,8 +79,8 @@ def _add_hooks(model: nn.Module, names: Iterable[str]) -> None:
         # These two language models pass no description of documents on to their backbones.
         heads = [each for each in above if type(each).__name__ in ("MambaForCausalLM", "FalconMambaForCausalLM")]
         hooks |= dict.fromkeys([*above[:1], *filter(_is_stock, heads)], hook)
-    for each, hook in hooks.items():
-        each.register_forward_pre_hook(hook, with_kwargs=True)
+    for module, describe in hooks.items():
+        module.register_forward_pre_hook(describe, with_kwargs=True)
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +110,7 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
         found = f"the unknown mixer {unknown[0]}" if unknown else "no Mamba mixer to convert"
         known = ", ".join([*BY_MIXER, *MAMBA1_MIXERS])
         raise ValueError(f"{type(model).__name__} has {found}; expected transformers' own {known}")
-    stock = {name: mixer for name, mixer in mixers.items() if _is_stock(mixer)}
+    stock: dict[str, Any] = {name: mixer for name, mixer in mixers.items() if _is_stock(mixer)}
     for name, mixer in stock.items():
         _check_supported(name or type(mixer).__name__, mixer)
 
