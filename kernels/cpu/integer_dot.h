@@ -135,8 +135,8 @@ struct PairDot {
       for (int r = 0; r < R; ++r) {
         const Ints inputs = Ints{} + x[r].words[step];
         MAMBA2_UNROLL
-        for (int v = 0; step == 0 && v < V; ++v) {
-          sums[r][v] = kBits == 16 ? products(pairs[v], inputs) : Ints{} + x[r].start;
+        for (int v = 0; v < V; ++v) {
+          if (step == 0) sums[r][v] = kBits == 16 ? products(pairs[v], inputs) : Ints{} + x[r].start;
         }
         if (step > 0 || kBits != 16) add_products(sums[r], pairs, inputs);
       }
