@@ -73,8 +73,9 @@ def _calls_grammar(
     others = ",".join(token[2:-2] for token in special.values())
     marked, tagged = [f"TEXT <[{others}]>"] if others else [], ["opening body closing"]
     repeated, last = (tagged + marked, ["TEXT"]) if calls.parallel else (marked, [*tagged, "TEXT"])
+    loop = f"({' | '.join(repeated)})* " if repeated else ""
     rules = [
-        "start: " + f"({' | '.join(repeated)})* " * bool(repeated) + f"({' | '.join(last)})",
+        f"start: {loop}({' | '.join(last)})",
         r"TEXT: /(.|\n)*/",
         f"spelled[lazy]: TEXT {json.dumps(form.open)}",
         f"opening: {' | '.join(openings)}",

@@ -28,8 +28,8 @@ class Clock:
         self.now += seconds
 
     def choose(self, by_rule, theirs, ours):
-        products = partial(self.spend, theirs), partial(self.spend, ours)
-        return gemm_choice.prefers_torch("case", by_rule, lambda: products)
+        gemms = partial(self.spend, theirs), partial(self.spend, ours)
+        return gemm_choice.prefers_torch("case", by_rule, lambda: gemms)
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_quantized_bf16_projections_are_timed_against_the_integer_kernel(clock, 
     assert set(calls) == {"torch", "ours"} and calls[-1] == winner
 
 
-def test_the_timed_products_run_even_while_a_graph_is_captured(clock):
+def test_the_timed_gemms_run_even_while_a_graph_is_captured(clock):
     recorded = []
     with recording(object()):
         gemm_choice.prefers_torch("case", True, lambda: [lambda: recorded.append(is_recording())] * 2)

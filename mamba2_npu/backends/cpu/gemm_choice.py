@@ -14,9 +14,9 @@ from ...utils.resources import cache_dir, installed_version
 from ..graphs import recording
 from . import extension
 
-Product = Callable[[], object]
+Gemm = Callable[[], object]
 
-SIZES = 512, 1536, 768  # the timed product's rows, inputs and outputs: mamba2-130m's out_proj
+SIZES = 512, 1536, 768  # the timed GEMM's rows, inputs and outputs: mamba2-130m's out_proj
 _TURNS, _MARGIN = 5, 1.1
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "model name", "CPU implementer", "CPU part")
 _BLAS_VARIABLES = ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE")
@@ -31,13 +31,13 @@ def _file(case: str) -> Path:
     return cache_dir() / "cpu" / f"{case}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
 
 
-def _seconds(product: Product) -> float:
+def _seconds(gemm: Gemm) -> float:
     started = time.perf_counter()
-    product()
+    gemm()
     return time.perf_counter() - started
 
 
-def _is_clearly_faster(challenger: Product, usual: Product) -> bool:
+def _is_clearly_faster(challenger: Gemm, usual: Gemm) -> bool:
     """In every turn, and with the cores to ourselves: other work slows the two by different amounts."""
     challenger(), usual()
     started = time.process_time()
@@ -46,8 +46,8 @@ def _is_clearly_faster(challenger: Product, usual: Product) -> bool:
     return had_cores and all(new * _MARGIN < old for new, old in turns)
 
 
-def prefers_torch(case: str, by_rule: bool, products: Callable[[], tuple[Product, Product]]) -> bool:
-    """`by_rule`, unless this machine has shown otherwise. `products` makes torch's product and ours."""
+def prefers_torch(case: str, by_rule: bool, gemms: Callable[[], tuple[Gemm, Gemm]]) -> bool:
+    """`by_rule`, unless this machine has shown otherwise. `gemms` makes torch's GEMM and ours."""
     mode = os.environ.get("MAMBA2_NPU_GEMM") or "measured"
     if mode not in ("measured", "fixed"):
         raise ValueError(f"MAMBA2_NPU_GEMM is {mode!r}; expected measured or fixed")
@@ -62,9 +62,9 @@ def prefers_torch(case: str, by_rule: bool, products: Callable[[], tuple[Product
                 draft = Path(folder, "choice")
                 draft.write_text(usual)
                 Path(folder, "trial").hardlink_to(draft)  # without hard links or room, fail before the timing
-                with recording(None):  # a graph that is being captured must not take the timed products
-                    product = dict(zip(("torch", "ours"), products(), strict=True))
-                    draft.write_text(other if _is_clearly_faster(product[other], product[usual]) else usual)
+                with recording(None):  # a graph that is being captured must not take the timed GEMMs
+                    gemm = dict(zip(("torch", "ours"), gemms(), strict=True))
+                    draft.write_text(other if _is_clearly_faster(gemm[other], gemm[usual]) else usual)
                 with suppress(FileExistsError):  # of processes that start together, all follow the first
                     file.hardlink_to(draft)
         return by_rule != (file.read_bytes().strip() == other.encode())

@@ -30,7 +30,7 @@ def _has_bf16_instructions() -> bool:
     return upstream.has_avx512_bf16()
 
 
-def _products(dtype: torch.dtype, weight_gradient: bool) -> tuple[gemm_choice.Product, gemm_choice.Product]:
+def _gemms(dtype: torch.dtype, weight_gradient: bool) -> tuple[gemm_choice.Gemm, gemm_choice.Gemm]:
     """torch's and ours."""
     rows, inputs, outputs = gemm_choice.SIZES
     shapes = (rows, inputs), (outputs, inputs), (rows, outputs)
@@ -44,7 +44,7 @@ def _products(dtype: torch.dtype, weight_gradient: bool) -> tuple[gemm_choice.Pr
 def _prefers_torch(dtype: torch.dtype, weight_gradient: bool) -> bool:
     case = str(dtype).removeprefix("torch.") + ("-weight-gradient" if weight_gradient else "-product")
     by_rule = dtype != torch.float32 or weight_gradient or not _has_slow_blas()
-    return gemm_choice.prefers_torch(case, by_rule, partial(_products, dtype, weight_gradient))
+    return gemm_choice.prefers_torch(case, by_rule, partial(_gemms, dtype, weight_gradient))
 
 
 def torch_is_candidate(x: Tensor, weight_gradient: bool = False) -> bool:

@@ -26,7 +26,7 @@ def _matmul(dy: Tensor, weight: Tensor) -> Tensor:
 _torch_forward = partial(portable.quantized_linear_fwd, dequantize=_dequantize)
 
 
-def _products() -> tuple[gemm_choice.Product, gemm_choice.Product]:
+def _gemms() -> tuple[gemm_choice.Gemm, gemm_choice.Gemm]:
     """torch's, with the time to dequantise, and ours."""
     rows, inputs, outputs = gemm_choice.SIZES
     x = torch.ones(rows, inputs, dtype=torch.bfloat16, device="cpu")
@@ -38,7 +38,7 @@ def _products() -> tuple[gemm_choice.Product, gemm_choice.Product]:
 
 @cache
 def _prefers_torch() -> bool:
-    return gemm_choice.prefers_torch("bfloat16-quantized-product", True, _products)
+    return gemm_choice.prefers_torch("bfloat16-quantized-product", True, _gemms)
 
 
 def torch_is_tuned(x: Tensor) -> bool:
