@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -152,6 +153,14 @@ def test_a_truncated_file_is_named_with_its_cut_tensor(layout, kept, tmp_path):
     path.write_bytes(path.read_bytes()[:kept])
     tensor = r".*\.weight" if kept < 0 and path.suffix == ".safetensors" else ""
     with pytest.raises(ValueError, match=f"{path.name} is (truncated|damaged){tensor}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("unable to mmap 8 bytes: Cannot allocate memory (12)")])
+def test_a_lack_of_memory_is_not_called_damage(error, tmp_path, monkeypatch):
+    saved("transformers", tmp_path)
+    monkeypatch.setattr("mamba2_npu.hf.checkpoints.weights.load_state_dict", Mock(side_effect=error))
+    with pytest.raises(MemoryError, match=r"not enough memory to map .*model\.safetensors"):
         load(tmp_path)
 
 

@@ -1,5 +1,6 @@
 """Weight files, read one tensor at a time, and the check that they fill the model exactly."""
 
+import errno
 import json
 import os
 import pickle
@@ -80,6 +81,8 @@ def _map(path: str) -> dict[str, Tensor]:
             f"{path} is damaged or holds more than tensors; it is only loaded with weights_only"
         ) from error
     except Exception as error:
+        if isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error):  # torch's is a RuntimeError
+            raise MemoryError(f"there is not enough memory to map {path}") from error
         raise ValueError(_truncation(path) or f"{path} is truncated or damaged: {error}") from error
     if not isinstance(tensors, Mapping) or not all(isinstance(value, Tensor) for value in tensors.values()):
         raise ValueError(f"{path} is not a state_dict; expected tensors by name")
