@@ -84,8 +84,11 @@ class Runner:
         if self._graphs is not None and decodes == len(chunks):
             if self._graph_pages != self.cache.pages:  # they have moved
                 self._make_graphs(self._cpu_capture)
-            if self._graphs is not None and (outputs := self._graphs.replay(chunks)) is not None:
-                return outputs
+            try:
+                if self._graphs is not None and (outputs := self._graphs.replay(chunks)) is not None:
+                    return outputs
+            except CannotCapture:  # no kernel takes one of the weights, and nothing has run yet
+                self._graphs = self._cpu_capture = None
         return self._run(partial(_step, self._decoder, self.cache, Batch.of(chunks, self.device), decodes))
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -164,6 +164,13 @@ def test_one_texts_nan_or_overflow_reaches_no_other(name, poison, backend):
     assert not torch.allclose(actual[2], expected[2])
 
 
+def test_a_weight_that_no_kernel_takes_runs_without_graphs():
+    assert_like_its_forward(hybrid("granite", shared_intermediate_size=0), captured=False)
+    model = tiny_model(torch.float32)
+    model.backbone.layers[1].mixer.A_log.data = model.backbone.layers[1].mixer.A_log.data.double()
+    assert_like_its_forward(model, captured=False)
+
+
 def test_it_holds_the_models_own_weights():
     model = quantize(quantized.float_model("granite"), "int4")
     layer, experts = Decoder(model).stack.blocks[1].layer, model.model.layers[0].block_sparse_moe.experts
