@@ -3,6 +3,7 @@
 Every layer may import this module, so it imports only torch before a function is called.
 """
 
+import inspect
 import threading
 from collections.abc import Callable
 from importlib import import_module
@@ -174,7 +175,7 @@ def h11_protocol(**options: Any) -> "asyncio.Protocol":
     return import_module("uvicorn.protocols.http.h11_impl").H11Protocol(**options)
 
 
-# transformers and accelerate
+# transformers, accelerate and TRL
 
 
 class LoadsItsOwnWeights:
@@ -209,6 +210,18 @@ def accelerate_hook(module: nn.Module) -> object | None:
 def instance_forward(module: nn.Module) -> Callable | None:
     """The `forward` that the instance holds in place of its class's, under any accelerate hook."""
     return vars(module).get("forward" if accelerate_hook(module) is None else "_old_forward")
+
+
+def without_trainer_wrappers(forward: object) -> object:
+    """The function under what trainers leave on a model: accelerate's autocast, and TRL's optional fused loss."""
+    function: Any = getattr(forward, "__func__", forward)
+    inner: Any = getattr(function, "__wrapped__", None)
+    if type(inner).__name__ == "ConvertOutputsToFp32":
+        return without_trainer_wrappers(getattr(inner.__wrapped__, "__wrapped__", inner.__wrapped__))
+    if inspect.isfunction(function) and function.__code__.co_qualname.startswith("add_fused_lm_head."):
+        original = inspect.getclosurevars(function).nonlocals.get("original_forward")
+        return function if original is None else without_trainer_wrappers(original)
+    return function
 
 
 def rebind_forward(module: nn.Module) -> None:

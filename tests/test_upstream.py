@@ -287,6 +287,16 @@ def test_transformers_loads_weights_through_our_method(tmp_path, monkeypatch):
         Mamba2ForCausalLM.from_pretrained(tmp_path)
 
 
+def test_the_wrappers_of_trainers_are_seen_through():
+    from trl.trainer import add_fused_lm_head
+
+    config = transformers.Mamba2Config(hidden_size=8, num_heads=2, head_dim=8, num_hidden_layers=1, vocab_size=8)
+    model = transformers.Mamba2ForCausalLM(config)
+    add_fused_lm_head(model)
+    model.forward = accelerate.utils.convert_outputs_to_fp32(torch.autocast("cpu")(model.forward))
+    assert upstream.without_trainer_wrappers(model.forward) is type(model).forward
+
+
 def test_accelerate_s_hook_calls_the_forward_that_we_rebind():
     module, hook = nn.Identity(), ModelHook()
     assert upstream.accelerate_hook(module) is None and upstream.instance_forward(module) is None

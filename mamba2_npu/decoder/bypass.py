@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..upstream import accelerate_hook, forward_hooks, instance_forward
+from ..upstream import accelerate_hook, forward_hooks, instance_forward, without_trainer_wrappers
 
 _KNOWN_CODE = ("kernels.", "mamba2_npu.", "peft.", "torch.nn.modules.", "transformers.")
 # Their hooks describe a batch, or collect outputs that only their own forward can be asked for.
@@ -25,10 +25,11 @@ def _has_own_forward(module: nn.Module) -> bool:
     if (hook := accelerate_hook(module)) is not None:
         if type(hook).__name__ not in ("ModelHook", "AlignDevicesHook") or getattr(hook, "offload", False):
             return True
-        if getattr(getattr(vars(module).get("forward"), "func", None), "__module__", None) != "accelerate.hooks":
+        hooked = without_trainer_wrappers(vars(module).get("forward"))
+        if getattr(getattr(hooked, "func", None), "__module__", None) != "accelerate.hooks":
             return True
     forward = instance_forward(module)
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    return forward is not None and without_trainer_wrappers(forward) is not type(module).forward
 
 
 def foreign_code(module: nn.Module) -> str | None:

@@ -41,7 +41,7 @@ class Decoder:
         backend = next((vars(each)["backend"] for each in model.modules() if "backend" in vars(each)), None)
         # The embeddings give the activations their dtype. Norms and adapters may have a wider one.
         embeddings = model.backbone.embedding if kind == DROP_IN else model.get_input_embeddings()
-        weight = next(each for name, each in embeddings.named_parameters() if name.endswith("weight"))
+        weight = next(each for name, each in embeddings.named_parameters() if "weight" in name)
         self.device, self.dtype = weight.device, weight.dtype
         read = Reader(model, backend, self.device, self.dtype)
         if kind == OURS:

@@ -5,8 +5,11 @@ import functools
 import peft
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate.state import AcceleratorState
 from torch import nn
+from torch.nn.utils import prune
 
 from mamba2_npu import Engine
 from mamba2_npu.decoder.decoder import Decoder
@@ -45,6 +48,12 @@ def test_hooks_on_projections_the_embeddings_and_the_head_change_the_answer():
     layer = model.model.layers[0]
     for module in (layer.mamba.in_proj, layer.shared_mlp.output_linear, model.model.embed_tokens, model.lm_head):
         module.register_forward_hook(lambda module, args, y: y * 0.5 + 0.1)
+    assert_like_its_forward(model, captured=False)
+
+
+def test_pruned_embeddings_are_called():
+    model = tiny_model(torch.float32)
+    prune.l1_unstructured(model.backbone.embeddings, "weight", 0.3)
     assert_like_its_forward(model, captured=False)
 
 
@@ -88,3 +97,20 @@ def test_what_changes_no_answer_is_accepted():
     assert_like_its_forward(model)
     remove_hook_from_module(model, recurse=True)
     assert_like_its_forward(model)
+
+
+@pytest.mark.parametrize("before", ["nothing", "device map", "own forward"])
+def test_the_autocast_that_a_trainer_leaves_is_accepted_and_hides_no_code(before, monkeypatch):
+    monkeypatch.setattr(AcceleratorState, "_shared_state", {})  # a process has one precision
+    model = hybrid("falcon_h1")
+    if before == "device map":
+        add_hook_to_module(model, ModelHook())
+    elif before == "own forward":
+        model.forward = functools.partial(model.forward)
+    model = Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+    if before != "own forward":
+        assert_like_its_forward(model, reference=hybrid("falcon_h1"))
+        forward = model.forward
+        model.forward = functools.wraps(forward)(lambda *args: forward(*args))
+    with pytest.raises(ValueError, match="the model has a forward of its own"):
+        Engine(model)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import Trainer, TrainingArguments
 
-from mamba2_npu import load_model, parameter_groups
+from mamba2_npu import Engine, load_model, parameter_groups
 
 from .hybrids import save_hybrid
 
@@ -28,6 +28,8 @@ def test_the_example_learns_and_its_packed_batches_keep_documents_apart(example,
     logits = torch.cat([model(document[None]).logits[0] for document in ids.tensor_split(starts)])
     alone = torch.nn.functional.cross_entropy(logits[:-1], labels[1:])
     torch.testing.assert_close(trainer.compute_loss(model, batch), alone)
+    with Engine(model) as engine:  # whatever the trainer has left on the model
+        assert engine.submit(ids[:3], max_new_tokens=1).result() == [model(ids[None, :3]).logits[0, -1].argmax()]
 
 
 @pytest.mark.parametrize("kind", ["mamba2", "hybrid"])
