@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from ..backends.transfer import upload
 from ..chat.tool_calls import CallFormat
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ class Grammar:
         _check(self._matcher)
         banned = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
         banned[self._stop_tokens] = not self._matcher.is_accepting()
-        return logits.masked_fill(torch.from_numpy(banned).to(logits.device), -math.inf)
+        return logits.masked_fill(upload(banned, logits.device), -math.inf)
 
     def advance(self, token: int) -> bool:
         """Take the next token. Returns whether the value is complete, so that nothing can follow."""

@@ -14,7 +14,7 @@ _MOST_CPU_ROWS = 16  # each size has its own graph and logits, and a larger batc
 _LEAST_DEVICE_WIDTH = 16
 _IDLE_ROW = Chunk([0], IDLE)
 
-Outputs = tuple[Tensor, Tensor]
+Outputs = tuple[Tensor, ...]  # each has a row for each chunk
 
 
 def batch_sizes(max_batch: int) -> tuple[int, ...]:
@@ -67,5 +67,4 @@ class DecodeGraphs:
             inputs.numpy()[:] = packed
             return graph.replay()
         inputs.copy_(staged(packed, self._device), non_blocking=True)
-        hidden, logits = graph.replay()
-        return hidden[:rows], logits[:rows]
+        return tuple(output[:rows] for output in graph.replay())

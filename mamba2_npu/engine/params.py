@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from transformers import GenerationConfig
 
 from .arguments import ANY_VOCABULARY, checked_integer, checked_number, checked_strings, checked_tokens
-from .processors import AFTER_TOP_P, BEFORE_TEMPERATURE, LogitBias, LogitsProcessor, stock_processors
+from .processors import AFTER_MIN_P, BEFORE_TEMPERATURE, LogitBias, LogitsProcessor, stock_processors
 
 # Settings of a generation_config that would change the answer and are not implemented, with their neutral values.
 _UNSUPPORTED = {
@@ -85,14 +85,14 @@ class SamplingParams:
         self.greedy = self.temperature == 0 or self.top_k == 1
         self.seed = None if seed is None else checked_integer("seed", seed, 0)
 
-        settings = {key: getattr(config, key, None) for key in BEFORE_TEMPERATURE | AFTER_TOP_P}
-        settings["min_p"] = checked_number("min_p", _first(min_p, config.min_p, 0), 0, 1)
+        settings = {key: getattr(config, key, None) for key in BEFORE_TEMPERATURE | AFTER_MIN_P}
+        self.min_p = checked_number("min_p", _first(min_p, config.min_p, 0), 0, 1)
         repetition_penalty = _first(repetition_penalty, config.repetition_penalty, 1)
         settings["repetition_penalty"] = checked_number("repetition_penalty", repetition_penalty)
         if not repetition_penalty:
             raise ValueError("repetition_penalty is 0; expected more than 0, where 1 means none")
         self.processors = stock_processors(BEFORE_TEMPERATURE, settings, list(self.stop_tokens) or None)
-        self.filters = stock_processors(AFTER_TOP_P, settings)
+        self.filters = stock_processors(AFTER_MIN_P, settings)
         self.presence_penalty, self.frequency_penalty = (
             checked_number(name, _first(value, getattr(config, name, None), 0), -_MOST_PENALTY, _MOST_PENALTY)
             for name, value in (("presence_penalty", presence_penalty), ("frequency_penalty", frequency_penalty))

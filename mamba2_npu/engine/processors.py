@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..backends.transfer import upload
 from .arguments import checked_integer, checked_number
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
@@ -19,8 +20,7 @@ BEFORE_TEMPERATURE = {
     "no_repeat_ngram_size": ("NoRepeatNGramLogitsProcessor", 0),
     "bad_words_ids": ("NoBadWordsLogitsProcessor", None),
 }
-AFTER_TOP_P = {
-    "min_p": ("MinPLogitsWarper", 0),
+AFTER_MIN_P = {
     "typical_p": ("TypicalLogitsWarper", 1),
     "epsilon_cutoff": ("EpsilonLogitsWarper", 0),
     "eta_cutoff": ("EtaLogitsWarper", 0),
@@ -40,8 +40,8 @@ def stock_processors(
 
 
 def _added(scores: Tensor, tokens: np.ndarray, amounts: np.ndarray) -> Tensor:
-    index, values = torch.as_tensor(tokens, device=scores.device), torch.as_tensor(amounts, dtype=scores.dtype)
-    return scores.index_add(0, index, values.to(scores.device))
+    values = torch.as_tensor(amounts, dtype=scores.dtype, device="cpu").numpy()
+    return scores.index_add(0, upload(tokens, scores.device), upload(values, scores.device))
 
 
 def penalized(logits: Tensor, generated: Sequence[int], presence: float, frequency: float) -> Tensor:

@@ -14,7 +14,10 @@ from ..backends.graphs import CannotCapture, Capture
 from ..decoder.batch import Batch, Chunk
 from ..decoder.cache import Cache
 from ..decoder.decoder import Decoder
-from .graphs import DecodeGraphs
+from ..decoder.models import vocab_size
+from .graphs import DecodeGraphs, Outputs
+from .sampling import Sampler
+from .sampling_graphs import SamplingGraphs
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -39,7 +42,7 @@ class Runner:
         self._decoder = decoder = Decoder(model)
         self.max_positions, self.hidden_bytes = decoder.max_positions, decoder.hidden_size * decoder.dtype.itemsize
         self.cache = Cache(decoder.specs, max_batch, self.device)
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: DecodeGraphs | SamplingGraphs | None = None
         self._cpu_capture: Capture | None = None
         self._graph_pages = 0
 
@@ -70,27 +73,38 @@ class Runner:
         # A device's capture is new too, since its pool of memory ends with its last graph.
         capture = self._cpu_capture if self.device.type == "cpu" else graph_capture(self.device)
         step, paged = partial(_step, self._decoder, self.cache), self.cache.page_bytes > 0
-        self._graphs = None if capture is None else DecodeGraphs(step, capture, self.max_batch, self.device, paged)
-        self._graph_pages = self.cache.pages
+        self._graphs, self._graph_pages = None, self.cache.pages
+        if capture is not None:
+            make = partial(DecodeGraphs, capture=capture, max_batch=self.max_batch, device=self.device, paged=paged)
+            if self.device.type == "cpu":
+                self._graphs = make(step)
+            else:
+                self._graphs = SamplingGraphs(step, make, self.max_batch, vocab_size(self.model), self.device)
 
     def _give_up_graphs(self, error: CannotCapture) -> None:
         self._graphs, self._use_graphs = None, False  # or it would fail and warn again after every idle period
         logger.warning("The decode step cannot be captured, so it runs without graphs: %s", error)
 
-    def step(self, chunks: Sequence[Chunk], decodes: int) -> tuple[Tensor, Tensor]:
+    def step(self, chunks: Sequence[Chunk], decodes: int, samplers: Sequence[Sampler] = ()) -> Outputs:
         """Advance each chunk's sequence. The first `decodes` chunks are decoded tokens, and the rest are of prompts.
 
         Returns the hidden states [T, d] and the decoded tokens' logits [decodes, V], valid until the next step.
+        Given a plain sampler for each chunk, a device's graph also chooses the tokens [decodes], which then follow.
         """
         if self._graphs is not None and decodes == len(chunks):
             if self._graph_pages != self.cache.pages:  # they have moved
                 self._make_graphs()
             try:
-                if (outputs := self._graphs.replay(chunks)) is not None:
+                if (outputs := self._replay(chunks, samplers)) is not None:
                     return outputs
             except CannotCapture as error:
                 self._give_up_graphs(error)
         return self._run(partial(_step, self._decoder, self.cache, Batch.of(chunks, self.device), decodes))
+
+    def _replay(self, chunks: Sequence[Chunk], samplers: Sequence[Sampler]) -> Outputs | None:
+        if isinstance(self._graphs, SamplingGraphs):
+            return self._graphs.replay(chunks, samplers)
+        return None if self._graphs is None else self._graphs.replay(chunks)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, d] -> [R, V]"""

@@ -6,15 +6,19 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..backends.precision import cast, state_dtype
+from ..backends.transfer import upload
 from .arguments import TokenIds
+from .draws import COLUMNS, NO_TOKEN, Method, Settings, choose, noise_size, race
 from .grammar import Grammar
 from .params import SamplingParams
 from .processors import call_processor, penalized
 
 _FLOAT = torch.finfo(torch.float32)
+_LEAST_NOISE = 1e-30  # a weight of 0 over noise of 0 would be NaN
 
 
 class Sampler:
@@ -24,54 +28,114 @@ class Sampler:
         self.params, self.grammar, self._prompt = params, grammar, prompt
         fewest = params.min_new_tokens
         self._fewest_new_tokens = params.min_length - len(prompt) if fewest is None else fewest
+        # Rounded to 0 or to infinity, the temperature would give NaN for the likeliest token or for a banned one.
+        self._temperature = min(max(params.temperature, _FLOAT.tiny), _FLOAT.max)
+        self._log_min_p = math.log(params.min_p) if params.min_p else -math.inf
+        self.method, self._reuses_noise = Method.GREEDY, False
         if not params.greedy:
+            self.method = Method.SORT if params.top_k or params.top_p < 1 else Method.RACE
             seed = int(torch.randint(2**62, (), device="cpu")) if params.seed is None else params.seed
             self._random = np.random.default_rng(seed)
 
+    def is_plain(self, generated: Sequence[int]) -> bool:
+        """Whether `draws.choose` needs only the model's own logits for the next token."""
+        params = self.params
+        penalizes = generated and (params.presence_penalty or params.frequency_penalty)
+        calls = params.processors or params.filters or params.logits_processor is not None
+        return not (penalizes or calls or params.logit_bias or self.grammar or self._banned(generated))
+
+    def _banned(self, generated: Sequence[int]) -> list[int]:
+        params = self.params
+        banned = [*params.suppress_tokens, *(() if generated else params.begin_suppress_tokens)]
+        if len(generated) < self._fewest_new_tokens:
+            banned += params.stop_tokens
+        return banned
+
     def process(self, logits: Tensor, generated: Sequence[int]) -> Tensor:
-        """logits [V] -> at least fp32, after the penalties, biases and bans. `logits` is left unchanged."""
-        params, logits = self.params, cast(logits, state_dtype(logits))
+        """logits [V], in at least fp32 -> those after the penalties, biases and bans. `logits` is left unchanged."""
+        params = self.params
         if params.processors or params.logits_processor is not None:
-            text = torch.from_numpy(np.append(self._prompt, generated).astype(np.int64))[None].to(logits.device)
+            text = upload(np.append(self._prompt, generated).astype(np.int64), logits.device)[None]
         for processor in params.processors:
             logits = processor(text, logits[None])[0]
         if generated and (params.presence_penalty or params.frequency_penalty):
             logits = penalized(logits, generated, params.presence_penalty, params.frequency_penalty)
         if params.logit_bias is not None:
             logits = params.logit_bias(logits)
-        banned = [*params.suppress_tokens, *(() if generated else params.begin_suppress_tokens)]
-        if len(generated) < self._fewest_new_tokens:
-            banned += params.stop_tokens
-        if banned and (banned := [token for token in banned if token < len(logits)]):
-            logits = logits.index_fill(0, torch.tensor(banned, device=logits.device), -math.inf)
+        if (banned := self._banned(generated)) and (banned := [token for token in banned if token < len(logits)]):
+            # An NPU's index_fill would read each index back.
+            logits = logits.scatter(0, upload(np.array(banned, np.int64), logits.device), -math.inf)
         if params.logits_processor is not None:
             logits = call_processor(params.logits_processor, text, logits)
         return logits if self.grammar is None else self.grammar.mask(logits)  # last, so that nothing can undo it
 
-    def draw(self, logits: Tensor) -> Tensor:
-        """logits [V] -> a token, on their device. Tokens that tie with the last one kept are kept too."""
+    def _noise(self, vocab_size: int) -> NDArray[np.float32]:
+        """The next token's share of the stream."""
+        if not self._reuses_noise:
+            noise = self._random.standard_exponential(noise_size(vocab_size), np.float32)
+            self._last_noise = np.maximum(noise, _LEAST_NOISE)
+        self._reuses_noise = False
+        return self._last_noise
+
+    def reuse_noise(self) -> None:
+        """The last settings gave no token, so the next draw takes their noise."""
+        self._reuses_noise = True
+
+    def next_settings(self, vocab_size: int) -> NDArray[np.float32]:
+        """A sampled row of `draws.choose`'s settings, for one token."""
+        top_k, floor = self.params.top_k or vocab_size, max(self._temperature * self._log_min_p, _FLOAT.min)
+        settings = Settings(1, self._temperature, max(vocab_size - top_k, 0), 1 - self.params.top_p, floor)
+        return np.concatenate([settings, self._noise(vocab_size)], dtype=np.float32)
+
+    def filter(self, weights: Tensor) -> Tensor:
+        """weights [V], with 0 for the tokens that the generation config's further filters drop."""
+        scores = weights.log()[None]
+        for keep_likely in self.params.filters:
+            scores = keep_likely(None, scores)
+        return scores[0].exp()
+
+    def draw(self, logits: Tensor) -> int:
+        """`draws.choose` for finite logits [V] on a CPU, where sorting all of them would take too long."""
         params, logits = self.params, logits.float()
-        # Rounded to 0 or to infinity, the temperature would give NaN for the likeliest token or for a banned one.
-        scores = (logits - logits.max()) / min(max(params.temperature, _FLOAT.tiny), _FLOAT.max)
-        if 0 < params.top_k < len(scores):
-            scores = scores.masked_fill(scores < scores.topk(params.top_k).values[-1], -math.inf)
+        scores = (logits - logits.max()) / self._temperature
+        weights = scores.exp()
+        if 0 < params.top_k < len(logits):
+            weights.masked_fill_(logits < logits.topk(params.top_k).values[-1], 0)
         if params.top_p < 1:
-            weights = scores.exp()
             total = weights.sum()
             # The lighter tokens, which are most of them, cannot add up to the share that is cut: no need to sort them.
             descending = weights[weights >= (1 - params.top_p) * total / len(weights)].sort(descending=True).values
             last = (descending[:-1].cumsum(0) < params.top_p * total).sum()
-            scores = scores.masked_fill(weights < descending[last], -math.inf)
-        for keep_likely in params.filters:
-            scores = keep_likely(None, scores[None])[0]
-        # Gumbel-max. One draw against the cumulative sum would be cheaper, but then the rounding of every other
-        # token's logit, which varies with the batch, could move the choice.
-        noise = torch.from_numpy(self._random.standard_exponential(len(scores))).float().log()
-        return (scores - noise.to(scores.device)).argmax()
+            weights.masked_fill_(weights < descending[last], 0)
+        if params.min_p:
+            weights.masked_fill_(scores < self._log_min_p, 0)
+        if params.filters:
+            weights = self.filter(weights)
+        return int(race(weights[None], torch.from_numpy(self._noise(len(weights)))[None]))
+
+
+def batch_method(samplers: Sequence[Sampler]) -> Method:
+    return max((sampler.method for sampler in samplers), default=Method.GREEDY)
+
+
+def batch_settings(samplers: Sequence[Sampler], rows: int, vocab_size: int) -> NDArray[np.float32]:
+    """`draws.choose`'s settings for each sampler's next token, and for greedy rows after them, up to `rows`."""
+    settings = np.ones((rows, COLUMNS + noise_size(vocab_size)), np.float32)
+    settings[:, :COLUMNS] = Settings()
+    for row, sampler in enumerate(samplers):
+        if not sampler.params.greedy:
+            settings[row] = sampler.next_settings(vocab_size)
+    return settings
+
+
+def read_tokens(tokens: Tensor) -> list[int | None]:
+    """What `draws.choose` gave. This waits for the device."""
+    return [None if token == NO_TOKEN else token for token in tokens.tolist()]
 
 
 def next_tokens(logits: Tensor, samplers: Sequence[Sampler], generated: Sequence[Sequence[int]]) -> list[int | None]:
     """logits [B, V] -> a token for each row, or None where the row's logits are not finite."""
+    logits = cast(logits, state_dtype(logits))
     rows = [sampler.process(row, tokens) for sampler, row, tokens in zip(samplers, logits, generated, strict=True)]
     return choose_tokens(rows, samplers)
 
@@ -81,23 +145,29 @@ def choose_tokens(
     samplers: Sequence[Sampler],
     drawing: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> list[int | None]:
-    """`next_tokens`, from the logits [V] that each sampler has processed. Each draw runs inside `drawing(row)`."""
-    tokens, drawn = _likeliest(rows), {}
+    """`next_tokens`, from the logits [V] that each sampler has processed. A row's own work runs in `drawing(row)`."""
+    if not rows[0].is_cpu:
+        return _choose_on_device(torch.stack(list(rows)), samplers, drawing)
+    tokens: list[int | None] = []
     for row, sampler in enumerate(samplers):
+        array = rows[row].detach().numpy()
+        token = int(array.argmax())  # NumPy's is vectorised, and torch's is not. Both stop at a NaN.
+        tokens.append(token if math.isfinite(array[token]) else None)
         if tokens[row] is not None and not sampler.params.greedy:
             with drawing(row):
-                drawn[row] = sampler.draw(rows[row])
-    if drawn:  # read together, since each read waits for the device
-        for row, token in zip(drawn, torch.stack(list(drawn.values())).tolist(), strict=True):
-            tokens[row] = token
+                tokens[row] = sampler.draw(rows[row])
     return tokens
 
 
-def _likeliest(rows: Sequence[Tensor]) -> list[int | None]:
-    if rows[0].is_cpu:  # NumPy's argmax is vectorised, and torch's is not. Both stop at a NaN.
-        arrays = [row.detach().numpy() for row in rows]
-        tokens = [int(array.argmax()) for array in arrays]
-        highest = [array[token] for array, token in zip(arrays, tokens, strict=True)]
-    else:
-        highest, tokens = (each.tolist() for each in torch.stack(list(rows)).max(dim=-1))
-    return [token if math.isfinite(value) else None for token, value in zip(tokens, highest, strict=True)]
+def _choose_on_device(
+    logits: Tensor, samplers: Sequence[Sampler], drawing: Callable[[int], AbstractContextManager[object]]
+) -> list[int | None]:
+    def refine(weights: Tensor) -> None:
+        for row, sampler in enumerate(samplers):
+            if sampler.params.filters and not sampler.params.greedy:
+                with drawing(row):
+                    weights[row] = sampler.filter(weights[row])
+
+    method = batch_method(samplers)
+    settings = None if method == Method.GREEDY else upload(batch_settings(samplers, *logits.shape), logits.device)
+    return read_tokens(choose(logits, settings, method, refine))

@@ -1,12 +1,14 @@
 """Continuous batching: what the worker does in one step."""
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends.precision import cast, state_dtype
 from ..decoder.batch import Chunk
 from .eval_mode import EvalMode
 from .inbox import Inbox
@@ -16,9 +18,17 @@ from .pages import BlockTables, PagePool
 from .params import MaxLength
 from .prefixes import Prefixes
 from .runner import Runner
-from .sampling import choose_tokens
+from .sampling import choose_tokens, read_tokens
 
 _MOST_SCORED_ROWS = 256  # bounds the logits that a prompt's logprobs hold at once
+
+
+class _Rows(NamedTuple):
+    """Jobs that are due a token, with their hidden states [B, d] and logits [B, V]."""
+
+    jobs: list[Job]
+    hidden: Tensor
+    logits: Tensor
 
 
 def fail(jobs: Sequence[Job], error: BaseException) -> None:
@@ -53,7 +63,7 @@ class Scheduler:
         kv_cache_bytes: int,
         frozen: bool,
     ) -> None:
-        self._runner = runner
+        self._runner, self._on_device = runner, runner.device.type != "cpu"
         pool = PagePool(runner.cache)
         self.tables = BlockTables(pool, kv_cache_bytes, runner.max_batch, runner.max_positions)
         self.prefixes = Prefixes(runner.cache, pool, self.tables, runner.hidden_bytes, cache_bytes)
@@ -176,19 +186,24 @@ class Scheduler:
         return chunks
 
     def _run(self, decodes: dict[Job, Chunk], prompts: dict[Job, Chunk]) -> None:
-        hidden, logits = self._runner.step([*decodes.values(), *prompts.values()], len(decodes))
+        jobs = list(decodes)
+        is_plain = self._on_device and not prompts and all(job.sampler.is_plain(job.generated) for job in jobs)
+        samplers = [job.sampler for job in jobs] if is_plain else ()
+        hidden, logits, *chosen = self._runner.step([*decodes.values(), *prompts.values()], len(jobs), samplers)
         self._count_graphs()
-        if decodes:
-            for job in decodes:
-                job.position += 1
-            with _failing_only(list(decodes)):
-                self._extend(list(decodes), hidden, logits)
-        if prompts:
+        for job in jobs:
+            job.position += 1
+        if chosen:
+            self._add_tokens(jobs, range(len(jobs)), read_tokens(chosen[0]), hidden, logits)
+        elif not prompts:
+            self._extend(jobs, hidden, logits)
+        else:
             lengths = [len(chunk.token_ids) for chunk in prompts.values()]
-            self._after_chunks(list(prompts), hidden[len(decodes) :].split(lengths))
+            finished = self._after_chunks(list(prompts), hidden[len(jobs) :].split(lengths))
+            self._answer(finished, _Rows(jobs, hidden[: len(jobs)], logits))
 
-    def _after_chunks(self, jobs: Sequence[Job], hidden: Sequence[Tensor]) -> None:
-        """hidden: [T, d] for each job's chunk."""
+    def _after_chunks(self, jobs: Sequence[Job], hidden: Sequence[Tensor]) -> dict[Job, Tensor]:
+        """hidden: [T, d] for each job's chunk. Returns the last hidden state [d] of each prompt that is now whole."""
         finished: dict[Job, Tensor] = {}
         for job, rows in zip(jobs, hidden, strict=True):
             self._inbox.counts.read_tokens += len(rows)
@@ -198,7 +213,7 @@ class Scheduler:
                 self.prefixes.after_chunk(job, rows[-1])
                 if not job.prefilling:
                     finished[job] = rows[-1]
-        self._answer(finished)
+        return finished
 
     def _score(self, job: Job, hidden: Tensor) -> None:
         """Add the logprobs of the prompt tokens that follow a chunk's hidden states [T, d], if they are wanted."""
@@ -213,31 +228,51 @@ class Scheduler:
             logits = self._runner.logits(hidden[start : start + len(tokens)])
             scores += token_logprobs(logits, tokens, job.params.prompt_logprobs)
 
-    def _answer(self, last_hidden: dict[Job, Tensor]) -> None:
-        """Start the answers to whole prompts, from the hidden states [d] of their last tokens."""
+    def _answer(self, last_hidden: dict[Job, Tensor], decoded: _Rows | None = None) -> None:
+        """Start the answers to whole prompts, from the hidden states [d] of their last tokens.
+
+        The step's `decoded` rows get their tokens with them, since each choice waits for the device.
+        """
         for job in last_hidden:
             if not job.max_new_tokens:
                 self._finish(job, "length")
+        rows = decoded if decoded is not None and decoded.jobs else None
         if jobs := [job for job in last_hidden if job.max_new_tokens]:
             with _failing_only(jobs):
                 hidden = torch.stack([last_hidden[job] for job in jobs])
-                self._extend(jobs, hidden, self._runner.logits(hidden))
+                logits = self._runner.logits(hidden)
+                if rows is not None:
+                    hidden, logits = torch.cat([rows.hidden, hidden]), torch.cat([rows.logits, logits])
+                rows = _Rows(jobs if rows is None else rows.jobs + jobs, hidden, logits)
+        if rows is not None:
+            with _failing_only(rows.jobs):
+                self._extend(*rows)
 
     def _extend(self, jobs: Sequence[Job], hidden: Tensor, logits: Tensor) -> None:
-        """Give each job its next token, from its row of hidden [B or more, d] and of logits [B, V]."""
-        rows, scores = logits.unbind(), {}
+        """Give each job its next token, from its row of hidden [B, d] and of logits [B, V]."""
+        rows, scores = cast(logits, state_dtype(logits)).unbind(), {}
         for row, job in enumerate(jobs):
             try:
                 scores[row] = job.sampler.process(rows[row], job.generated)
             except BaseException as error:
                 fail([job], error)
-        if not (scored := [jobs[row] for row in scores]):
-            return
-        samplers = [job.sampler for job in scored]
-        tokens = choose_tokens(list(scores.values()), samplers, lambda at: _failing_only([scored[at]]))
-        for row, job, token in zip(scores, scored, tokens, strict=True):
+        if scored := [jobs[row] for row in scores]:
+            samplers = [job.sampler for job in scored]
+            tokens = choose_tokens(list(scores.values()), samplers, lambda at: _failing_only([scored[at]]))
+            self._add_tokens(scored, scores, tokens, hidden, rows)
+
+    def _add_tokens(
+        self,
+        jobs: Sequence[Job],
+        rows: Iterable[int],
+        tokens: Sequence[int | None],
+        hidden: Tensor,
+        logits: Tensor | Sequence[Tensor],
+    ) -> None:
+        """rows: each job's place in hidden [B, d] and in logits [B, V]."""
+        for job, row, token in zip(jobs, rows, tokens, strict=True):
             try:
-                if (reason := self._add_token(job, token, rows[row])) is not None:
+                if (reason := self._add_token(job, token, logits[row])) is not None:
                     self.prefixes.after_answer(job, hidden[row])
                     self._finish(job, reason)
             except BaseException as error:

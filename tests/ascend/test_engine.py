@@ -95,7 +95,7 @@ def test_a_hybrid_gives_the_cpus_tokens_and_its_layers_read_nothing_back(family)
         with recording() as launches:
             request = engine.submit(turn, max_new_tokens=3)
             assert (request.result(WAIT), request.cached_tokens) == (expected[3], 22)
-        assert sum(launch.reads_back for launch in launches) == 2 * 3  # each token, and whether its logits are finite
+        assert sum(launch.reads_back for launch in launches) == 3
         assert engine.status().graph_batch_sizes == (1, 3)
 
 

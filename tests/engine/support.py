@@ -80,9 +80,9 @@ def record_steps(monkeypatch):
     """A list that gains, for each step, how many tokens it decodes and the lengths of its prompts' chunks."""
     steps, step = [], Runner.step
 
-    def recorded(runner, chunks, decodes):
+    def recorded(runner, chunks, decodes, *samplers):
         steps.append((decodes, [len(chunk.token_ids) for chunk in chunks[decodes:]]))
-        return step(runner, chunks, decodes)
+        return step(runner, chunks, decodes, *samplers)
 
     monkeypatch.setattr(Runner, "step", recorded)
     return steps

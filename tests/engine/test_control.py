@@ -107,7 +107,7 @@ def test_close_releases_a_blocked_submit(start):
 def test_close_frees_the_slots_and_the_thread_though_failed_requests_are_kept(start, monkeypatch):
     step, tensors = Runner.step, []
 
-    def fail_to_decode(runner, chunks, decodes):
+    def fail_to_decode(runner, chunks, decodes, samplers):
         tensors[:] = [weakref.ref(tensor) for layer in runner.cache.layers for tensor in layer.values()]
         return 1 / 0 if decodes else step(runner, chunks, decodes)
 

@@ -126,7 +126,7 @@ def test_a_banned_token_stays_banned_at_any_temperature(start, model, top_p):
 
 
 def test_a_draw_that_fails_ends_only_its_own_request(start, model, monkeypatch):
-    monkeypatch.setattr(Sampler, "draw", lambda self, logits: logits.argmax() if self.params.top_k else 1 / 0)
+    monkeypatch.setattr(Sampler, "draw", lambda self, logits: int(logits.argmax()) if self.params.top_k else 1 / 0)
     engine = start(model)
     engine.pause()
     broken = engine.submit(prompt(4), temperature=1)

@@ -3,17 +3,17 @@ import math
 import numpy as np
 import pytest
 import torch
-from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import GenerationConfig, MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from mamba2_npu import Engine
-from mamba2_npu.engine import sampling
+from mamba2_npu.engine import draws, sampling
 from mamba2_npu.engine.params import SamplingParams
 
 from .support import WAIT, alone, prompt, tiny_model
 
 
-def Sampler(temperature, top_k, top_p, seed):
-    params = SamplingParams(GenerationConfig(), temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+def Sampler(temperature, top_k, top_p, seed, min_p=0):
+    params = SamplingParams(GenerationConfig(min_p=min_p), temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     return sampling.Sampler(params, np.array([1]))
 
 
@@ -29,9 +29,9 @@ def test_draws_follow_the_distribution_that_transformers_samples(temperature, to
     scores = TemperatureLogitsWarper(float(temperature))(None, logits)
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, scores))
     expected = scores.softmax(-1)[0].numpy()
-    sampler, draws = Sampler(temperature, top_k, top_p, seed=0), 4000
-    shares = np.bincount([int(sampler.draw(logits[0])) for _ in range(draws)], minlength=12) / draws
-    assert (abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / draws)).all()
+    sampler, count = Sampler(temperature, top_k, top_p, seed=0), 4000
+    shares = np.bincount([sampler.draw(logits[0]) for _ in range(count)], minlength=12) / count
+    assert (abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / count)).all()
 
 
 @pytest.mark.filterwarnings("error")
@@ -39,6 +39,36 @@ def test_draws_follow_the_distribution_that_transformers_samples(temperature, to
 def test_extreme_settings_give_the_likeliest_token(settings):
     logits = torch.tensor([[0.0, -math.inf, 3.0, 2.0]])
     assert next_tokens(logits, [Sampler(*settings, seed=0)]) == [2]
+
+
+def test_draws_follow_the_distribution_within_and_across_groups():
+    tokens = [0, 1, 255, 256, 257, 511, 600]
+    logits = torch.full((601,), -math.inf).index_put((torch.tensor(tokens),), torch.randn(7))
+    sampler, count, expected = Sampler(1, 0, 1, seed=0), 4000, logits.softmax(0).numpy()
+    shares = np.bincount([sampler.draw(logits) for _ in range(count)], minlength=601) / count
+    assert (abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / count)).all()
+
+
+@pytest.mark.parametrize("vocab_size", [1, 12, 512, 700])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_devices_batch_gives_each_row_the_token_that_a_cpu_gives_it_alone(vocab_size, dtype):
+    """In bf16 many logits tie."""
+    cases = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 0, 1, 0.3), (2, 0, 1, 1), (5e-324, 0, 1, 0.1), (1e300, 0, 1, 1e-300)]
+    cases += [(3, 5, 1, 0), (1, 0, 0.7, 0), (2, 9, 0.6, 0.5), (9, 0, 1e-12, 0), (1, 9999, 1, 0), (1e9, 3, 1, 0)]
+    for rows, method in ((1, draws.Method.GREEDY), (6, draws.Method.RACE), (12, draws.Method.SORT)):
+        lone, together = ([Sampler(*case[:3], seed, case[3]) for seed, case in enumerate(cases[:rows])] for _ in "ab")
+        assert sampling.batch_method(together) == method
+        for _ in range(20):
+            logits = torch.randn(rows, vocab_size).to(dtype)
+            logits[:, 1::3] = -math.inf
+            settings = torch.from_numpy(sampling.batch_settings(together, rows, vocab_size)) if method else None
+            assert draws.choose(logits, settings, method).tolist() == next_tokens(logits, lone)
+
+
+def test_min_p_keeps_the_tokens_that_transformers_keeps():
+    logits, sampler = torch.linspace(0, 3, 12), Sampler(2, 0, 1, seed=0, min_p=0.5)
+    kept = MinPLogitsWarper(0.5)(None, logits[None] / 2)[0].isfinite().nonzero()[:, 0].tolist()
+    assert {sampler.draw(logits) for _ in range(200)} == set(kept) and len(kept) == 6
 
 
 def test_rounding_in_a_large_flat_vocabulary_does_not_move_the_draws():

@@ -1,0 +1,119 @@
+"""Sampling on the simulated NPU: the CPU's tokens, one wait for each step, and launches that ignore the batch."""
+
+import math
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from mamba2_npu import Engine
+from mamba2_npu.engine import draws, sampling, sampling_graphs
+from mamba2_npu.engine.params import SamplingParams
+from mamba2_npu.hf.loading import byte_tokenizer
+from tests.ascend.standin import ledger
+from tests.ascend.standin.launches import recording
+from tests.engine.support import WAIT, prompt, record_steps, tiny_model
+
+from .test_engine import on_npu
+
+METHODS = {"greedy": {}, "race": {"temperature": 2, "min_p": 0.01}, "sort": {"top_k": 40, "top_p": 0.9}}
+PENALTIES = {"repetition_penalty": 2, "frequency_penalty": 1, "logit_bias": {3: 1.0, 4: -math.inf}}
+
+
+@pytest.fixture(scope="module")
+def models():
+    on_cpu = tiny_model(torch.float32, vocab_size=300, num_hidden_layers=1)
+    return on_cpu, on_npu(on_cpu)
+
+
+def answers(engine, settings, length=2):
+    engine.pause()
+    requests = [
+        engine.submit(prompt(length, row), **{"max_new_tokens": 3, "seed": row} | each)
+        for row, each in enumerate(settings)
+    ]
+    engine.resume()
+    return [request.result(WAIT) for request in requests]
+
+
+def expected(model, settings, length=2, **options):
+    with Engine(model, max_batch=1, **options) as engine:
+        return answers(engine, settings, length)
+
+
+def samplers(rows, **settings):
+    return [sampling.Sampler(SamplingParams(GenerationConfig(), seed=row, **settings), [1]) for row in range(rows)]
+
+
+def test_a_replay_chooses_the_cpus_tokens_and_nothing_else_is_launched_or_read(models):
+    greedy, race, sort = METHODS.values()
+    batches = [[greedy] * 2, [race, greedy], [sort | {"max_new_tokens": 2}, race, greedy]]
+    with Engine(models[1], frozen=True, max_batch=3, cache_bytes=0) as engine:
+        for settings in batches:
+            with ledger.late():
+                assert answers(engine, settings) == expected(models[0], settings)
+            replays = ledger.count("replays")
+            with recording() as log:
+                answers(engine, settings)
+            reads = [index for index, launch in enumerate(log) if launch.reads_back]
+            assert (len(reads), ledger.count("replays") - replays) == (3, 2)
+            after_prompts = [launch for launch in log[reads[0] + 1 :] if launch.kind == "aten"]
+            assert {launch.name for launch in after_prompts} == {"aten.copy_.default"}
+            assert max(launch.bytes for launch in after_prompts) <= 3 * 4 * (draws.COLUMNS + draws.noise_size(300))
+
+
+def test_penalties_bans_and_a_prompt_that_ends_beside_decodes_add_no_wait(models, monkeypatch):
+    settings, config = [PENALTIES, PENALTIES | METHODS["sort"], METHODS["race"]], GenerationConfig(suppress_tokens=[7])
+    tokens, steps = expected(models[0], settings, 3, generation_config=config), record_steps(monkeypatch)
+    engine = Engine(models[1], frozen=True, max_batch=3, piece_length=3, generation_config=config)
+    with engine, ledger.late(), recording() as log:
+        assert answers(engine, settings, 3) == tokens
+    assert steps[:3] == [(0, [3]), (1, [3]), (2, [3])]
+    assert sum(launch.reads_back for launch in log) == len(steps)
+
+
+def test_grammars_processors_filters_and_logprobs_give_the_cpus_answers(models):
+    settings = [
+        {"json_schema": {"type": "boolean"}, "temperature": 1},
+        {"logits_processor": lambda ids, scores: scores.flip(1), "top_p": 0.8},
+    ]
+    for config, batch in ((GenerationConfig(), settings), (GenerationConfig(do_sample=True, typical_p=0.3), [{}] * 2)):
+        options = {"tokenizer": byte_tokenizer(), "generation_config": config}
+        with Engine(models[1], frozen=True, max_batch=2, **options) as engine:
+            assert answers(engine, batch) == expected(models[0], batch, **options)
+    scores = []
+    for model in models:
+        with Engine(model, max_batch=1) as engine:
+            request = engine.submit(prompt(2), max_new_tokens=3, logprobs=1, seed=0, temperature=1)
+        scores.append([each.logprob for each in request.logprobs])
+    assert len(scores[0]) == 3 and scores[1] == pytest.approx(scores[0], abs=1e-4)
+
+
+def test_sampling_that_cannot_be_captured_follows_the_graph(models, monkeypatch, caplog):
+    def choose(logits, settings, method):
+        return draws.choose(logits, settings, method) + (0 if settings is None else int(settings[0, 0]))
+
+    monkeypatch.setattr(sampling_graphs, "choose", choose)
+    with Engine(models[1], frozen=True, max_batch=1) as engine:
+        replays = ledger.count("replays")
+        assert answers(engine, [METHODS["sort"]]) == expected(models[0], [METHODS["sort"]])
+    assert ledger.count("replays") - replays == 2 and caplog.text.count("Sampling cannot be captured") == 1
+
+
+@pytest.mark.parametrize(("method", "most"), [("greedy", 8), ("race", 26), ("sort", 40)])
+def test_launches_do_not_grow_with_the_batch(method, most):
+    counts = []
+    for rows in (2, 8):
+        logits = torch.randn(rows, 512).bfloat16().npu()
+        with recording() as log:
+            sampling.next_tokens(logits, samplers(rows, **METHODS[method]), [[]] * rows)
+        assert sum(launch.reads_back for launch in log) == 1
+        counts.append(len(log))
+    assert counts[0] == counts[1] <= most
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_only_the_rows_that_are_not_finite_get_no_token(method):
+    logits = torch.tensor([[0.0, math.nan], [-math.inf, 9.0], [math.inf, 0.0], [-math.inf, -math.inf], [6e4, -6e4]])
+    tokens = sampling.next_tokens(logits.half().npu(), samplers(5, **METHODS[method]), [[]] * 5)
+    assert tokens == [None, 1, None, None, 0]
