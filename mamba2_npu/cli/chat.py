@@ -136,17 +136,17 @@ def _questions() -> Iterator[str]:
 def run(args: argparse.Namespace) -> None:
     from ..chat.encoder import ChatEncoder
     from ..engine import Engine
-    from ..engine.pages import DEFAULT_KV_CACHE_BYTES
+    from ..engine.memory import DEFAULT_KV_CACHE_BYTES
     from ..hf import Mamba2ForCausalLM
 
-    model, tokenizer = load(args)
+    limits: dict[str, Any] = {"max_batch": 1, "kv_cache_bytes": args.kv_cache_bytes}
+    model, tokenizer = load(args, **limits)
     set_template(tokenizer, args)
     set_generation_config(model, args)
     template = ChatEncoder(tokenizer)
-    # The cache must be able to hold the longest chat that the engine can.
-    kv_bytes = args.kv_cache_bytes or DEFAULT_KV_CACHE_BYTES
-    cache_bytes = None if isinstance(model, Mamba2ForCausalLM) else kv_bytes + _STATE_BYTES
-    limits: dict[str, Any] = {"max_batch": 1, "cache_bytes": cache_bytes, "kv_cache_bytes": kv_bytes}
+    # The cache must be able to hold the longest chat that the engine can. On a device it does, if there is room.
+    if next(model.parameters()).is_cpu and not isinstance(model, Mamba2ForCausalLM):
+        limits["cache_bytes"] = (args.kv_cache_bytes or DEFAULT_KV_CACHE_BYTES) + _STATE_BYTES
     with Engine(model, tokenizer=tokenizer, frozen=True, **limits) as engine:
         conversation = Conversation(engine, model, template, args)
         for text in _questions():

@@ -56,7 +56,10 @@ def run(args: argparse.Namespace) -> None:
     has_chats = args.chat or (args.prompts is not None and any(row.messages for row in given))
     if args.chat_template is not None and not has_chats:
         raise ValueError("--chat-template needs --chat, or rows with messages")
-    model, tokenizer = load(args)
+    limits: dict[str, Any] = {"max_batch": 1, "cache_bytes": 0, "kv_cache_bytes": args.kv_cache_bytes}
+    if args.prompts is not None:
+        limits |= {"max_batch": prompt_file.batch_size(given, args), "cache_bytes": None}
+    model, tokenizer = load(args, **limits)
     set_template(tokenizer, args)
     set_generation_config(model, args)
 
@@ -68,8 +71,9 @@ def run(args: argparse.Namespace) -> None:
     if args.prompts is not None:
         return prompt_file.run(model, tokenizer, template, given, args)
     prompt, end_tokens = prompt_file.encode(prompt_file.Prompt(1, given), tokenizer, template, args)
-    settings: dict[str, Any] = {"max_batch": 1, "piece_length": _PREFILL_CHUNK, "cache_bytes": 0}
-    with Engine(model, tokenizer=tokenizer, frozen=True, kv_cache_bytes=args.kv_cache_bytes, **settings) as engine:
+    if next(model.parameters()).is_cpu:  # a device's chunks follow its free memory
+        limits["piece_length"] = _PREFILL_CHUNK
+    with Engine(model, tokenizer=tokenizer, frozen=True, **limits) as engine:
         options = request_options(model, tokenizer, len(prompt), args, engine.max_length, end_tokens)
         text = Detokenizer(tokenizer, prompt, options["stop_tokens"], options["stop_strings"])
         times = [time.perf_counter()]

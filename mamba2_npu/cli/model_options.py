@@ -67,11 +67,13 @@ def chosen_tokenizer(args: argparse.Namespace) -> Any:
     return load_tokenizer(args.model, revision=args.revision, base=args.base)
 
 
-def load(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+def load(args: argparse.Namespace, **limits: Any) -> tuple[Any, Any]:
+    """The model and its tokenizer. limits: those of the `Engine` that will run it, for which there must be room too."""
+    from ..engine.memory import Limits
     from ..hf.loading import load_language_model, pick_device
 
     options = {"dtype": args.dtype, "device": pick_device(args.device), "quantize": args.quantize}
+    options["check"] = Limits(**limits).check if limits else None
     with quiet_transformers():
         model = load_language_model(args.model, revision=args.revision, base=args.base, **options)
         return model, chosen_tokenizer(args)

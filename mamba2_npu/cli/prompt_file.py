@@ -148,6 +148,10 @@ def _row(prompt: Prompt, ids: list[int], request: "Request", tokenizer: Any, opt
     return row
 
 
+def batch_size(prompts: list[Prompt], args: argparse.Namespace) -> int:
+    return min(args.max_batch or 8, len(prompts))
+
+
 def run(
     model: "PreTrainedModel",
     tokenizer: Any,
@@ -160,7 +164,7 @@ def run(
 
     from ..engine import Engine
 
-    max_batch = min(args.max_batch or 8, len(prompts))
+    max_batch = batch_size(prompts, args)
     ahead = _ROUNDS_AHEAD * max_batch
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in any locale

@@ -38,7 +38,9 @@ def add_config_argument(parser: Any) -> None:
 
 def add_kv_argument(parser: Any) -> None:
     parser.add_argument(
-        "--kv-cache-bytes", type=number(int, 1), help="for a hybrid, the memory for keys and values (default: 4 GiB)"
+        "--kv-cache-bytes",
+        type=number(int, 1),
+        help="for a hybrid, the memory for keys and values (default: 4 GiB on a CPU, else what is free)",
     )
 
 

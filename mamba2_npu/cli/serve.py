@@ -66,7 +66,8 @@ def run(args: argparse.Namespace) -> None:
         from ..serve.app import create_app
         from ..serve.service import Service
 
-        model, tokenizer = load(args)
+        sizes = {"max_batch": args.max_batch, "cache_bytes": args.cache_bytes, "kv_cache_bytes": args.kv_cache_bytes}
+        model, tokenizer = load(args, **sizes)
         set_template(tokenizer, args)
         set_generation_config(model, args)
         service = Service(
@@ -74,9 +75,7 @@ def run(args: argparse.Namespace) -> None:
             tokenizer,
             args.served_model_name or args.model,
             Limits(*(getattr(args, name) for name in Limits._fields)),
-            max_batch=args.max_batch,
-            cache_bytes=args.cache_bytes,
-            kv_cache_bytes=args.kv_cache_bytes,
+            **sizes,
         )
         try:
             server = http_server(create_app(service, api_key, local_only=is_keyless), service.capacity)

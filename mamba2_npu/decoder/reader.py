@@ -199,7 +199,7 @@ class Reader:
         layer = self._mamba2(mixer, norm, mixer.head_dim, mixer.ssm_state_size, tuple(mixer.time_step_limit))
         if family.input_scale is not None and family.output_scale is not None:
             layer.input_scale, gains = getattr(mixer, family.input_scale), getattr(mixer, family.output_scale).view(-1)
-            layer.projection_gains = None if bool((gains == 1).all()) else gains
+            layer.projection_gains = None if not gains.is_meta and bool((gains == 1).all()) else gains
             if type(layer.in_proj) is Linear and layer.in_proj.bias is None:  # then one op can apply both
                 layer.input_scale, layer.projection_scale = 1.0, layer.input_scale
         return layer

@@ -1,5 +1,6 @@
 """The public class."""
 
+import logging
 import os
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,7 +18,7 @@ from .arguments import ANY_VOCABULARY, checked_integer, checked_number, checked_
 from .grammar import Calls, CompiledSchema
 from .inbox import Inbox
 from .job import Job
-from .pages import DEFAULT_KV_CACHE_BYTES
+from .memory import DEFAULT_MAX_BATCH, Limits
 from .params import SamplingParams, token_limit
 from .processors import LogitsProcessor
 from .request import Request
@@ -28,6 +29,7 @@ from .status import Status
 from .text import TextTools
 from .worker import GRACE_SECONDS, Worker
 
+logger = logging.getLogger(__name__)
 _DEFAULT_NEW_TOKENS = 64
 
 
@@ -42,10 +44,13 @@ class Engine:
     generation_config: the defaults of `submit`, in place of the model's own.
     max_batch: how many requests run at once, each in a state slot.
     max_queue: how many more may wait.
-    piece_length: the most prompt tokens that are prefilled between two decode steps.
+    piece_length: the most prompt tokens that are prefilled between two decode steps. 256 by default.
     cache_bytes: the prefix cache's limit; 0 turns it off. By default 32 states, within 1 MiB to 1 GiB.
     kv_cache_bytes: the most that the running requests of a hybrid may hold in keys and values. 4 GiB by default.
     graphs: whether to capture the decode step.
+
+    On an NPU or GPU, the defaults of `piece_length`, `cache_bytes` and `kv_cache_bytes` follow the free memory, and
+    what does not fit raises ValueError, before a checkpoint is loaded.
     """
 
     def __init__(
@@ -55,9 +60,9 @@ class Engine:
         tokenizer: PreTrainedTokenizerBase | None = None,
         frozen: bool = False,
         generation_config: GenerationConfig | None = None,
-        max_batch: int = 8,
+        max_batch: int = DEFAULT_MAX_BATCH,
         max_queue: int = 1024,
-        piece_length: int = 256,
+        piece_length: int | None = None,
         cache_bytes: int | None = None,
         kv_cache_bytes: int | None = None,
         graphs: bool = True,
@@ -69,18 +74,19 @@ class Engine:
             raise TypeError(f"frozen is {frozen!r}; expected True or False")
         if not isinstance(generation_config, GenerationConfig | None):
             raise TypeError(f"generation_config is a {type(generation_config).__name__}; expected a GenerationConfig")
-        max_batch = checked_integer("max_batch", max_batch, 1)
-        piece_length = checked_integer("piece_length", piece_length, 1)
-        if cache_bytes is not None:
-            cache_bytes = checked_integer("cache_bytes", cache_bytes, 0)
-        kv_bytes = DEFAULT_KV_CACHE_BYTES
-        if kv_cache_bytes is not None:
-            kv_bytes = checked_integer("kv_cache_bytes", kv_cache_bytes, 1)
+        limits = Limits(
+            checked_integer("max_batch", max_batch, 1),
+            None if piece_length is None else checked_integer("piece_length", piece_length, 1),
+            None if cache_bytes is None else checked_integer("cache_bytes", cache_bytes, 0),
+            None if kv_cache_bytes is None else checked_integer("kv_cache_bytes", kv_cache_bytes, 1),
+        )
         checkpoint = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
         self._text = TextTools(tokenizer, checkpoint)
         self._inbox = inbox = Inbox(checked_integer("max_queue", max_queue, 1))
         if isinstance(model, (str, os.PathLike)):
-            model = load_language_model(os.fspath(model), device=device, dtype=dtype, quantize=quantize)
+            model = load_language_model(
+                os.fspath(model), device=device, dtype=dtype, quantize=quantize, check=limits.check
+            )
             frozen = True  # nobody else holds this model
         elif device is not None or dtype is not None:
             raise ValueError("device and dtype are for loading a checkpoint; move a loaded model with model.to(...)")
@@ -90,8 +96,9 @@ class Engine:
         self._model, self._generation_config = weakref.ref(language_model), generation_config  # the worker owns it
 
         def make_scheduler() -> Scheduler:
-            runner = Runner(language_model, max_batch, graphs)
-            return Scheduler(runner, inbox, piece_length, cache_bytes, kv_bytes, frozen)
+            plan = limits.plan(language_model)
+            logger.info("The engine runs with %s", plan)
+            return Scheduler(Runner(language_model, plan.max_batch, graphs), inbox, plan, frozen)
 
         release_threads()  # idle threads of the caller's would cost the worker up to half its speed
         self._worker = Worker(inbox, make_scheduler)

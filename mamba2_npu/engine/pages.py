@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 
 from ..decoder.cache import PAGE_SIZE, Cache
 
-DEFAULT_KV_CACHE_BYTES = 4 * 2**30
-
 
 class PagePool:
     """Counts the references to each page of `cache`. Only the worker allocates; any thread may release."""

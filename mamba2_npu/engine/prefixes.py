@@ -16,10 +16,12 @@ from .prefix_cache import NEAR_END, SHARED_WEIGHT, CachedPrefix, PrefixCache, fo
 # Prefilling this many tokens costs about as much as ending a chunk early and copying a state.
 SHORTEST_PREFIX = 16
 _SHORTEST_LIKELY_PREFIX = 128
-_DEFAULT_STATES = 32
-_DEFAULT_STATE_TOKENS = 2048  # for a hybrid's keys and values
-_DEFAULT_BYTES = range(2**20, 2**30)
 _BOOKKEEPING_BYTES = 1024
+
+
+def entry_bytes(slot_bytes: int, hidden_bytes: int) -> int:
+    """Of a cached prefix, without its tokens and its pages."""
+    return slot_bytes + hidden_bytes + _BOOKKEEPING_BYTES
 
 
 def _likely_forks(start: int, end: int) -> set[int]:
@@ -34,14 +36,8 @@ def _likely_forks(start: int, end: int) -> set[int]:
 class Prefixes:
     """Moves states, and a hybrid's pages, between the slots and the prefix cache."""
 
-    def __init__(
-        self, slots: Cache, pool: PagePool, tables: BlockTables, hidden_bytes: int, max_bytes: int | None
-    ) -> None:
-        state_bytes = slots.slot_bytes + hidden_bytes + _BOOKKEEPING_BYTES
-        if max_bytes is None:
-            typical = state_bytes + pool.pages_for(_DEFAULT_STATE_TOKENS) * pool.page_bytes
-            max_bytes = min(max(_DEFAULT_STATES * typical, _DEFAULT_BYTES.start), _DEFAULT_BYTES.stop)
-        self.cache = PrefixCache(max_bytes, state_bytes, pool)
+    def __init__(self, slots: Cache, pool: PagePool, tables: BlockTables, hidden_bytes: int, max_bytes: int) -> None:
+        self.cache = PrefixCache(max_bytes, entry_bytes(slots.slot_bytes, hidden_bytes), pool)
         self._slots, self._tables = slots, tables
 
     def start(self, job: Job, others: Iterable[Job]) -> CachedPrefix | None:

@@ -14,13 +14,12 @@ from .eval_mode import EvalMode
 from .inbox import Inbox
 from .job import Job
 from .logprobs import token_logprobs
+from .memory import MOST_SCORED_ROWS, Plan
 from .pages import BlockTables, PagePool
 from .params import MaxLength
 from .prefixes import Prefixes
 from .runner import Runner
 from .sampling import choose_tokens, read_tokens
-
-_MOST_SCORED_ROWS = 256  # bounds the logits that a prompt's logprobs hold at once
 
 
 class _Rows(NamedTuple):
@@ -54,23 +53,15 @@ def _failing_only(jobs: Sequence[Job]) -> Iterator[None]:
 class Scheduler:
     """A step admits requests to free slots, then runs each answer's next token and a chunk's worth of prompts."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        inbox: Inbox,
-        chunk_length: int,
-        cache_bytes: int | None,
-        kv_cache_bytes: int,
-        frozen: bool,
-    ) -> None:
+    def __init__(self, runner: Runner, inbox: Inbox, plan: Plan, frozen: bool) -> None:
         self._runner, self._on_device = runner, runner.device.type != "cpu"
         pool = PagePool(runner.cache)
-        self.tables = BlockTables(pool, kv_cache_bytes, runner.max_batch, runner.max_positions)
-        self.prefixes = Prefixes(runner.cache, pool, self.tables, runner.hidden_bytes, cache_bytes)
+        self.tables = BlockTables(pool, plan.kv_cache_bytes, runner.max_batch, runner.max_positions)
+        self.prefixes = Prefixes(runner.cache, pool, self.tables, runner.hidden_bytes, plan.cache_bytes)
         limits = {"kv_cache_bytes": self.tables.max_tokens, "max_position_embeddings": runner.max_positions}
         self.max_length = min((MaxLength(most, cause) for cause, most in limits.items() if most), default=None)
         self._inbox = inbox
-        self._chunk_length = chunk_length
+        self._chunk_length = plan.piece_length
         self._jobs: list[Job] = []  # those whose prompts were last prefilled longest ago come first
         self._waiting_for_memory = False
         self._frozen = frozen
@@ -173,7 +164,7 @@ class Scheduler:
         return decodes
 
     def _choose_chunks(self) -> dict[Job, Chunk]:
-        """The next chunks of the prompts whose turn it is, up to `chunk_length` tokens together."""
+        """The next chunks of the prompts whose turn it is, up to `piece_length` tokens together."""
         chunks, room = {}, self._chunk_length
         for job in self._live():
             if room and job.prefilling:
@@ -223,8 +214,8 @@ class Scheduler:
         if not scores:
             scores.append(None)
         following = job.prompt[job.position + 1 : job.position + 1 + len(hidden)].tolist()
-        for start in range(0, len(following), _MOST_SCORED_ROWS):
-            tokens = following[start : start + _MOST_SCORED_ROWS]
+        for start in range(0, len(following), MOST_SCORED_ROWS):
+            tokens = following[start : start + MOST_SCORED_ROWS]
             logits = self._runner.logits(hidden[start : start + len(tokens)])
             scores += token_logprobs(logits, tokens, job.params.prompt_logprobs)
 

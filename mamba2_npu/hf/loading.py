@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from .checkpoints.compressed import is_ours, with_quantized_weights
 from .checkpoints.layouts import has_other_layers, translate_config
 from .checkpoints.sources import checked_source, first_file, read_config
 from .checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
+from .fit import Check, check_checkpoint, refuse_too_large
 from .hybrids import convert, mamba2_mixers
 from .model.backbone import Mamba2Model
 from .model.config import Mamba2Config
@@ -138,7 +140,20 @@ def load_model(
     By default the dtype is fp32 on a CPU, where 16-bit GEMMs are often far slower, and the stored one elsewhere.
     base: for an adapter, the place to which its base model has moved.
     quantize: "int8" or "int4", as in `quantize`. A checkpoint is quantised while it is read, an adapter after merging.
+    A model that the device has no room for is refused before it is read, with what would fit.
     """
+    return _load(name_or_path, dtype, device, revision, base, quantize, None)
+
+
+def _load(
+    name_or_path: str | os.PathLike,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | None,
+    revision: str | None,
+    base: str | os.PathLike | None,
+    quantize: str | None,
+    check: Check | None,
+) -> Any:
     if quantize is not None:
         quantization.checked_bits(quantize)
     source, device = checked_source(name_or_path), pick_device(device)
@@ -149,6 +164,9 @@ def load_model(
         options["num_labels"] = shape[0]
 
     def load(source: str, revision: str | None, kind: str | None) -> Any:
+        if device.type != "cpu":
+            needs = check if ours is Mamba2ForCausalLM else None
+            check_checkpoint(source, revision, (ours, auto_class), options["dtype"], kind or quantize, device, needs)
         if read_config(source, revision=revision)[0].get("model_type") in HYBRIDS:
             return _load_hybrid(auto_class, source, kind, revision=revision or "main", **options)
         return ours.from_checkpoint(source, revision, kind, **options)
@@ -160,16 +178,23 @@ def load_model(
 
 
 def _load_drop_in(
-    source: str, dtype: torch.dtype | str | None, device: torch.device | str | None, quantize: str | None
+    source: str,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | None,
+    quantize: str | None,
+    check: Check | None,
 ) -> nn.Module:
-    from ..compat.model import MambaLMHeadModel
+    from ..compat.model import MambaConfig, MambaLMHeadModel
 
     device, name = pick_device(device), torch_name(dtype)
     if name == "auto" or (name is None and device.type != "cpu"):
         name = next(iter(open_weights(weight_files(source, {})).values())).dtype
-    model = MambaLMHeadModel.from_pretrained(
-        source, dtype=getattr(torch, name) if isinstance(name, str) else name
-    ).eval()
+    chosen = getattr(torch, name) if isinstance(name, str) else name
+    if device.type != "cpu":
+        known = {field.name for field in fields(MambaConfig)}
+        config = MambaConfig(**{key: value for key, value in read_config(source)[0].items() if key in known})
+        refuse_too_large(source, MambaLMHeadModel(config, device="meta"), chosen, quantize, device, check)
+    model = MambaLMHeadModel.from_pretrained(source, dtype=chosen).eval()
     model.config.vocab_size = model.lm_head.out_features
     vars(model)["generation_config"] = GenerationConfig(
         bos_token_id=0, eos_token_id=0
@@ -185,15 +210,19 @@ def load_language_model(
     revision: str | None = None,
     base: str | os.PathLike | None = None,
     quantize: str | None = None,
+    check: Check | None = None,
 ) -> nn.Module:
-    """`load_model` for the engine, which also runs state-spaces checkpoints with attention or MLP layers."""
+    """`load_model` for the engine, which also runs state-spaces checkpoints with attention or MLP layers.
+
+    check: on an NPU or GPU, of what the engine needs beside the weights.
+    """
     source = checked_source(name_or_path)
     is_model = Adapter.at(source, {"revision": revision}, base) is None
     if is_model and has_other_layers(read_config(source, revision=revision)[0]):
         if revision is not None:
             raise ValueError(f"a revision was given, but {source} opens through the drop-in, which takes none")
-        return _load_drop_in(source, dtype, device, quantize)
-    model = load_model(name_or_path, dtype=dtype, device=device, revision=revision, base=base, quantize=quantize)
+        return _load_drop_in(source, dtype, device, quantize, check)
+    model = _load(name_or_path, dtype, device, revision, base, quantize, check)
     if not model.can_generate():
         raise ValueError(f"{name_or_path} holds a {type(model).__name__}; expected a language model")
     return model

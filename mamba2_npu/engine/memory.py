@@ -1,0 +1,162 @@
+"""How an engine divides a device's free memory."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+
+from ..backends.memory import DoesNotFit, free_bytes, size_text
+from ..decoder import models
+from ..decoder.cache import PAGE_SIZE
+from ..decoder.decoder import Decoder
+from ..quantization import is_vocabulary
+from .prefixes import entry_bytes
+
+DEFAULT_MAX_BATCH = 8
+DEFAULT_KV_CACHE_BYTES = 4 * 2**30
+MOST_SCORED_ROWS = 256  # bounds the logits that a prompt's logprobs hold at once
+_CPU_CHUNK = 256
+_DEVICE_CHUNKS = (2048, 1024, 512, 256, 128, 64, 32)
+_TYPICAL_TOKENS = 2048
+_CACHED_STATES = 32
+_CACHE_BYTES = range(2**20, 2**30)
+# Estimates of the bytes that a step holds at once, for each value of:
+_LAYER_BYTES = 48  # a token in the widest layer
+_SCORING_BYTES = 12  # a prompt token's logits
+_SAMPLING_BYTES = 48  # an answer's logits
+_STATE_COPIES = 4  # of one layer's state, for each sequence
+
+
+class Limits(NamedTuple):
+    """The arguments of `Engine` that take memory. None leaves one to `Footprint.plan`."""
+
+    max_batch: int = DEFAULT_MAX_BATCH
+    piece_length: int | None = None
+    cache_bytes: int | None = None
+    kv_cache_bytes: int | None = None
+
+    def check(self, model: nn.Module, free: int) -> None:
+        """Raise `DoesNotFit` unless these fit in `free` bytes. The model may be on the meta device."""
+        Footprint.of(model, Decoder(model)).plan(self, free)
+
+    def plan(self, model: nn.Module) -> "Plan":
+        """For a loaded model."""
+        decoder = Decoder(model)
+        return Footprint.of(model, decoder).plan(self, free_bytes(decoder.device))
+
+
+class Plan(NamedTuple):
+    max_batch: int
+    piece_length: int
+    cache_bytes: int
+    kv_cache_bytes: int
+
+
+@dataclass
+class Footprint:
+    """A model's bytes beside its weights.
+
+    slot, page: of one in the `Cache`. entry: of a cached prefix, without its pages. largest_state, largest_page: one
+    tensor's share of a slot and of a page. width: the most values that one layer makes of a token.
+    """
+
+    slot: int
+    page: int
+    entry: int
+    largest_state: int
+    largest_page: int
+    width: int
+    vocab_size: int
+    max_positions: int | None
+
+    @classmethod
+    def of(cls, model: nn.Module, decoder: Decoder) -> "Footprint":
+        states = [each.bytes for spec in decoder.specs for each in spec.per_slot.values()]
+        pages = [each.bytes for spec in decoder.specs for each in spec.per_page.values()]
+        top_k = getattr(model.config, "num_experts_per_tok", None) or 1
+        width = max(
+            max(weight.shape[-2:]) * (top_k if ".experts." in name else 1)
+            for name, weight in model.named_parameters()
+            if weight.dim() > 1 and not is_vocabulary(name)
+        )
+        entry = entry_bytes(sum(states), decoder.hidden_size * decoder.dtype.itemsize)
+        largest = max(states, default=0), max(pages, default=0)
+        return cls(sum(states), sum(pages), entry, *largest, width, models.vocab_size(model), decoder.max_positions)
+
+    def _kv_bytes(self, tokens: int) -> int:
+        return -(-tokens // PAGE_SIZE) * self.page
+
+    def _step_bytes(self, max_batch: int, chunk_length: int) -> int:
+        """An estimate. The decoded rows count twice, since graphs keep memory of their own."""
+        token = _LAYER_BYTES * self.width
+        row = token + _SAMPLING_BYTES * self.vocab_size + _STATE_COPIES * self.largest_state
+        scoring = min(chunk_length, MOST_SCORED_ROWS) * _SCORING_BYTES * self.vocab_size
+        return 2 * max_batch * row + max(chunk_length * token, scoring)
+
+    def bytes(self, plan: Plan) -> int:
+        """The most that an engine takes."""
+        total = plan.max_batch * self.slot + self._step_bytes(plan.max_batch, plan.piece_length) + plan.cache_bytes
+        if self.page:
+            running = plan.kv_cache_bytes
+            if self.max_positions is not None:
+                running = min(running, plan.max_batch * self._kv_bytes(self.max_positions))
+            # Pages are never given back, so the prefix cache may fill up with them and later with states.
+            # While they grow, one of their tensors exists twice.
+            total += (running + plan.cache_bytes) // self.page * (self.page + self.largest_page)
+        return total
+
+    def _least(self, limits: Limits) -> Plan:
+        typical = self._kv_bytes(min(_TYPICAL_TOKENS, self.max_positions or _TYPICAL_TOKENS))
+        return _filled(limits, Plan(1, _DEVICE_CHUNKS[-1], 0, typical))
+
+    def plan(self, limits: Limits, free: int | None) -> Plan:
+        """The limits that were given, and for the others what suits `free` bytes. A CPU has None.
+
+        Of what the least plan leaves, chunks may take a quarter, the prefix cache another, keys and values the rest.
+        """
+        typical = _CACHED_STATES * (self.entry + self._kv_bytes(_TYPICAL_TOKENS))
+        cache_bytes = min(max(typical, _CACHE_BYTES.start), _CACHE_BYTES.stop)
+        if free is None:
+            return _filled(limits, Plan(1, _CPU_CHUNK, cache_bytes, DEFAULT_KV_CACHE_BYTES))
+        plan = self._least(limits)
+        if (spare := free - self.bytes(plan)) < 0:
+            raise DoesNotFit(self._refusal(limits, free))
+        if limits.piece_length is None:
+            choices = (plan._replace(piece_length=length) for length in _DEVICE_CHUNKS)
+            plan = next(each for each in choices if self.bytes(each) <= self.bytes(plan) + spare // 4)
+        longest = self._kv_bytes(self.max_positions or 0)
+        if limits.cache_bytes is None:
+            wanted = max(cache_bytes, longest + 4 * self.entry)  # so that the longest chat keeps its last turn
+            size = self._largest(plan, "cache_bytes", 0, wanted, self.bytes(plan) + spare // 4)
+            plan = plan._replace(cache_bytes=size if size >= self.entry else 0)
+        if limits.kv_cache_bytes is None and self.page:
+            wanted = max(plan.max_batch * longest or DEFAULT_KV_CACHE_BYTES, plan.kv_cache_bytes)
+            plan = plan._replace(kv_cache_bytes=self._largest(plan, "kv_cache_bytes", 0, wanted, free))
+        return plan
+
+    def _largest(self, plan: Plan, name: str, least: int, most: int, room: int) -> int:
+        """The largest value of one limit with which the plan fits in `room` bytes; below `least` if there is none."""
+        values = range(least, min(most, room) + 1)
+        return least - 1 + bisect_left(values, True, key=lambda size: self.bytes(plan._replace(**{name: size})) > room)
+
+    def _refusal(self, limits: Limits, free: int) -> str:
+        plan, lowest = self._least(limits), Plan(1, 1, 0, self.page)
+        given = {name: value for name, value in limits._asdict().items() if value is not None}
+        remedies = [
+            f"{name}={size}"
+            for name, value in given.items()
+            if (size := self._largest(plan, name, getattr(lowest, name), value, free)) >= getattr(lowest, name)
+        ]
+        if not remedies and self.bytes(self._least(Limits(1))) <= free:
+            most = self._largest(self._least(Limits(1)), "max_batch", 1, limits.max_batch, free)
+            remedies = [f"max_batch={most} and the other limits left out"]
+        asked = ", ".join(f"{name}={value}" for name, value in given.items())
+        return (
+            f"an engine with {asked} needs {size_text(self.bytes(plan))} beside the weights, and "
+            f"{size_text(free)} is free" + (f"; it would fit with {' or '.join(remedies)}" if remedies else "")
+        )
+
+
+def _filled(limits: Limits, defaults: Plan) -> Plan:
+    return Plan(*(default if given is None else given for given, default in zip(limits, defaults, strict=True)))

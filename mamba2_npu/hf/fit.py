@@ -1,0 +1,105 @@
+"""Whether a checkpoint fits on a device, from its config alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig
+
+from ..backends.memory import DoesNotFit, free_bytes, size_text
+from ..backends.packing import GROUP
+from ..families import HYBRIDS
+from ..quantization import bits_for
+from ..utils.dtypes import QUANTIZED_BITS
+from .checkpoints.compressed import is_ours
+from .checkpoints.sources import read_config
+from .checkpoints.weights import open_weights, weight_files
+from .model.config import Mamba2Config
+
+# Takes a model on the meta device and the bytes that its weights leave. Raises `DoesNotFit` if it needs more.
+Check = Callable[[nn.Module, int], None]
+
+
+def weight_bytes(model: nn.Module, dtype: torch.dtype, quantize: str | None) -> int:
+    total = 0
+    for name, weight in model.named_parameters():
+        bits = None if quantize is None else bits_for(name, weight.shape, quantize)
+        total += weight.numel() * dtype.itemsize if bits is None else weight.numel() * (GROUP * bits + 16) // GROUP // 8
+    return total
+
+
+def refuse_too_large(
+    source: str,
+    model: nn.Module,
+    dtype: torch.dtype,
+    quantize: str | None,
+    device: torch.device,
+    check: Check | None = None,
+    is_packed: bool = False,
+) -> None:
+    """Raise `DoesNotFit`, with what would fit. model: on the meta device. is_packed: the files are quantised."""
+    if (free := free_bytes(device)) is None:
+        return
+
+    def problem(dtype: torch.dtype, quantize: str | None) -> str | None:
+        size = weight_bytes(model, dtype, quantize)
+        text = f"its weights take {size_text(size)} in {quantize or str(dtype).removeprefix('torch.')}"
+        if size > free:
+            return text
+        try:
+            if check is not None:
+                check(model.to(dtype), free - size)
+        except DoesNotFit as error:
+            return f"{text}. Then {error}"
+        return None
+
+    if (cause := problem(dtype, quantize)) is None:
+        return
+    smaller: dict[str, tuple[torch.dtype, str | None]] = {}
+    if dtype.itemsize > 2:
+        smaller["dtype='bf16'"] = torch.bfloat16, quantize
+    if not is_packed:
+        smaller |= {f"quantize={kind!r}": (dtype, kind) for kind in QUANTIZED_BITS}
+    remedies = [
+        f"{name} ({size_text(weight_bytes(model, *form))})" for name, form in smaller.items() if problem(*form) is None
+    ]
+    advice = f"The model would fit with {' or '.join(remedies)}" if remedies else "No smaller type of weights would fit"
+    raise DoesNotFit(f"{source} does not fit on {device}, which has {size_text(free)} for it: {cause}. {advice}")
+
+
+def check_checkpoint(
+    source: str,
+    revision: str | None,
+    classes: tuple[Any, Any],
+    dtype: torch.dtype | str,
+    quantize: str | None,
+    device: torch.device,
+    check: Check | None,
+) -> None:
+    """`refuse_too_large`, before any weight is read. classes: ours, and transformers' for a hybrid."""
+    values, options = read_config(source, revision=revision)[0], {"revision": revision or "main"}
+    if stored_as := values.get("quantization_config"):
+        if not is_ours(stored_as):  # only its own tool knows its size
+            return
+        groups = (stored_as.get("config_groups") or {}).values()
+        quantize = next((f"int{group['weights']['num_bits']}" for group in groups), quantize)
+    with torch.device("meta"):
+        if values.get("model_type") in HYBRIDS:
+            config = AutoConfig.from_pretrained(source, trust_remote_code=False, **options)
+            vars(config).pop("quantization_config", None)
+            stored_dtype, model = config.dtype, classes[1].from_config(config, trust_remote_code=False)
+        else:
+            config = Mamba2Config.from_pretrained(source, **options)
+            stored_dtype, model = config.dtype, classes[0](config)
+    chosen: Any = dtype
+    if dtype == "auto":
+        chosen = stored_dtype or _first_dtype(source, options)
+    chosen = getattr(torch, chosen, None) if isinstance(chosen, str) else chosen
+    if isinstance(chosen, torch.dtype):  # or the loader will say what is wrong
+        refuse_too_large(source, model, chosen, quantize, device, check, bool(stored_as))
+
+
+def _first_dtype(source: str, options: dict[str, str]) -> torch.dtype | None:
+    tensors = open_weights(weight_files(source, options)[:1]).values()
+    return next((tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point), None)

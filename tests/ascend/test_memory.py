@@ -1,0 +1,82 @@
+"""The engine and the loader on a simulated NPU that reports little memory."""
+
+import copy
+
+import pytest
+import torch
+
+from mamba2_npu import Engine, cli, load_model
+from mamba2_npu.backends.memory import RUNTIME_BYTES, free_bytes
+from mamba2_npu.compat.model import MambaConfig, MambaLMHeadModel
+from mamba2_npu.engine.memory import Limits
+from tests.engine.support import WAIT, hybrid, prompt, record_steps, stock_tokens, tiny_model
+
+MIB = 2**20
+
+
+@pytest.fixture
+def leave_free(monkeypatch):
+    """From now on, the device has room for this many bytes of tensors."""
+
+    def run(size):
+        monkeypatch.setattr(torch.npu, "mem_get_info", lambda device: (2**40 - torch.npu.memory_reserved(), 2**40))
+        total = 2**40 - free_bytes(torch.device("npu:0")) + size
+        monkeypatch.setattr(torch.npu, "mem_get_info", lambda device: (total - torch.npu.memory_reserved(), total))
+
+    return run
+
+
+def test_free_memory_includes_what_the_allocator_has_cached(leave_free):
+    device = torch.device("npu:0")
+    assert free_bytes(device) >= torch.npu.mem_get_info(device)[0] - RUNTIME_BYTES > 0
+    torch.npu.empty_cache()
+    leave_free(100 * MIB)
+    tensor = torch.empty(64 * MIB, dtype=torch.uint8, device=device)
+    assert free_bytes(device) == 36 * MIB
+    del tensor
+    assert free_bytes(device) == 100 * MIB
+
+
+def test_a_small_device_gets_short_chunks_and_a_small_cache_and_stays_within_them(leave_free, monkeypatch):
+    on_cpu = hybrid("falcon_h1")
+    model, steps = copy.deepcopy(on_cpu).to("npu:0"), record_steps(monkeypatch)
+    assert Limits(2).plan(model).piece_length == 2048
+    leave_free(free := 600_000)
+    plan = Limits(2).plan(model)
+    assert plan.piece_length == 32 and 0 < plan.cache_bytes < free // 4
+    with Engine(model, frozen=True, max_batch=2) as engine:
+        assert engine.submit(prompt(40), max_new_tokens=2).result(WAIT) == stock_tokens(on_cpu, prompt(40), 2)
+        assert 0 < engine.status().cache_bytes <= plan.cache_bytes
+    assert steps[:2] == [(0, [32]), (0, [8])]
+    for name, value in (("max_batch", 99), ("piece_length", 2048), ("cache_bytes", MIB)):
+        with pytest.raises(ValueError, match=rf"{name}={value} needs .* it would fit with {name}=\d+"):
+            Engine(model, **{"max_batch": 2} | {name: value})
+
+
+def test_what_cannot_fit_is_refused_before_its_weights_are_read(leave_free, tmp_path, capsys):
+    model = tiny_model(torch.bfloat16, hidden_size=256)
+    model.save_pretrained(tmp_path)
+    weights = sum(weight.nbytes for weight in model.parameters())
+    leave_free(weights * 2 // 3)
+    assert next(load_model(tmp_path, quantize="int8").parameters()).device.type == "npu"
+
+    (tmp_path / "model.safetensors").write_bytes(b"never read")
+    leave_free(weights * 2 // 3)
+    with pytest.raises(ValueError, match=r"does not fit on npu.*would fit with quantize='int8' .* or quantize='int4'"):
+        load_model(tmp_path)
+    leave_free(weights + 4 * MIB)
+    with pytest.raises(ValueError, match=r"max_batch=64 needs .* it would fit with max_batch=\d+"):
+        Engine(tmp_path, max_batch=64)
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n' * 64)
+    assert cli.main(["generate", str(tmp_path), f"--prompts={tmp_path}/prompts.jsonl", "--max-batch=64"]) == 1
+    assert "it would fit with max_batch=" in capsys.readouterr().err
+
+
+def test_a_state_spaces_checkpoint_with_attention_is_refused_too(leave_free, tmp_path):
+    mixer = {"layer": "Mamba2", "headdim": 8, "d_state": 8}
+    config = MambaConfig(d_model=16, n_layer=2, vocab_size=64, ssm_cfg=mixer, attn_layer_idx=[1])
+    config.attn_cfg = {"num_heads": 2, "causal": True, "rotary_emb_dim": 4}
+    MambaLMHeadModel(config).save_pretrained(tmp_path)
+    leave_free(2 * MIB)
+    with pytest.raises(ValueError, match=r"does not fit on npu.*kv_cache_bytes=4194304 needs"):
+        Engine(tmp_path, kv_cache_bytes=4 * MIB)
