@@ -12,8 +12,10 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 GROUP_SIZE = 256
@@ -48,7 +50,7 @@ def noise_size(vocab_size: int) -> int:
     return GROUP_SIZE + -(-vocab_size // GROUP_SIZE)
 
 
-def race(weights: Tensor, noise: Tensor) -> Tensor:
+def _race(weights: Tensor, noise: Tensor) -> Tensor:
     """Tokens [B, 1], drawn in proportion to weights [B, V]. noise: [B, noise_size(V)], exponential and above 0."""
     if padding := -weights.shape[1] % GROUP_SIZE:
         weights = F.pad(weights, (0, padding))
@@ -56,6 +58,14 @@ def race(weights: Tensor, noise: Tensor) -> Tensor:
     group = (groups.sum(2) / noise[:, GROUP_SIZE:]).argmax(1, keepdim=True)
     members = groups.gather(1, group[..., None].expand(-1, 1, GROUP_SIZE))[:, 0]
     return (members / noise[:, :GROUP_SIZE]).argmax(1, keepdim=True).add(group, alpha=GROUP_SIZE)
+
+
+def race_on_host(weights: NDArray[np.float32], noise: NDArray[np.float32]) -> int:
+    """`_race` for one row, without the time that torch takes to start each op."""
+    starts = np.arange(0, len(weights), GROUP_SIZE)
+    start = starts[(np.add.reduceat(weights, starts) / noise[GROUP_SIZE:]).argmax()]
+    members = weights[start : start + GROUP_SIZE]
+    return int(start + (members / noise[: len(members)]).argmax())
 
 
 def _lowest_kept(logits: Tensor, temperature: Tensor, below_top_k: Tensor, cut_share: Tensor) -> Tensor:
@@ -86,5 +96,5 @@ def choose(
         weights = (logits / temperature).exp().masked_fill_(logits < floor, 0)
         if refine is not None:
             refine(weights)
-        tokens = torch.where(samples > 0, race(weights, settings[:, COLUMNS:]), tokens)
+        tokens = torch.where(samples > 0, _race(weights, settings[:, COLUMNS:]), tokens)
     return tokens.masked_fill_(is_broken, NO_TOKEN)[:, 0]

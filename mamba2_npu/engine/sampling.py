@@ -12,13 +12,14 @@ from torch import Tensor
 from ..backends.precision import cast, state_dtype
 from ..backends.transfer import upload
 from .arguments import TokenIds
-from .draws import COLUMNS, NO_TOKEN, Method, Settings, choose, noise_size, race
+from .draws import COLUMNS, NO_TOKEN, Method, Settings, choose, noise_size, race_on_host
 from .grammar import Grammar
 from .params import SamplingParams
 from .processors import call_processor, penalized
 
 _FLOAT = torch.finfo(torch.float32)
 _LEAST_NOISE = 1e-30  # a weight of 0 over noise of 0 would be NaN
+_LOWEST_SCORE = -80.0  # no token below it can win, and a CPU's exp is ten times as slow where it underflows
 
 
 class Sampler:
@@ -30,7 +31,6 @@ class Sampler:
         self._fewest_new_tokens = params.min_length - len(prompt) if fewest is None else fewest
         # Rounded to 0 or to infinity, the temperature would give NaN for the likeliest token or for a banned one.
         self._temperature = min(max(params.temperature, _FLOAT.tiny), _FLOAT.max)
-        self._log_min_p = math.log(params.min_p) if params.min_p else -math.inf
         self.method, self._reuses_noise = Method.GREEDY, False
         if not params.greedy:
             self.method = Method.SORT if params.top_k or params.top_p < 1 else Method.RACE
@@ -72,8 +72,9 @@ class Sampler:
     def _noise(self, vocab_size: int) -> NDArray[np.float32]:
         """The next token's share of the stream."""
         if not self._reuses_noise:
-            noise = self._random.standard_exponential(noise_size(vocab_size), np.float32)
-            self._last_noise = np.maximum(noise, _LEAST_NOISE)
+            # Drawn in fp32, one number in 2^23 would be 0, and its token would win however unlikely it is.
+            noise = self._random.standard_exponential(noise_size(vocab_size))
+            self._last_noise = np.maximum(noise, _LEAST_NOISE).astype(np.float32)
         self._reuses_noise = False
         return self._last_noise
 
@@ -83,7 +84,8 @@ class Sampler:
 
     def next_settings(self, vocab_size: int) -> NDArray[np.float32]:
         """A sampled row of `draws.choose`'s settings, for one token."""
-        top_k, floor = self.params.top_k or vocab_size, max(self._temperature * self._log_min_p, _FLOAT.min)
+        top_k, min_p = self.params.top_k or vocab_size, self.params.min_p
+        floor = max(self._temperature * math.log(min_p), _FLOAT.min) if min_p else _FLOAT.min
         settings = Settings(1, self._temperature, max(vocab_size - top_k, 0), 1 - self.params.top_p, floor)
         return np.concatenate([settings, self._noise(vocab_size)], dtype=np.float32)
 
@@ -97,8 +99,8 @@ class Sampler:
     def draw(self, logits: Tensor) -> int:
         """`draws.choose` for finite logits [V] on a CPU, where sorting all of them would take too long."""
         params, logits = self.params, logits.float()
-        scores = (logits - logits.max()) / self._temperature
-        weights = scores.exp()
+        weights = (logits - logits.max()).div_(self._temperature).clamp_(min=_LOWEST_SCORE - 1).exp_()
+        torch.threshold_(weights, math.exp(_LOWEST_SCORE), 0)
         if 0 < params.top_k < len(logits):
             weights.masked_fill_(logits < logits.topk(params.top_k).values[-1], 0)
         if params.top_p < 1:
@@ -108,10 +110,10 @@ class Sampler:
             last = (descending[:-1].cumsum(0) < params.top_p * total).sum()
             weights.masked_fill_(weights < descending[last], 0)
         if params.min_p:
-            weights.masked_fill_(scores < self._log_min_p, 0)
+            weights.masked_fill_(weights < params.min_p, 0)
         if params.filters:
             weights = self.filter(weights)
-        return int(race(weights[None], torch.from_numpy(self._noise(len(weights)))[None]))
+        return race_on_host(weights.detach().numpy(), self._noise(len(weights)))
 
 
 def batch_method(samplers: Sequence[Sampler]) -> Method:

@@ -65,6 +65,11 @@ def test_a_devices_batch_gives_each_row_the_token_that_a_cpu_gives_it_alone(voca
             assert draws.choose(logits, settings, method).tolist() == next_tokens(logits, lone)
 
 
+def test_no_noise_is_so_small_that_a_hopeless_token_would_win():
+    noise = Sampler(1, 0, 1, seed=0).next_settings(256 * 2**24)[draws.COLUMNS :]
+    assert noise.min() > 1e-10
+
+
 def test_min_p_keeps_the_tokens_that_transformers_keeps():
     logits, sampler = torch.linspace(0, 3, 12), Sampler(2, 0, 1, seed=0, min_p=0.5)
     kept = MinPLogitsWarper(0.5)(None, logits[None] / 2)[0].isfinite().nonzero()[:, 0].tolist()
