@@ -1,6 +1,7 @@
 """Sampling on the simulated NPU: the CPU's tokens, one wait for each step, and launches that ignore the batch."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ from transformers import GenerationConfig
 
 from mamba2_npu import Engine
 from mamba2_npu.engine import draws, sampling, sampling_graphs
+from mamba2_npu.engine.grammar import Grammar
 from mamba2_npu.engine.params import SamplingParams
-from mamba2_npu.hf.loading import byte_tokenizer
+from mamba2_npu.engine.text import TextTools
 from tests.ascend.standin import ledger
 from tests.ascend.standin.launches import recording
 from tests.engine.support import WAIT, prompt, record_steps, tiny_model
@@ -72,15 +74,20 @@ def test_penalties_bans_and_a_prompt_that_ends_beside_decodes_add_no_wait(models
     assert sum(launch.reads_back for launch in log) == len(steps)
 
 
-def test_grammars_processors_filters_and_logprobs_give_the_cpus_answers(models):
+def test_grammars_processors_filters_and_logprobs_give_the_cpus_answers(models, monkeypatch):
+    # This environment has no llguidance. In its place, every eighth token is allowed.
+    matcher = Mock(compute_bitmask=lambda: b"\1" * 40, is_error=bool, is_accepting=bool, is_stopped=bool)
+    grammar = Grammar(Mock(matcher=Mock(deep_copy=lambda: matcher)), [])
+    monkeypatch.setattr(TextTools, "grammar", lambda self, schema, *_: schema and grammar)
     settings = [
         {"json_schema": {"type": "boolean"}, "temperature": 1},
         {"logits_processor": lambda ids, scores: scores.flip(1), "top_p": 0.8},
     ]
     for config, batch in ((GenerationConfig(), settings), (GenerationConfig(do_sample=True, typical_p=0.3), [{}] * 2)):
-        options = {"tokenizer": byte_tokenizer(), "generation_config": config}
+        options = {"generation_config": config}
         with Engine(models[1], frozen=True, max_batch=2, **options) as engine:
-            assert answers(engine, batch) == expected(models[0], batch, **options)
+            assert (tokens := answers(engine, batch)) == expected(models[0], batch, **options)
+        assert all(token % 8 == 0 for token in tokens[0]) == (batch is settings)
     scores = []
     for model in models:
         with Engine(model, max_batch=1) as engine:
