@@ -9,7 +9,7 @@ from mamba2_npu import Engine, cli, load_model
 from mamba2_npu.backends.memory import RUNTIME_BYTES, free_bytes
 from mamba2_npu.compat.model import MambaConfig, MambaLMHeadModel
 from mamba2_npu.engine.memory import Limits
-from tests.engine.support import WAIT, prompt, record_steps, stock_tokens, tiny_model
+from tests.engine.support import WAIT, hybrid, prompt, record_steps, stock_tokens, tiny_model
 
 MIB = 2**20
 
@@ -38,10 +38,10 @@ def test_free_memory_includes_what_the_allocator_has_cached(leave_free):
 
 
 def test_a_small_device_gets_short_chunks_and_a_small_cache_and_stays_within_them(leave_free, monkeypatch):
-    on_cpu = tiny_model(torch.float32)
+    on_cpu = hybrid("falcon_h1")
     model, steps = copy.deepcopy(on_cpu).to("npu:0"), record_steps(monkeypatch)
     assert Limits(2).plan(model).piece_length == 2048
-    leave_free(free := 250_000)
+    leave_free(free := 600_000)
     plan = Limits(2).plan(model)
     assert plan.piece_length == 32 and 0 < plan.cache_bytes < free // 4
     with Engine(model, frozen=True, max_batch=2) as engine:
