@@ -16,6 +16,7 @@ from .prefixes import entry_bytes
 DEFAULT_MAX_BATCH = 8
 DEFAULT_KV_CACHE_BYTES = 4 * 2**30
 MOST_SCORED_ROWS = 256  # bounds the logits that a prompt's logprobs hold at once
+MOST_PADDED_CHUNKS = 3  # a device pads a step's prompts to the longest, and then they fill at most this many chunks
 _CPU_CHUNK = 256
 _DEVICE_CHUNKS = (2048, 1024, 512, 256, 128, 64, 32)
 _TYPICAL_TOKENS = 2048

@@ -39,7 +39,7 @@ class SamplingGraphs:
 
     def replay(self, chunks: Sequence[Chunk], samplers: Sequence[Sampler]) -> Outputs | None:
         """As `DecodeGraphs.replay`, with the tokens [B] last if there are `samplers` and the graph could choose."""
-        method = batch_method(samplers)
+        method, refusal = batch_method(samplers), None
         if samplers and method == Method.GREEDY:
             return self._greedy.replay(chunks)
         if samplers and method not in self._refused:
@@ -52,10 +52,12 @@ class SamplingGraphs:
                 return self._graphs[method].replay(chunks)
             except CannotCapture as error:
                 self._refused.add(method)
-                logger.warning("Sampling cannot be captured, so it runs after the decode step: %s", error)
+                refusal = str(error)
                 for sampler in samplers:
                     sampler.reuse_noise()
-        outputs = self._greedy.replay(chunks)
+        outputs = self._greedy.replay(chunks)  # which raises if the step itself was the cause
+        if refusal is not None:
+            logger.warning("Sampling cannot be captured, so it runs after the decode step's graph: %s", refusal)
         return None if outputs is None else outputs[:2]
 
 

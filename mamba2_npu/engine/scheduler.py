@@ -14,7 +14,7 @@ from .eval_mode import EvalMode
 from .inbox import Inbox
 from .job import Job
 from .logprobs import token_logprobs
-from .memory import MOST_SCORED_ROWS, Plan
+from .memory import MOST_PADDED_CHUNKS, MOST_SCORED_ROWS, Plan
 from .pages import BlockTables, PagePool
 from .params import MaxLength
 from .prefixes import Prefixes
@@ -165,10 +165,14 @@ class Scheduler:
 
     def _choose_chunks(self) -> dict[Job, Chunk]:
         """The next chunks of the prompts whose turn it is, up to `piece_length` tokens together."""
-        chunks, room = {}, self._chunk_length
+        chunks: dict[Job, Chunk] = {}
+        room, longest = self._chunk_length, 0
         for job in self._live():
             if room and job.prefilling:
                 token_ids = job.next_chunk(room)
+                longest = max(longest, len(token_ids))
+                if self._on_device and (len(chunks) + 1) * longest > MOST_PADDED_CHUNKS * self._chunk_length:
+                    break
                 pages = self.tables.pages(job.slot, job.position + len(token_ids))
                 chunks[job] = Chunk(token_ids, job.slot, job.position, pages)
                 room -= len(token_ids)

@@ -78,7 +78,8 @@ def check_checkpoint(
     check: Check | None,
 ) -> None:
     """`refuse_too_large`, before any weight is read. classes: ours, and transformers' for a hybrid."""
-    values, options = read_config(source, revision=revision)[0], {"revision": revision or "main"}
+    values = read_config(source, revision=revision)[0]
+    options: dict[str, Any] = {"revision": revision or "main"}
     if stored_as := values.get("quantization_config"):
         if not is_ours(stored_as):  # only its own tool knows its size
             return

@@ -1,6 +1,7 @@
 """The engine and the loader on a simulated NPU that reports little memory."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ import torch
 from mamba2_npu import Engine, cli, load_model
 from mamba2_npu.backends.memory import RUNTIME_BYTES, free_bytes
 from mamba2_npu.compat.model import MambaConfig, MambaLMHeadModel
-from mamba2_npu.engine.memory import Limits
-from tests.engine.support import WAIT, hybrid, prompt, record_steps, stock_tokens, tiny_model
+from mamba2_npu.decoder.decoder import Decoder
+from mamba2_npu.engine.memory import Footprint, Limits, Plan
+from tests.engine.support import WAIT, hybrid, prompt, record_steps, stock_tokens, submit_together, tiny_model
 
 MIB = 2**20
 
@@ -37,7 +39,7 @@ def test_free_memory_includes_what_the_allocator_has_cached(leave_free):
     assert free_bytes(device) == 100 * MIB
 
 
-def test_a_small_device_gets_short_chunks_and_a_small_cache_and_stays_within_them(leave_free, monkeypatch):
+def test_a_small_device_gets_short_chunks_and_a_small_cache(leave_free, monkeypatch):
     on_cpu = hybrid("falcon_h1")
     model, steps = copy.deepcopy(on_cpu).to("npu:0"), record_steps(monkeypatch)
     assert Limits(2).plan(model).piece_length == 2048
@@ -51,6 +53,19 @@ def test_a_small_device_gets_short_chunks_and_a_small_cache_and_stays_within_the
     for name, value in (("max_batch", 99), ("piece_length", 2048), ("cache_bytes", MIB)):
         with pytest.raises(ValueError, match=rf"{name}={value} needs .* it would fit with {name}=\d+"):
             Engine(model, **{"max_batch": 2} | {name: value})
+
+
+def test_a_long_prompt_among_short_ones_stays_within_the_plan(monkeypatch):
+    model = tiny_model(torch.bfloat16, hidden_size=64, head_dim=64, state_size=64, num_hidden_layers=1).npu()
+    plan, steps = Plan(8, 256, 0, 1), record_steps(monkeypatch)
+    gc.collect()
+    before = torch.npu.memory_allocated()
+    torch.npu.reset_peak_memory_stats()
+    with Engine(model, frozen=True, graphs=False, **plan._asdict()) as engine:
+        requests = submit_together(engine, [prompt(242), *([row, 1] for row in range(7))], max_new_tokens=1, top_p=0.9)
+    assert [len(request.result(0)) for request in requests] == [1] * 8
+    assert steps == [(0, [242, 2, 2]), (0, [2] * 5)]
+    assert torch.npu.max_memory_allocated() - before <= Footprint.of(model, Decoder(model)).bytes(plan)
 
 
 def test_what_cannot_fit_is_refused_before_its_weights_are_read(leave_free, tmp_path, capsys):
