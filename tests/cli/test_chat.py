@@ -76,7 +76,7 @@ def test_answers_that_are_cut_short_or_are_not_text_are_kept_as_written(talk, hy
 
 
 def test_a_hybrid_s_chat_is_kept_when_it_outgrows_the_engine_s_default_cache(talk, monkeypatch):
-    monkeypatch.setattr("mamba2_npu.engine.prefixes._DEFAULT_BYTES", range(1, 8192))
+    monkeypatch.setattr("mamba2_npu.engine.memory._CACHE_BYTES", range(1, 8192))
     result, prompts = talk("granite", "long " * 20 + "\nTwo\n", script="Yes.<|end|>", model=seeded_model("zamba2"))
     assert counts(result.err)[1][0] == len(prompts[0]) + len("Yes.")
 
