@@ -34,7 +34,7 @@ _forward = define_kernel(
     "(Tensor, Tensor, Tensor, Tensor)",
     check_steps,
     like="scan_fwd",
-    more_outputs=lambda x: load("ascend").new_kept(x),
+    more_outputs=lambda x, dt, dacs, A, B, *_: load("ascend").new_kept(x, B),
 )
 _backward = define_kernel(
     "fused_scan_bwd",

@@ -45,12 +45,12 @@ def define_kernel(
     returns: str,
     check: Callable[..., None] | None = None,
     like: str | None = None,
-    more_outputs: Callable[[Tensor], Sequence[Tensor]] | None = None,
+    more_outputs: Callable[..., Sequence[Tensor]] | None = None,
 ) -> Callable[..., Any]:
     """An op that runs the chosen back end's function `name`, after a `check` that symbolic sizes could not settle.
 
     like: for a kernel that only one back end has, the common one with the same leading arguments and outputs.
-    more_outputs: the further outputs of such a kernel, uninitialised, given its activation.
+    more_outputs: the further outputs of such a kernel, uninitialised, given its arguments.
     """
     activation = backends.activation_index(like or name)
     contain = getattr(containment, name, None)
@@ -66,7 +66,7 @@ def define_kernel(
 
     def fake(*args: Any) -> Any:
         common = getattr(outputs, like or name)(*args[:-1])
-        return common if more_outputs is None else (*common, *more_outputs(args[activation]))
+        return common if more_outputs is None else (*common, *more_outputs(*args[:-1]))
 
     op = _define(name, arguments, returns)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")

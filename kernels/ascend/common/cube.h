@@ -183,14 +183,14 @@ class Cube {
         left_(allocate_at<AscendC::TPosition::A2, T>(2 * kFactor)),
         right_(allocate_at<AscendC::TPosition::B2, T>(2 * kFactor)) {}
 
-  // Results of 64 by 64 and up need no barrier between the products of one sum.
   template <bool a_transposed, bool b_transposed>
   __aicore__ inline void add_product(Sums& sum, const Matrix<T>& a, const Matrix<T>& b) {
     const uint16_t depth = a_transposed ? a.rows : a.cols;
     AscendC::MmadParams params;
-    const uint16_t rows = a_transposed ? a.cols : a.rows;
+    const uint16_t rows = a_transposed ? a.cols : a.rows, cols = b_transposed ? b.rows : b.cols;
     params.m = rows;
-    params.n = b_transposed ? b.rows : b.cols;
+    params.n = cols;
+    const bool is_small = rows * cols < 10 * 16 * 16;  // the chip orders the products of a larger sum by itself
     const uint16_t step = depth < kDepth ? depth : kDepth;
     params.k = step;
     for (uint16_t first = 0; first < depth; first += step) {
@@ -206,6 +206,7 @@ class Cube {
       }
       factors_.hand_over();
       params.cmatrixInitVal = sum.rows == 0;
+      if (is_small && sum.rows != 0) AscendC::PipeBarrier<PIPE_M>();
       AscendC::Mmad(sum.data, left_[slot], right_[slot], params);
       factors_.release();
       sum.rows = rows;

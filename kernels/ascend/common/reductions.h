@@ -32,9 +32,11 @@ __aicore__ inline void sum_columns(const Tile& sums, const Tile& x) {
   AscendC::PipeBarrier<PIPE_V>();
 }
 
-// The same for a multiple of 8 rows of 64, which stay as they are, in a sixth of the time. `room` holds 8 per row.
+// The same for a multiple of 8 rows of up to 8 whole blocks, which stay as they are, in a sixth of the time. `room`
+// holds 8 per row.
 __aicore__ inline void sum_each_row(const Tile& sums, const Tile& x, const Tile& room) {
-  AscendC::BlockReduceSum(room.data, x.data, x.rows, kLanes, 1, 1, kBlock);
+  if (x.cols < kLanes) fill(room.part(0, x.rows * kBlock), 0.0f);
+  AscendC::BlockReduceSum(room.data, x.data, x.rows, x.cols, 1, 1, x.pitch >> 3);
   AscendC::PipeBarrier<PIPE_V>();
   AscendC::BlockReduceSum(sums.data, room.data, x.rows / kBlock, kLanes, 1, 1, kBlock);
   AscendC::PipeBarrier<PIPE_V>();

@@ -24,12 +24,20 @@ struct GradientsTiling {
 
 constexpr uint16_t kProductsReady = 2;
 
-// A head's products. The weighted x lies in the place of the second until the cube core has read it.
+// A slice's products. The weighted x lies in the place of the second until the cube core has read it.
 constexpr int64_t kDInputs = 0, kDWritten = 1, kRead = 2;
 
-// L1 has room to keep this many heads' dy for each of the two tasks under way.
+// L1 has room to keep this many slices' dy for each of the two tasks under way, beside their B and C.
 template <class T>
-constexpr int32_t kKeptHeads = sizeof(T) == 2 ? 7 : 0;
+__aicore__ inline int32_t kept_slices(const Geometry& shape) {
+  return sizeof(T) == 2 ? static_cast<int32_t>(11 - 2 * shape.d_state / kSide) : 0;
+}
+
+// Whether it has room for the B and C of both. Else they are loaded twice.
+template <class T>
+__aicore__ inline bool keeps_group(const Geometry& shape) {
+  return sizeof(T) == 2 || shape.d_state <= kSlab;
+}
 
 template <class T>
 struct GradientProducts : TaskProducts<T> {
@@ -54,11 +62,11 @@ struct GradientProducts : TaskProducts<T> {
     }
   }
 
-  // A head's dy: the next that the task's slot keeps, or else a new copy in the head's.
-  __aicore__ inline Matrix<T> d_outputs(const Task& task, int64_t head, bool is_first_use) {
-    const bool kept = head - task.heads.begin < kKeptHeads<T>;
-    const Matrix<T> matrix = kept ? of_group.add(kChunk, kHeaddim) : this->add_of_head();
-    if (is_first_use || !kept) dy.load(matrix, task.chunk, head);
+  // A slice's dy: the next that the task's slot keeps, or else a new copy in the slice's own.
+  __aicore__ inline Matrix<T> d_outputs(const Task& task, const Slice& slice, bool is_first_use) {
+    const bool kept = (slice.head - task.heads.begin) * slices_per_head(shape) + slice.index < kept_slices<T>(shape);
+    const Matrix<T> matrix = kept ? of_group.add(kChunk, slice.width) : this->add_tokens(slice);
+    if (is_first_use || !kept) dy.load(matrix, task.chunk, slice.head, slice.first);
     return matrix;
   }
 
@@ -69,81 +77,120 @@ struct GradientProducts : TaskProducts<T> {
     return matrix;
   }
 
+  struct Group {
+    Matrix<T> keys, queries;
+  };
+
+  __aicore__ inline Group load_group(const Task& task) {
+    of_group.open();
+    const Group group{this->add_of_group(), this->add_of_group()};
+    this->B.load(group.keys, task.chunk, task.group);
+    this->C.load(group.queries, task.chunk, task.group);
+    of_group.hand_over();
+    return group;
+  }
+  __aicore__ inline Group revisit_group(const Task& task) {
+    if (!keeps_group<T>(shape)) return load_group(task);
+    of_group.revisit();
+    return {this->add_of_group(), this->add_of_group()};
+  }
+
   // The scores, and each head's G in the place of its mixing.
   __aicore__ inline void find_pairs(const Task& task) {
-    of_group.open();
-    const Matrix<T> keys = this->B.load(this->add_of_group(), task.chunk, task.group);
-    const Matrix<T> queries = this->C.load(this->add_of_group(), task.chunk, task.group);
-    of_group.hand_over();
-    this->multiply_causal(task.scores(), queries, keys);
+    const Group group = load_group(task);
+    this->multiply_causal(task.scores(), group.queries, group.keys);
+    if (!keeps_group<T>(shape)) of_group.close();
     for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
-      of_head.open();
-      const Matrix<T> outputs = d_outputs(task, head, true);
-      const Matrix<T> inputs = this->x.load(this->add_of_head(), task.chunk, head);
-      of_head.hand_over();
-      this->multiply_causal(task.mixing(head), outputs, inputs);
-      of_head.close();
+      product.open();
+      for (Slice slice(shape, head); slice.exists(); slice.advance()) {
+        of_head.open();
+        const Matrix<T> outputs = d_outputs(task, slice, true);
+        const Matrix<T> inputs = this->x.load(this->add_tokens(slice), task.chunk, head, slice.first);
+        of_head.hand_over();
+        cube.template add_product<kAsStored, kTransposed>(product, outputs, inputs);
+        of_head.close();
+      }
+      this->store_causal(task.mixing(head));
     }
     AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kScoresReady);
   }
 
-  // dB's terms end with the scores' gradient and dC's begin with it, so that it is loaded once.
   __aicore__ inline void multiply_heads(const Task& task) {
-    of_group.revisit();
-    const Matrix<T> keys = this->add_of_group(), queries = this->add_of_group();
-    const int64_t cores = least(2, task.heads.size());
+    const Group group = revisit_group(task);
     AscendC::CrossCoreWaitFlag(kMixingReady);
+    for (Steps slab({0, shape.d_state}, kSlab); slab.next();) multiply_slab(task, group, slab);
+  }
+
+  // Some columns of dB and dC. dB's terms end with the scores' gradient and dC's begin with it, so that it is loaded
+  // once. The slices' own products come with the last slab, since one takes the place of the weighted x.
+  __aicore__ inline void multiply_slab(const Task& task, const Group& group, const Range& slab) {
+    const int64_t cores = least(2, task.heads.size());
+    const bool is_last = slab.end == shape.d_state;
     total.open();
     for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
-      use_state(task, head, d_leaving, scratch, task.product(head, kDWritten), keys, kDWritten);
+      for (Slice slice(shape, head); slice.exists(); slice.advance()) {
+        use_state(task, slice, slab, d_leaving, scratch, task.product(slice, kDWritten), group.keys, kDWritten);
+      }
     }
     for (int64_t core = 0; core < cores; ++core) {
       of_head.open();
       const Matrix<T> d_scores = load_causal(task.d_scores(core));
       of_head.hand_over();
-      cube.template add_product<kTransposed, kAsStored>(total, d_scores, queries);
+      cube.template add_product<kTransposed, kAsStored>(total, d_scores,
+                                                        group.queries.columns(slab.begin, slab.size()));
     }
-    store_total(task, dB);
+    store_total(task, slab, dB);
 
     total.open();
     for (int64_t core = 0; core < cores; ++core) {
       of_head.revisit();
-      cube.template add_product<kAsStored, kAsStored>(total, of_head.add(kChunk, kChunk), keys);
+      cube.template add_product<kAsStored, kAsStored>(total, of_head.add(kChunk, kChunk),
+                                                      group.keys.columns(slab.begin, slab.size()));
       of_head.close();
     }
     for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
-      use_state(task, head, this->entering, weighted_dy, task.chunk.of_head(head) * kHeadTile, queries, kRead);
-      of_head.open();
-      const Matrix<T> mixing = load_causal(task.mixing(head));
-      const Matrix<T> outputs = d_outputs(task, head, false);
-      of_head.hand_over();
-      cube.template multiply<kTransposed, kAsStored>(product, scratch, task.product(head, kDInputs), mixing, outputs);
-      of_head.close();
+      for (Slice slice(shape, head); slice.exists(); slice.advance()) {
+        use_state(task, slice, slab, this->entering, weighted_dy, slice.in_states(task.chunk), group.queries, kRead);
+        if (is_last) find_d_inputs(task, slice);
+      }
     }
-    of_group.close();
-    AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kProductsReady);
-    store_total(task, dC);
+    if (is_last) {
+      of_group.close();
+      AscendC::CrossCoreSetFlag<kInBlock, PIPE_FIX>(kProductsReady);
+    }
+    store_total(task, slab, dC);
   }
 
   // Both products with dS or S: the weighted tokens' for the total, and what each of the rows of B or C reads from it.
-  __aicore__ inline void use_state(const Task& task, int64_t head, GM_ADDR states, GM_ADDR weighted, int64_t offset,
-                                   const Matrix<T>& rows, int64_t which) {
+  __aicore__ inline void use_state(const Task& task, const Slice& slice, const Range& slab, GM_ADDR states,
+                                   GM_ADDR weighted, int64_t offset, const Matrix<T>& rows, int64_t which) {
     of_head.open();
-    const Matrix<T> tokens = this->add_of_head();
+    const Matrix<T> tokens = this->add_tokens(slice);
     tokens.load(weighted, offset);
-    const Matrix<T> state = this->load_state(states, task, head);
+    const Matrix<T> state = this->load_state(states, task, slice, slab.end);
     of_head.hand_over();
-    cube.template add_product<kAsStored, kAsStored>(total, tokens, state);
-    cube.template multiply<kAsStored, kTransposed>(product, scratch, task.product(head, which), rows, state);
+    cube.template add_product<kAsStored, kAsStored>(total, tokens, state.columns(slab.begin, slab.size()));
+    if (slab.end == shape.d_state) {
+      cube.template multiply<kAsStored, kTransposed>(product, scratch, task.product(slice, which), rows, state);
+    }
     of_head.close();
   }
 
-  __aicore__ inline void store_total(const Task& task, GM_ADDR to) {
+  __aicore__ inline void find_d_inputs(const Task& task, const Slice& slice) {
+    of_head.open();
+    const Matrix<T> mixing = load_causal(task.mixing(slice.head));
+    const Matrix<T> outputs = d_outputs(task, slice, false);
+    of_head.hand_over();
+    cube.template multiply<kTransposed, kAsStored>(product, scratch, task.product(slice, kDInputs), mixing, outputs);
+    of_head.close();
+  }
+
+  __aicore__ inline void store_total(const Task& task, const Range& slab, GM_ADDR to) {
     const int64_t pitch = shape.groups * shape.d_state;
     const int64_t offset = task.part * shape.batch * shape.length * pitch +
-                           task.chunk.in_result(shape.groups, shape.d_state, task.group, 0);
+                           task.chunk.in_result(shape.groups, shape.d_state, task.group, 0) + slab.begin;
     total.hand_over();
-    this->store_result(total, to, offset, pitch, task.chunk.tokens, shape.d_state, in_parts);
+    this->store_result(total, to, offset, pitch, task.chunk.tokens, slab.size(), in_parts);
     total.close();
   }
 };
@@ -205,10 +252,13 @@ class GradientTiles : HeadTensors {
     divide<View>(inverses, inverses, v_.mixing_terms.columns(kOutput * kChunk, kChunk));
     for (int64_t head = heads.begin; head < heads.end; ++head) {
       v_.reader.load(term(kWritten), v_.terms, term_offset(task.chunk.of_head(head), kWritten));
-      for (int32_t first = 0; first < kChunk; first += kSide) {
-        v_.x.load(v_.reader, pairs, task.chunk, head, first);
-        mul(pairs, pairs, spread(v_.room, term(kWritten).part(first, kSide)));
-        v_.store(pairs, task.product(head, kDWritten) + first * kHeaddim);
+      for (Slice slice(v_.shape, head); slice.exists(); slice.advance()) {
+        const Tile weighted = pairs.shaped(kSide, slice.width);
+        for (int32_t first = 0; first < kChunk; first += kSide) {
+          v_.x.load(v_.reader, weighted, task.chunk, slice, first);
+          mul(weighted, weighted, spread(v_.room, term(kWritten).part(first, kSide)));
+          v_.store(weighted, task.product(slice, kDWritten) + first * slice.width);
+        }
       }
     }
     AscendC::CrossCoreWaitFlag(kScoresReady);
@@ -238,37 +288,55 @@ class GradientTiles : HeadTensors {
     AscendC::CrossCoreSetFlag<kInBlock, PIPE_MTE3>(kMixingReady);
   }
 
-  // dx and dD of one head. Its sums become d_dt without the log decay's part, each token's
-  // addition to the log decays' gradient, and d_dacs.
-  __aicore__ inline void finish_head(const Task& task, int64_t head, int64_t place, int64_t parity) {
+  // Each row's sum of `terms`, after those of the head's earlier slice.
+  __aicore__ inline void add_up(const Tile& sums, const Tile& terms, const Slice& slice) const {
+    const Tile totals = slice.index == 0 ? sums : row(3, kSide);
+    sum_each_row(totals, terms, blocks_);
+    if (slice.index > 0) add(sums, sums, totals);
+  }
+
+  // A slice's dx, and its share of the head's sums over p and over tokens.
+  __aicore__ inline void finish_slice(const Task& task, const Slice& slice, const Tile& step, const Tile& of_written,
+                                      const Tile& of_dacs, const Tile& d_skip) {
     const Chunk& chunk = task.chunk;
-    const Tile values = tile(0), total = tile(1), part = tile(2);
-    const Tile of_written = row(0, kChunk), d_skip = row(1, kHeaddim), of_dacs = sums(kOfDacs).row(place);
-    v_.reader.load(terms_.part(0, kTerms * kChunk), v_.terms, term_offset(chunk.of_head(head), 0));
-    const View skip_weight = v_.skip.load(v_.reader, head);
-    const Tile step = row(2, kChunk);
-    mul(step, term(kInput), term(kOutput));
-    fill(d_skip, 0.0f);
+    const Geometry& shape = v_.shape;
+    const Tile values = tile(0).shaped(kSide, slice.width), total = tile(1).like(values), part = tile(2).like(values);
+    const View skip_weight = v_.skip.load(v_.reader, slice.head, slice.first, slice.width);
     for (int32_t first = 0; first < kChunk; first += kSide) {
-      v_.x.load(v_.reader, values, chunk, head, first);
-      v_.load(total, task.product(head, kDWritten) + first * kHeaddim);
+      v_.x.load(v_.reader, values, chunk, slice, first);
+      v_.load(total, task.product(slice, kDWritten) + first * slice.width);
       mul(part, total, values);
-      sum_each_row(of_written.part(first, kSide), part, blocks_);
+      add_up(of_written.part(first, kSide), part, slice);
       mul(total, total, spread(v_.room, term(kWritten).part(first, kSide)));
-      v_.load(part, task.product(head, kDInputs) + first * kHeaddim);
+      v_.load(part, task.product(slice, kDInputs) + first * slice.width);
       mul_add(total, part, spread(v_.room, step.part(first, kSide)));
 
-      dy_.load(v_.reader, part, chunk, head, first);
+      dy_.load(v_.reader, part, chunk, slice, first);
       if (dD.present()) {
         mul_add(total, part, skip_weight);
         mul(values, values, part);
         add(d_skip, d_skip, sum_rows(values));
       }
-      v_.writer.store(total.slice(0, clamp(chunk.tokens - first, 0, kSide)), {dx, result_dtype<T>(v_.shape)},
-                      chunk.in_result(v_.shape.heads, kHeaddim, head, first), v_.shape.heads * kHeaddim);
-      v_.load(values, task.product(head, kRead) + first * kHeaddim);
+      v_.writer.store(total.slice(0, clamp(chunk.tokens - first, 0, kSide)), {dx, result_dtype<T>(shape)},
+                      chunk.in_result(shape.heads, shape.headdim, slice.head, first) + slice.first,
+                      shape.heads * shape.headdim);
+      v_.load(values, task.product(slice, kRead) + first * slice.width);
       mul(values, values, part);
-      sum_each_row(of_dacs.part(first, kSide), values, blocks_);
+      add_up(of_dacs.part(first, kSide), values, slice);
+    }
+  }
+
+  // dx and dD of one head. Its sums become d_dt without the log decay's part, each token's
+  // addition to the log decays' gradient, and d_dacs.
+  __aicore__ inline void finish_head(const Task& task, int64_t head, int64_t place, int64_t parity) {
+    const Chunk& chunk = task.chunk;
+    const Tile of_written = row(0, kChunk), d_skip = row(1, v_.shape.headdim), of_dacs = sums(kOfDacs).row(place);
+    v_.reader.load(terms_.part(0, kTerms * kChunk), v_.terms, term_offset(chunk.of_head(head), 0));
+    const Tile step = row(2, kChunk);
+    mul(step, term(kInput), term(kOutput));
+    fill(d_skip, 0.0f);
+    for (Slice slice(v_.shape, head); slice.exists(); slice.advance()) {
+      finish_slice(task, slice, step, of_written, of_dacs, d_skip.part(slice.first, slice.width));
     }
 
     const Tile as_input = sums(2 * parity + kAsInput).row(place), as_output = sums(2 * parity + kAsOutput).row(place);
@@ -329,8 +397,9 @@ class GradientTiles : HeadTensors {
     v_.writer.store(real, d_dt, offset, all_heads);
 
     to_tokens_.transpose(values, sums(kOfDacs));
-    const Tile halves = row(2, kChunk).shaped(2, heads.size()), last = real.row(chunk.tokens - 1);
-    v_.reader.load(halves, d_decay, 2 * chunk.index * all_heads + heads.begin, all_heads);
+    const int32_t parts = 2 * slices_per_head(v_.shape);
+    const Tile halves = row(2, kChunk).shaped(parts, heads.size()), last = real.row(chunk.tokens - 1);
+    v_.reader.load(halves, d_decay, parts * chunk.index * all_heads + heads.begin, all_heads);
     add(last, last, sum_rows(halves));
     v_.writer.store(real, d_dacs, offset, all_heads);
   }
@@ -349,7 +418,10 @@ __aicore__ inline void find_gradients(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D
   AscendC::TPipe pipe;
   const Tasks tasks(t.tasks);
   if ASCEND_IS_AIC {
-    GradientProducts<T> products{{t.tasks, x, B, C, entering, scratch, 1, (4 + kKeptHeads<T>)*kHeadTile, 3 * kHeadTile},
+    const Geometry& shape = t.tasks.shape;
+    const int32_t group_room = 2 * kChunk * shape.d_state + kept_slices<T>(shape) * kSliceTile;
+    const int32_t group_slots = keeps_group<T>(shape) ? 2 : 1;
+    GradientProducts<T> products{{t.tasks, x, B, C, entering, scratch, 1, group_room, group_slots, 3 * kSliceTile},
                                  {dy, t.dy},
                                  weighted_dy,
                                  d_leaving,

@@ -9,8 +9,8 @@
 
 using namespace mamba2;
 
-// A head has three diagonal squares: the decays of each half, and D. In bf16, each is the sum of a high and a low part,
-// since a single one would round y's terms once more.
+// A slice has three diagonal squares: the decays of each half, and D. In bf16, each is the sum of a high and a low
+// part, since a single one would round y's terms once more.
 constexpr int32_t kDiagonals = 3, kOfSkip = 2, kDiagonalsWidth = kDiagonals * kSide;
 template <class T>
 constexpr int32_t kParts = 4 / sizeof(T);
@@ -23,14 +23,19 @@ __aicore__ inline bool mixes_skip(int64_t width) {
   return sizeof(T) == 4 && width == 1;
 }
 
-// A head's places in the scratch.
+// A slice's places in the scratch.
 constexpr int64_t kOfDiagonals = 0, kRead = 1;
 
-// A head's slot of L1, in squares: `read`, the mixing, x and the diagonals. Nothing else is loaded into the last, so
-// their zeros stay.
-constexpr int32_t kFirstMixing = 2, kFirstInputs = kFirstMixing + kCausalTiles, kFirstDiagonal = kFirstInputs + 2;
+// A slice's slot of L1, in squares: `read`, the mixing, x and the diagonals. Nothing else is loaded into the last, so
+// their zeros stay. The widest B fits before them, and in bf16 the widest state before the mixing.
 template <class T>
-constexpr int32_t kSquares = kFirstDiagonal + kParts<T> * kDiagonals;
+constexpr int32_t kFirstMixing = sizeof(T) == 2 ? 4 : 3;
+template <class T>
+constexpr int32_t kFirstInputs = kFirstMixing<T> + kCausalTiles;
+template <class T>
+constexpr int32_t kFirstDiagonal = kFirstInputs<T> + 2;
+template <class T>
+constexpr int32_t kSquares = kFirstDiagonal<T> + kParts<T> * kDiagonals;
 
 template <class T>
 struct OutputProducts : TaskProducts<T> {
@@ -47,7 +52,7 @@ struct OutputProducts : TaskProducts<T> {
 
   __aicore__ inline void run(const Tasks& tasks) {
     for (int32_t slot = 0; slot < kHeadSlots<T>; ++slot) {
-      open_head().columns(kFirstDiagonal * kSide, kParts<T> * kDiagonalsWidth).clear({0, kSide});
+      open_head().columns(kFirstDiagonal<T> * kSide, kParts<T> * kDiagonalsWidth).clear({0, kSide});
       of_head.hand_over();
       of_head.close();
     }
@@ -61,11 +66,14 @@ struct OutputProducts : TaskProducts<T> {
     of_head.open();
     return of_head.add(kSide, kSquares<T> * kSide);
   }
-  __aicore__ inline static Matrix<T> square(const Matrix<T>& slot, int32_t index) {
-    return slot.columns(index * kSide, kSide);
+  __aicore__ inline static Matrix<T> square(const Matrix<T>& slot, int32_t index, int32_t width = kSide) {
+    return slot.columns(index * kSide, width);
+  }
+  __aicore__ inline static Matrix<T> inputs(const Matrix<T>& slot, const Slice& slice, int32_t which) {
+    return square(slot, kFirstInputs<T> + which, slice.width);
   }
   __aicore__ inline static Matrix<T> diagonal(const Matrix<T>& slot, int32_t index, int32_t part) {
-    return square(slot, kFirstDiagonal + index * kParts<T> + part);
+    return square(slot, kFirstDiagonal<T> + index * kParts<T> + part);
   }
 
   __aicore__ inline void find_scores(const Task& task) {
@@ -73,11 +81,13 @@ struct OutputProducts : TaskProducts<T> {
     const Matrix<T> queries = this->C.load(this->add_of_group(), task.chunk, task.group);
     of_group.hand_over();
     for (int64_t head = task.heads.begin; kReadsAhead && head < task.heads.end; ++head) {
-      of_head.open();
-      const Matrix<T> state = this->load_state(this->entering, task, head);
-      of_head.hand_over();
-      cube.template multiply<kAsStored, kTransposed>(product, scratch, task.product(head, kRead), queries, state);
-      of_head.close();
+      for (Slice slice(shape, head); slice.exists(); slice.advance()) {
+        of_head.open();
+        const Matrix<T> state = this->load_state(this->entering, task, slice, shape.d_state);
+        of_head.hand_over();
+        cube.template multiply<kAsStored, kTransposed>(product, scratch, task.product(slice, kRead), queries, state);
+        of_head.close();
+      }
     }
     of_head.open();
     const Matrix<T> keys = this->B.load(of_head.add(kChunk, shape.d_state), task.chunk, task.group);
@@ -91,46 +101,49 @@ struct OutputProducts : TaskProducts<T> {
   __aicore__ inline void multiply_heads(const Task& task) {
     AscendC::CrossCoreWaitFlag(kMixingReady);
     for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
-      const Matrix<T> slot = open_head();
-      find_read(task, head, slot);
-      load_factors(task, head, slot);
-      for (int32_t which = 0; which * kSide < task.chunk.tokens; ++which) finish_half(task, head, which, slot);
-      of_head.close();
+      for (Slice slice(shape, head); slice.exists(); slice.advance()) {
+        const Matrix<T> slot = open_head();
+        find_read(task, slice, slot);
+        load_factors(task, slice, slot);
+        for (int32_t which = 0; which * kSide < task.chunk.tokens; ++which) finish_half(task, slice, which, slot);
+        of_head.close();
+      }
     }
     if constexpr (!kReadsAhead) of_group.close();
   }
 
-  __aicore__ inline void find_read(const Task& task, int64_t head, const Matrix<T>& slot) {
+  __aicore__ inline void find_read(const Task& task, const Slice& slice, const Matrix<T>& slot) {
     if constexpr (kReadsAhead) {
       for (int32_t which = 0; which < 2; ++which)
-        square(slot, which).load(scratch, task.product(head, kRead) + which * kTile);
+        square(slot, which, slice.width).load(scratch, task.product(slice, kRead) + which * kSide * slice.width);
     } else {
-      const Matrix<T> state = slot.columns(0, shape.d_state);  // `read` takes its place
-      state.load(this->entering, task.chunk.of_head(head) * kHeadTile);
+      // `read` takes its place.
+      const Matrix<T> state{slot.data, static_cast<uint16_t>(slice.width), static_cast<uint16_t>(shape.d_state)};
+      state.load(this->entering, slice.in_states(task.chunk));
       of_head.hand_over();
       of_group.revisit();
       product.open();
       cube.template add_product<kAsStored, kTransposed>(product, this->add_of_group(), state);
       product.hand_over();
-      for (int32_t which = 0; which < 2; ++which) product.store(square(slot, which), which * kSide);
+      for (int32_t which = 0; which < 2; ++which) product.store(square(slot, which, slice.width), which * kSide);
       product.close();
     }
   }
 
-  __aicore__ inline void load_factors(const Task& task, int64_t head, const Matrix<T>& slot) {
+  __aicore__ inline void load_factors(const Task& task, const Slice& slice, const Matrix<T>& slot) {
     for (int32_t which = 0; which * kSide < task.chunk.tokens; ++which) {
-      this->x.load(square(slot, kFirstInputs + which), task.chunk, head, which * kSide);
+      this->x.load(inputs(slot, slice, which), task.chunk, slice.head, slice.first, which * kSide);
     }
     for (int32_t tile = 0; tile < kCausalTiles; ++tile) {
-      const Matrix<T> mixing = square(slot, kFirstMixing + tile);
+      const Matrix<T> mixing = square(slot, kFirstMixing<T> + tile);
       if (on_diagonal(tile)) {
-        mixing.load_lower(scratch, task.mixing(head) + tile * kTile);
+        mixing.load_lower(scratch, task.mixing(slice.head) + tile * kTile);
       } else {
-        mixing.load(scratch, task.mixing(head) + tile * kTile);
+        mixing.load(scratch, task.mixing(slice.head) + tile * kTile);
       }
     }
     for (int32_t part = 0; part < kParts<T>; ++part) {
-      const int64_t offset = task.product(head, kOfDiagonals) + part * kPartSize<T>;
+      const int64_t offset = task.product(slice, kOfDiagonals) + part * kPartSize<T>;
       for (int32_t index = 0; index < (multiplies_skip ? kDiagonals : kOfSkip); ++index) {
         diagonal(slot, index, part).load_diagonal(scratch, offset + index * kSide, kDiagonalsWidth);
       }
@@ -138,19 +151,22 @@ struct OutputProducts : TaskProducts<T> {
     of_head.hand_over();
   }
 
-  __aicore__ inline void finish_half(const Task& task, int64_t head, int32_t which, const Matrix<T>& slot) {
+  __aicore__ inline void finish_half(const Task& task, const Slice& slice, int32_t which, const Matrix<T>& slot) {
     product.open();
     for (int32_t from = 0; from <= which; ++from) {
-      add_product(square(slot, kFirstMixing + which + from), square(slot, kFirstInputs + from));
+      add_product(square(slot, kFirstMixing<T> + which + from), inputs(slot, slice, from));
     }
     for (int32_t part = 0; multiplies_skip && part < kParts<T>; ++part) {
-      add_product(square(slot, kFirstInputs + which), diagonal(slot, kOfSkip, part));
+      add_product(inputs(slot, slice, which), diagonal(slot, kOfSkip, part).columns(0, slice.width));
     }
     if (!kReadsAhead && which == 0) sync<AscendC::HardEvent::FIX_MTE1>();  // `read` has had time to arrive
-    for (int32_t part = 0; part < kParts<T>; ++part) add_product(diagonal(slot, which, part), square(slot, which));
+    for (int32_t part = 0; part < kParts<T>; ++part) {
+      add_product(diagonal(slot, which, part), square(slot, which, slice.width));
+    }
     product.hand_over();
-    this->store_result(product, y, task.chunk.in_result(shape.heads, kHeaddim, head, which * kSide),
-                       shape.heads * kHeaddim, least(task.chunk.tokens - which * kSide, kSide), kHeaddim, false);
+    const int64_t offset = task.chunk.in_result(shape.heads, shape.headdim, slice.head, which * kSide) + slice.first;
+    this->store_result(product, y, offset, shape.heads * shape.headdim, least(task.chunk.tokens - which * kSide, kSide),
+                       slice.width, false);
     product.close();
   }
   __aicore__ inline void add_product(const Matrix<T>& a, const Matrix<T>& b) {
@@ -168,6 +184,7 @@ class OutputTiles {
         identity_(allocate(kSide, kSide)),
         identities_(allocate(kStrip, kDiagonalsWidth)),
         parts_(allocate(2 * kCoreHeads, kDiagonalsWidth)) {
+    if (v_.shape.headdim % kSide != 0) fill(v_.skip.values, 0.0f);  // a narrow slice's D leaves some of it unwritten
     fill(identity_, 0.0f);
     sync<AscendC::HardEvent::V_S>();
     for (int32_t i = 0; i < kSide; ++i) identity_.data.SetValue(i * (kSide + 1), 1.0f);
@@ -182,9 +199,11 @@ class OutputTiles {
       const Task task = tasks[turn];
       const Range heads = v_.heads_of(task);
       v_.load_mixing_terms(task, heads);
-      find_diagonals(task, heads);
-      AscendC::CrossCoreWaitFlag(kScoresReady);
-      store_diagonals(task, heads);
+      for (Slice slice(v_.shape, heads.begin); slice.exists(); slice.advance()) {
+        find_diagonals(task, heads, slice);
+        if (slice.index == 0) AscendC::CrossCoreWaitFlag(kScoresReady);
+        store_diagonals(task, heads, slice);
+      }
       weigh_scores(task, heads);
       AscendC::CrossCoreSetFlag<kInBlock, PIPE_MTE3>(kMixingReady);
     }
@@ -198,14 +217,15 @@ class OutputTiles {
     return parts_.shaped(2 * kCoreHeads, kDiagonalsWidth).slice(index * kCoreHeads, heads.size());
   }
 
-  __aicore__ inline void find_diagonals(const Task& task, const Range& heads) {
+  // Of the same slice of each head.
+  __aicore__ inline void find_diagonals(const Task& task, const Range& heads, const Slice& slice) {
     const Tile values = part(0, heads), high = part(1, heads), rest = work_.like(values);
     v_.reader.load({values.columns(0, kChunk)}, v_.terms, term_offset(task.chunk.of_head(heads.begin), kFromStart),
                    term_offset(1, 0));
     for (int64_t place = 0; place < heads.size(); ++place) {
-      const Tile skip_weight = values.row(place).part(kChunk, kHeaddim);
+      const Tile skip_weight = values.row(place).part(kChunk, kSide);
       if (v_.skip.D.present()) {
-        copy(skip_weight, v_.skip.load(v_.reader, heads.begin + place));
+        copy(skip_weight, v_.skip.load(v_.reader, heads.begin + place, slice.first, slice.width));
       } else {
         fill(skip_weight, 0.0f);
       }
@@ -218,13 +238,13 @@ class OutputTiles {
     }
   }
 
-  __aicore__ inline void store_diagonals(const Task& task, const Range& heads) {
+  __aicore__ inline void store_diagonals(const Task& task, const Range& heads, Slice slice) {
     const Tile identities = identities_.shaped(kStrip, kDiagonalsWidth), squares = work_.like(identities);
-    for (int64_t place = 0; place < heads.size(); ++place) {
+    for (int64_t place = 0; place < heads.size(); ++place, ++slice.head) {
       for (int32_t index = 0; index < kParts<T>; ++index) {
         mul(squares, identities, every_row(part(index, heads).row(place)));
         v_.writer.store(squares.part(0, kPartSize<T>), v_.scratch,
-                        task.product(heads.begin + place, kOfDiagonals) + index * kPartSize<T>);
+                        task.product(slice, kOfDiagonals) + index * kPartSize<T>);
       }
     }
   }
@@ -238,7 +258,7 @@ class OutputTiles {
         mul(mixing, mixing, scores);
         mul(mixing, mixing, every_row(v_.mixing_term(place, kInput, first_column(tile))));
         if (mixes_skip<T>(v_.skip.width) && on_diagonal(tile)) {
-          mul_add(mixing, identity_.like(mixing), every_row(part(0, heads).row(place).part(kChunk, kHeaddim)));
+          mul_add(mixing, identity_.like(mixing), every_row(part(0, heads).row(place).part(kChunk, kSide)));
         }
         v_.store_causal(mixing, task.mixing(heads.begin + place), tile);
       }
@@ -255,7 +275,8 @@ __aicore__ inline void find_outputs(GM_ADDR x, GM_ADDR B, GM_ADDR C, GM_ADDR D, 
   AscendC::TPipe pipe;
   const Tasks tasks(t);
   if ASCEND_IS_AIC {
-    OutputProducts<T> products{{t, x, B, C, entering, scratch, 2, 2 * kHeadTile, kSquares<T> * kTile},
+    const int32_t group_room = kChunk * t.shape.d_state, group_slots = OutputProducts<T>::kReadsAhead ? 1 : 2;
+    OutputProducts<T> products{{t, x, B, C, entering, scratch, 2, group_room, group_slots, kSquares<T> * kTile},
                                y,
                                D != nullptr && !mixes_skip<T>(t.D.width)};
     products.run(tasks);

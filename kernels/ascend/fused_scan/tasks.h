@@ -28,21 +28,21 @@ struct TaskTiling {
 
 // A block's scratch has room for the matrices of four tasks' groups, and for those of two tasks' heads.
 // The launcher's `scratch_elements` mirrors this.
-constexpr int32_t kGroupScratch = 3 * kCausal, kHeadScratch = kCausal + 3 * kHeadTile;
+constexpr int32_t kGroupScratch = 3 * kCausal, kSliceScratch = 3 * kSliceTile;
 
 struct Task {
   Chunk chunk;
   int64_t group, part;
   Range heads;
-  int64_t group_scratch, head_scratch;
+  int64_t group_scratch, head_scratch, per_head;
 
   // Offsets in the scratch.
   __aicore__ inline int64_t scores() const { return group_scratch; }
   __aicore__ inline int64_t d_scores(int64_t core) const { return group_scratch + (1 + core) * kCausal; }
-  __aicore__ inline int64_t mixing(int64_t head) const { return head_scratch + (head - heads.begin) * kHeadScratch; }
-  // [l p]
-  __aicore__ inline int64_t product(int64_t head, int64_t which) const {
-    return mixing(head) + kCausal + which * kHeadTile;
+  __aicore__ inline int64_t mixing(int64_t head) const { return head_scratch + (head - heads.begin) * per_head; }
+  // [l width]
+  __aicore__ inline int64_t product(const Slice& slice, int64_t which) const {
+    return mixing(slice.head) + kCausal + slice.index * kSliceScratch + which * kSliceTile;
   }
 };
 
@@ -53,7 +53,8 @@ class Tasks {
       : t_(t),
         share_(
             part_of(t.shape.batch * t.shape.chunks * t.shape.groups * t.parts, block_index(), AscendC::GetBlockNum())),
-        scratch_(block_index() * (4 * kGroupScratch + 2 * t.task_heads * kHeadScratch)) {}
+        per_head_(kCausal + slices_per_head(t.shape) * kSliceScratch),
+        scratch_(block_index() * (4 * kGroupScratch + 2 * t.task_heads * per_head_)) {}
 
   __aicore__ inline int64_t count() const { return share_.size(); }
   __aicore__ inline bool has(int64_t turn) const { return turn >= 0 && turn < count(); }
@@ -67,20 +68,21 @@ class Tasks {
             part,
             {first + heads.begin, first + heads.end},
             scratch_ + (turn & 3) * kGroupScratch,
-            scratch_ + 4 * kGroupScratch + (turn & 1) * t_.task_heads * kHeadScratch};
+            scratch_ + 4 * kGroupScratch + (turn & 1) * t_.task_heads * per_head_,
+            per_head_};
   }
 
  private:
   const TaskTiling& t_;
   Range share_;
-  int64_t scratch_;
+  int64_t per_head_, scratch_;
 };
 
 template <class T>
 constexpr int32_t kHeadSlots = sizeof(T) == 2 ? 3 : 2;
 
-// What the cube core has in both directions. A task's slot of `of_group` stays open from its scores to its last
-// product.
+// What the cube core has in both directions. With two slots of `of_group`, a task's stays open from its scores to its
+// last product.
 template <class T>
 struct TaskProducts {
   const Geometry& shape;
@@ -92,7 +94,8 @@ struct TaskProducts {
   Operands<T> of_group, of_head;
 
   __aicore__ inline TaskProducts(const TaskTiling& t, GM_ADDR x_data, GM_ADDR B_data, GM_ADDR C_data, GM_ADDR states,
-                                 GM_ADDR scratch_data, int32_t sums, int32_t group_room, int32_t head_room)
+                                 GM_ADDR scratch_data, int32_t sums, int32_t group_room, int32_t group_slots,
+                                 int32_t head_room)
       : shape(t.shape),
         x{x_data, t.x},
         B{B_data, t.B},
@@ -100,25 +103,29 @@ struct TaskProducts {
         entering(states),
         scratch(scratch_data),
         product(sums),
-        of_group(group_room, 2),
+        of_group(group_room, group_slots),
         of_head(head_room, kHeadSlots<T>) {}
 
   // The room for B or C.
   __aicore__ inline Matrix<T> add_of_group() { return of_group.add(kChunk, shape.d_state); }
-  __aicore__ inline Matrix<T> add_of_head() { return of_head.add(kChunk, kHeaddim); }
+  __aicore__ inline Matrix<T> add_tokens(const Slice& slice) { return of_head.add(kChunk, slice.width); }
 
   // The causal part of a b^T.
   __aicore__ inline void multiply_causal(int64_t offset, const Matrix<T>& a, const Matrix<T>& b) {
     product.open();
     cube.template add_product<kAsStored, kTransposed>(product, a, b);
+    store_causal(offset);
+  }
+  __aicore__ inline void store_causal(int64_t offset) {
     product.hand_over();
     product.store<T>(scratch, offset, kSide, {0, kChunk}, {0, kSide});
     product.store<T>(scratch, offset + 2 * kTile, kSide, {kSide, kChunk}, {kSide, kChunk});
     product.close();
   }
-  __aicore__ inline Matrix<T> load_state(GM_ADDR states, const Task& task, int64_t head) {
-    const Matrix<T> matrix = of_head.add(kHeaddim, shape.d_state);
-    matrix.load(states, task.chunk.of_head(head) * kHeadTile);
+  // The first `cols` columns of a slice's state.
+  __aicore__ inline Matrix<T> load_state(GM_ADDR states, const Task& task, const Slice& slice, int64_t cols) {
+    const Matrix<T> matrix = of_head.add(slice.width, cols);
+    matrix.load(states, slice.in_states(task.chunk), shape.d_state, {0, slice.width});
     return matrix;
   }
 
@@ -155,7 +162,7 @@ struct TaskTiles {
         scratch{scratch_data, Operand<T>::kDtype},
         reader(kStaged<T>, kLoadsAhead<T>),
         writer(kStaged<T>, kLoadsAhead<T> / 2),
-        skip(D, t.D, kHeaddim),
+        skip(D, t.D, kSide),
         room(allocate_spread(kSide)),
         ceiling(allocate(kSide, kSide)),
         mixing_terms(allocate(kCoreHeads, (kInput + 1) * kChunk)) {
@@ -194,9 +201,13 @@ struct TaskTiles {
     mul(decay, decay, spread(room, mixing_term(place, kOutput, row)));
   }
 
-  // A whole tile of the scratch.
-  __aicore__ inline void load(const Tile& tile, int64_t offset) { reader.load(tile.part(0, kTile), scratch, offset); }
-  __aicore__ inline void store(const Tile& tile, int64_t offset) { writer.store(tile.part(0, kTile), scratch, offset); }
+  // A tile without padding, from or to the scratch.
+  __aicore__ inline void load(const Tile& tile, int64_t offset) {
+    reader.load(tile.part(0, tile.extent()), scratch, offset);
+  }
+  __aicore__ inline void store(const Tile& tile, int64_t offset) {
+    writer.store(tile.part(0, tile.extent()), scratch, offset);
+  }
   // One tile of the causal matrix at `offset`.
   __aicore__ inline void store_causal(const Tile& tile, int64_t offset, int32_t index) {
     writer.store_square(tile, scratch, offset + index * kTile, on_diagonal(index));

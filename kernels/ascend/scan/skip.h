@@ -18,8 +18,10 @@ struct Skip {
       : D{address, layout.dtype}, width(layout.width), values(allocate(1, headdim)), room(allocate_spread(1)) {}
 
   // As an operand of a [l p] tile.
-  __aicore__ inline View load(Reader& reader, int64_t head) const {
-    if (D.present()) reader.load(values.shaped(1, width), D, head * width);
+  __aicore__ inline View load(Reader& reader, int64_t head) const { return load(reader, head, 0, width); }
+  // The same for `count` channels from `first`.
+  __aicore__ inline View load(Reader& reader, int64_t head, int64_t first, int64_t count) const {
+    if (D.present()) reader.load(values.shaped(1, least(width, count)), D, head * width + least(first, width - 1));
     if (width == 1) copy(values, spread(room, values.shaped(1, 1)));
     return every_row(values);
   }

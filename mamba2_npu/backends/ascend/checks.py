@@ -12,17 +12,20 @@ from . import atb, fused_scan, weight_quant
 from .decoder import OFFERS
 from .routing import LAUNCHERS, atb_norm, check_name, torch_gemm, workload
 from .samples import (
+    BLOCKS,
     CHUNK,
     CROWDED,
-    CROWDED_BLOCKS,
     DECODE_SIZES,
     LONG_RAGGED,
     MANY_HEADS,
     MANY_ROWS,
     MANY_TASKS,
+    NARROW_HEADS,
     RAGGED,
     TIMED_SIZES,
     TYPICAL,
+    UNEVEN_HEADS,
+    WIDE_HEADS,
     WIDE_ROWS,
     Samples,
     Sizes,
@@ -125,7 +128,7 @@ CHECKS |= {
 
 def _outputs(case: Case, sizes: Sizes, device: torch.device, native: bool) -> list[Tensor]:
     arguments = case.arguments(Samples(sizes, case.dtype, device))
-    options = {"blocks": CROWDED_BLOCKS} if sizes == CROWDED else {}
+    options = {"blocks": BLOCKS[sizes]} if sizes in BLOCKS else {}
     result = case.calls(arguments)[0](**options) if native else case.portable(*arguments)
     return [*(result if isinstance(result, tuple) else [result]), *(arguments[index] for index in case.updated)]
 
@@ -156,7 +159,9 @@ def _sizes(check: str, dtype: torch.dtype) -> list[Sizes]:
         return [RAGGED, TYPICAL]
     if check.startswith("fused"):
         # fp16 differs from fp32 only in how the results are stored, in parts or whole.
-        return [TYPICAL, MANY_TASKS] if dtype == torch.float16 else [LONG_RAGGED, TYPICAL, MANY_TASKS, CROWDED]
+        if dtype == torch.float16:
+            return [TYPICAL, MANY_TASKS]
+        return [LONG_RAGGED, TYPICAL, MANY_TASKS, CROWDED, NARROW_HEADS, UNEVEN_HEADS, WIDE_HEADS]
     is_scan = check.startswith(("scan", "selective_scan", "chunk_cumsum"))
     return [RAGGED, TYPICAL, *([MANY_HEADS] if is_scan else [MANY_ROWS, WIDE_ROWS])]
 

@@ -19,10 +19,11 @@ from .sum_parts import sum_parts
 from .tiling import ceil_div, contiguous, dtype_code, dtype_refusal, empty_fp32
 
 # These mirror layout.h and tasks.h.
-CHUNK_LENGTH, HEADDIM, D_STATES = 128, 64, (64, 128)
+CHUNK_LENGTH, HEADDIMS, D_STATES = 128, (32, 64, 80, 128), (64, 128, 256)
 _TERMS = 6
 _MOST_TASK_HEADS = 16
-_HEAD_TILE, _CAUSAL = CHUNK_LENGTH * HEADDIM, 3 * 64 * 64
+_SIDE, _SLAB = 64, 128
+_CAUSAL = 3 * _SIDE * _SIDE
 
 _MOST_PITCH = 65535  # of the rows that a cube core loads
 _SUFFIXES = {torch.bfloat16: "bf16", torch.float32: "fp32"}  # of the kernels' names
@@ -31,7 +32,7 @@ _SUFFIXES = {torch.bfloat16: "bf16", torch.float32: "fp32"}  # of the kernels' n
 def refusal(kernel: str, args: Sequence[Any]) -> str | None:
     x, dt, _, _, B = args[2:7] if kernel.endswith("bwd") else args[:5]
     for name, size, taken in (
-        ("headdim", x.shape[3], (HEADDIM,)),
+        ("headdim", x.shape[3], HEADDIMS),
         ("d_state", B.shape[3], D_STATES),
         ("the chunk length", dt.shape[2], (CHUNK_LENGTH,)),
     ):
@@ -46,10 +47,10 @@ def operand_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
-def new_kept(x: Tensor) -> tuple[Tensor, Tensor]:
+def new_kept(x: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
     """Room for the state that enters each chunk, and for the per-token terms."""
     chunks = x.shape[0] * ((x.shape[1] + CHUNK_LENGTH - 1) // CHUNK_LENGTH)
-    states = x.new_empty((chunks, x.shape[2], _HEAD_TILE), dtype=operand_dtype(x.dtype))
+    states = x.new_empty((chunks, *x.shape[2:], max(CHUNK_LENGTH, B.shape[3])), dtype=operand_dtype(x.dtype))
     return states, empty_fp32(x, chunks, x.shape[2], _TERMS, CHUNK_LENGTH)
 
 
@@ -74,15 +75,15 @@ def head_parts(group_heads: int, group_chunks: int, blocks: int) -> int:
     return min(range(ceil_div(group_heads, _MOST_TASK_HEADS), ceil_div(group_heads, 2) + 1), key=duration)
 
 
-def block_heads(group_heads: int, groups: int, blocks: int) -> int:
-    """How many heads' states a block carries at once. `groups` counts those of all rows."""
-    # Two cores that share a head both find its decays, so they take more than half of the time of a pair of heads.
-    pairs, singles = (ceil_div(groups * ceil_div(group_heads, heads), blocks) for heads in (2, 1))
+def block_slices(group_slices: int, groups: int, blocks: int) -> int:
+    """How many slices' states a block carries at once. `groups` counts those of all rows."""
+    # Two cores that share a slice both find its decays, so they take more than half of the time of a pair of slices.
+    pairs, singles = (ceil_div(groups * ceil_div(group_slices, slices), blocks) for slices in (2, 1))
     return 2 if pairs <= 0.65 * singles else 1
 
 
-def scratch_elements(task_heads: int) -> int:
-    return 4 * 3 * _CAUSAL + 2 * task_heads * (_CAUSAL + 3 * _HEAD_TILE)
+def scratch_elements(task_heads: int, head_slices: int) -> int:
+    return 4 * 3 * _CAUSAL + 2 * task_heads * (_CAUSAL + head_slices * 3 * CHUNK_LENGTH * _SIDE)
 
 
 def _id_words(seq_idx: Tensor | None) -> int:
@@ -109,20 +110,23 @@ class _Call:
         self.shape = shape = geometry(x, dt, B, self.x)._replace(chunk=CHUNK_LENGTH)
         self.blocks = blocks or runtime.vector_cores(x.device) // 2  # a block is a cube core and two vector cores
         self.chunks = shape.batch * shape.chunks
+        self.head_slices = ceil_div(shape.headdim, _SIDE)
         self.parts = head_parts(shape.group_heads, self.chunks * shape.groups, self.blocks)
         self.entering, self.terms = map(Tensor.contiguous, kept)
 
     def new_state(self) -> Tensor:
-        return empty_fp32(self.x, self.shape.batch, self.shape.heads, HEADDIM, self.shape.d_state)
+        return empty_fp32(self.x, self.shape.batch, self.shape.heads, self.shape.headdim, self.shape.d_state)
 
     def _launch(self, name: str, blocks: int, tensors: Sequence[Tensor | None], *tiling: int) -> None:
         runtime.launch(f"fused_scan/{name}", f"fused_{name}_{self.suffix}", blocks, tensors, [*self.shape, *tiling])
 
     def _pass_states(self, tokens: Tensor, keys: Tensor, tensors: Sequence[Tensor | None], id_words: int) -> None:
-        groups = self.shape.batch * self.shape.groups
-        heads = block_heads(self.shape.group_heads, groups, self.blocks)
-        blocks = min(groups * ceil_div(self.shape.group_heads, heads), self.blocks)
-        tiling = *tokens.stride()[:3], *keys.stride()[:3], dtype_code(self.A), id_words, heads
+        groups, group_slices = self.shape.batch * self.shape.groups, self.shape.group_heads * self.head_slices
+        # Beside fp32's buffers, neither a vector core nor L1 has room for a pair of the widest states.
+        pair_fits = self.shape.d_state <= _SLAB or self.x.dtype == torch.bfloat16
+        slices = block_slices(group_slices, groups, self.blocks) if pair_fits else 1
+        blocks = min(groups * ceil_div(group_slices, slices), self.blocks)
+        tiling = *tokens.stride()[:3], *keys.stride()[:3], dtype_code(self.A), id_words, slices
         self._launch("states", blocks, [tokens, keys, *tensors, self.terms], *tiling)
 
     def find_states(self, dacs: Tensor, seq_idx: Tensor | None, state: Tensor | None, final: Tensor) -> None:
@@ -132,7 +136,7 @@ class _Call:
     def find_state_gradients(self, dy: Tensor, d_final: Tensor | None, d_state: Tensor | None) -> list[Tensor]:
         """The weighted dy, and the gradients of the state that leaves each chunk and of the chunk's decay."""
         weighted, d_leaving = (self.entering.new_empty(self.entering.shape) for _ in range(2))
-        d_decay = empty_fp32(dy, self.chunks, 2, self.shape.heads)
+        d_decay = empty_fp32(dy, self.chunks, self.head_slices, 2, self.shape.heads)
         tensors = [contiguous(d_final), weighted, d_leaving, d_state, self.entering, d_decay, *[None] * 4]
         self._pass_states(dy, self.C, tensors, 1)
         return [weighted, d_leaving, d_decay]
@@ -140,7 +144,7 @@ class _Call:
     def run_tasks(self, name: str, tensors: Sequence[Tensor | None], *tiling: int) -> None:
         task_heads = ceil_div(self.shape.group_heads, self.parts)
         blocks = min(self.chunks * self.shape.groups * self.parts, self.blocks)
-        scratch = self.x.new_empty(blocks, scratch_elements(task_heads))
+        scratch = self.x.new_empty(blocks, scratch_elements(task_heads, self.head_slices))
         self._launch(
             name,
             blocks,
@@ -165,7 +169,7 @@ def fused_scan_fwd(
     blocks: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """y and the final state, and then what the backward takes after the same arguments."""
-    call = _Call(x, dt, A, B, C, D, new_kept(x), blocks)
+    call = _Call(x, dt, A, B, C, D, new_kept(x, B), blocks)
     y, final_state = x.new_empty(x.shape), call.new_state()
     call.find_states(dacs, contiguous(seq_idx), state, final_state)
     call.run_tasks("outputs", [y])

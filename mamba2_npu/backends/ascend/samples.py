@@ -33,6 +33,12 @@ MANY_TASKS = Sizes(batch=24, length=9, heads=12, headdim=64, groups=3, d_state=6
 # On this few blocks, each has the work that it has in a real model's call: many tasks, of many heads and whole chunks.
 CROWDED = Sizes(batch=1, length=9 * CHUNK + 11, heads=8, headdim=64, groups=1, d_state=128, extras=True)
 CROWDED_BLOCKS = 2
+# The other published heads and states: one narrow slice, two unequal ones, and two whole ones of the widest state.
+NARROW_HEADS = Sizes(batch=1, length=CHUNK + 11, heads=2, headdim=32, groups=1, d_state=64, extras=True)
+UNEVEN_HEADS = Sizes(batch=1, length=2 * CHUNK + 11, heads=2, headdim=80, groups=1, d_state=128, extras=True)
+WIDE_HEADS = UNEVEN_HEADS._replace(headdim=128, d_state=256)
+# The sizes that are kept to a few blocks, so that each has several tasks.
+BLOCKS = {CROWDED: CROWDED_BLOCKS, UNEVEN_HEADS: 1, WIDE_HEADS: 1}
 # Enough rows that each core takes several tiles, and rows too wide for one.
 MANY_ROWS = Sizes(batch=13, length=128, heads=4, headdim=32, groups=1, d_state=128, extras=False)
 WIDE_ROWS = Sizes(batch=1, length=3, heads=130, headdim=64, groups=1, d_state=8, extras=False)

@@ -56,7 +56,7 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
     sequences = padding.Sequences(bounds * (length - 1), bounds[:-1], length, batch, -1)
 
     def kept():
-        return [new(*room.shape, dtype=room.dtype) for room in fused_scan.new_kept(by_head.to("meta"))]
+        return [new(*room.shape, dtype=room.dtype) for room in fused_scan.new_kept(by_head.to("meta"), ssd[4])]
 
     fused = {
         "fused_scan_fwd": lambda: fused_scan.fused_scan_fwd(*ssd),

@@ -37,9 +37,9 @@ def one_block(chip):
     chip.cores = 2
 
 
-def arguments(batch=1, length=140, groups=1, per_group=2, d_state=64, dtype=torch.float16, **changes):
+def arguments(batch=1, length=140, groups=1, per_group=2, d_state=64, dtype=torch.float16, headdim=64, **changes):
     """fp16 by default, since its fp32 products let a comparison see the smallest mistakes."""
-    return test_scan.arguments(batch, length, groups, per_group, 64, d_state, 128, dtype, **changes)
+    return test_scan.arguments(batch, length, groups, per_group, headdim, d_state, 128, dtype, **changes)
 
 
 def check(named):
@@ -81,6 +81,27 @@ def test_more_chunks_than_a_flag_counts(dtype):
 def test_dtypes_and_state_sizes(dtype, d_state):
     A, D = (-0.05 - torch.rand(3)).to(dtype), torch.randn(3, 64).to(dtype)
     check(arguments(per_group=3, d_state=d_state, dtype=dtype, A=A, D=D))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "headdim", "d_state", "skips_by_channel", "cores"),
+    [
+        (torch.bfloat16, 32, 128, True, 2),
+        (torch.bfloat16, 80, 128, False, 2),
+        (torch.bfloat16, 80, 256, True, 12),
+        (torch.bfloat16, 128, 256, False, 2),
+        (torch.float16, 32, 64, False, 12),
+        (torch.float16, 64, 256, False, 2),
+        (torch.float16, 80, 64, True, 2),
+        (torch.float32, 128, 256, True, 2),
+    ],
+)
+def test_other_heads_and_the_widest_state(chip, dtype, headdim, d_state, skips_by_channel, cores):
+    """On one block, the three tasks take every slot. On six, two vector cores share each slice."""
+    chip.cores = cores
+    changes = {"D": torch.randn(2, headdim)} if skips_by_channel else {}
+    length = 270 if cores == 2 else 200
+    check(arguments(1, length, 1, 2, d_state, dtype, headdim, seq_idx=documents(length, [150]), **changes))
 
 
 @pytest.mark.parametrize(
@@ -225,14 +246,18 @@ def test_in_bf16_the_decays_and_D_add_no_rounding(term, skip_shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("largest_step", [1 / 64, 1.0], ids=["long memory", "short memory"])
-def test_bf16_errors_are_no_larger_than_the_staged_scan_s(largest_step):
+@pytest.mark.parametrize(
+    ("largest_step", "headdim", "d_state"),
+    [(1 / 64, 64, 64), (1.0, 64, 64), (1 / 8, 80, 256)],
+    ids=["long memory", "short memory", "two slices and two slabs"],
+)
+def test_bf16_errors_are_no_larger_than_the_staged_scan_s(largest_step, headdim, d_state):
     """A head's dA is one sum that cancels, so a single draw's error is mostly chance. Here are 80."""
     squares = 0
     for seed in range(10):
         torch.manual_seed(seed)
         steps, A = torch.rand(1, 160, 8) * largest_step, -1 - 3 * torch.rand(8)
-        args = list(arguments(length=160, per_group=8, dtype=torch.bfloat16, steps=steps, A=A).values())
+        args = list(arguments(1, 160, 1, 8, d_state, torch.bfloat16, headdim, steps=steps, A=A).values())
         exact = run(portable, in_fp64(args))
         errors = [map(torch.sub, run(kernels, args), exact) for kernels in (FUSED, scan)]
         squares += torch.tensor([[values.square().sum() for values in each] for each in (*errors, exact)])
@@ -259,8 +284,8 @@ def test_nan_stays_in_its_row(name):
     ("sizes", "reason"),
     [
         ({"dtype": torch.float64}, "not torch.float64"),
-        ({"headdim": 32}, "headdim is 32"),
-        ({"d_state": 256}, "d_state is 256"),
+        ({"headdim": 48}, "headdim is 48"),
+        ({"d_state": 512}, "d_state is 512"),
         ({"chunk": 64}, "chunk length is 64"),
         ({"per_group": 1024}, "65536 channels"),
     ],
@@ -273,15 +298,27 @@ def test_refusals(sizes, reason):
     )
 
 
-@pytest.mark.parametrize(
-    ("heads", "groups", "d_state"),
-    [(24, 1, 128), (48, 1, 128), (80, 1, 128), (128, 1, 128), (128, 8, 128), (64, 8, 128), (112, 2, 64)],
-    ids=["130m and Falcon-H1", "Granite", "2.7b", "Bamba", "Codestral", "Nemotron", "Zamba2"],
-)
-def test_published_models_take_it_without_a_copy(chip, heads, groups, d_state):
+PUBLISHED = {
+    "130m and Falcon-H1 0.5B": (24, 64, 1, 128),
+    "Granite 350M": (48, 32, 1, 128),
+    "Granite Tiny": (48, 64, 1, 128),
+    "2.7b": (80, 64, 1, 128),
+    "Bamba": (128, 64, 1, 128),
+    "Codestral": (128, 64, 8, 128),
+    "Nemotron 3 Nano": (64, 64, 8, 128),
+    "Nemotron Nano 2": (128, 80, 8, 128),
+    "Falcon-H1 1.5B": (48, 64, 1, 256),
+    "Falcon-H1 7B": (24, 128, 1, 256),
+    "Falcon-H1 34B": (32, 128, 2, 256),
+    "Zamba2": (112, 64, 2, 64),
+}
+
+
+@pytest.mark.parametrize(("heads", "headdim", "groups", "d_state"), PUBLISHED.values(), ids=PUBLISHED)
+def test_published_models_take_it_without_a_copy(chip, heads, headdim, groups, d_state):
     chip.cores = 40
-    projected = torch.empty(1, 300, 2 * heads * 64 + 2 * groups * d_state + heads, dtype=torch.bfloat16)
-    x = projected[..., : heads * 64].unflatten(2, (heads, 64))
+    projected = torch.empty(1, 300, 2 * heads * headdim + 2 * groups * d_state + heads, dtype=torch.bfloat16)
+    x = projected[..., : heads * headdim].unflatten(2, (heads, headdim))
     B = projected[..., : groups * d_state].unflatten(2, (groups, d_state))
     steps = torch.empty(1, 3, 128, heads)
     args = [x, None, x, steps, steps, torch.empty(heads), B, B, None, None, None]
@@ -300,11 +337,18 @@ def test_the_self_check_cuts_up_the_work_as_a_real_call_does(blocks):
         chunks, group_heads = -(-sizes.length // 128), sizes.heads // sizes.groups
         parts = fused_scan.head_parts(group_heads, sizes.batch * chunks * sizes.groups, blocks)
         tasks = sizes.batch * chunks * sizes.groups * parts
-        heads = fused_scan.block_heads(group_heads, sizes.batch * sizes.groups, blocks)
+        heads = fused_scan.block_slices(group_heads, sizes.batch * sizes.groups, blocks)
         found.append(
             (heads == 1, heads == 2, chunks > 8, parts > 1, parts == 1, tasks > 2 * blocks, group_heads > 2 * parts)
         )
     assert all(map(any, zip(*found, strict=True)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_self_check_has_each_head_and_state_size(dtype):
+    sizes = checks._sizes(checks.check_name("fused_scan_bwd", dtype), dtype)
+    assert {each.headdim for each in sizes} == set(fused_scan.HEADDIMS)
+    assert {each.d_state for each in sizes} == set(fused_scan.D_STATES)
 
 
 def test_one_case_of_the_self_check_has_all_that_a_real_model_s_call_has():
@@ -315,7 +359,7 @@ def test_one_case_of_the_self_check_has_all_that_a_real_model_s_call_has():
         True,
     )
     assert fused_scan.head_parts(sizes.heads, chunks, blocks) == 1 and sizes.heads >= 8
-    assert fused_scan.block_heads(sizes.heads, 1, blocks) == 2
+    assert fused_scan.block_slices(sizes.heads, 1, blocks) == 2
     assert chunks > 8 and chunks // blocks > 4  # several runs of chunks, and the scratch's four slots go round
 
     _, _, dacs, *_, documents = Samples(sizes, torch.bfloat16, torch.device("cpu")).scan_fwd()

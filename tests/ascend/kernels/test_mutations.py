@@ -20,6 +20,7 @@ SOURCES = [path for path in sorted(KERNELS.glob("*/*")) if path.parent.name not 
 # Several tiles on one core, so that every ring's buffers are used again.
 SIZES = [Sizes(batch=3, length=80, heads=2, headdim=24, d_state=8, groups=1, chunk_length=32), Sizes(9, 2, 1, 8, 8, 1)]
 FUSED_SIZES = Sizes(batch=1, length=300, heads=3, headdim=64, d_state=64, groups=1)
+NARROW_SIZES = FUSED_SIZES._replace(length=9, heads=1, headdim=32)  # its sums are too small to order themselves
 
 
 def record_launches(chip, monkeypatch):
@@ -42,6 +43,7 @@ def record_launches(chip, monkeypatch):
         calls = launcher_calls(FUSED_SIZES, dtype, packed=True)
         calls["fused_scan_fwd"](), calls["fused_scan_bwd"]()
     attend_and_turn()
+    launcher_calls(NARROW_SIZES, torch.bfloat16)["fused_scan_fwd"]()
     return launches
 
 
