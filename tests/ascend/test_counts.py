@@ -109,7 +109,7 @@ def test_every_kernel_fits_the_instruction_cache():
     assert min(sizes) > 1024 and max(sizes) <= 32 * 1024
 
 
-@pytest.mark.parametrize("check", ["fused_scan_fwd_bfloat16", "causal_conv_bwd"])
+@pytest.mark.parametrize("check", ["fused_scan_fwd_bfloat16", "causal_conv_bwd", "cube_conv_fwd"])
 def test_the_saved_estimates_are_current(check):
     """Within what another compiler's count of scalar instructions may change."""
     saved = json.loads(ascend_report.ESTIMATES.read_text())

@@ -17,8 +17,14 @@ struct Spans {
   __aicore__ inline Spans(const Range& run, int64_t row_length, int64_t reach, GM_ADDR seq_idx, GM_ADDR lengths)
       : left_(run), row_length_(row_length), reach_(reach), seq_idx_(seq_idx), lengths_(lengths) {}
 
+  __aicore__ inline void restart(const Range& run) {
+    left_ = run;
+    visited_ = false;
+  }
+  __aicore__ inline bool is_last() const { return left_.size() == 0; }
+
   __aicore__ inline bool next() {
-    if (left_.size() == 0) return false;
+    if (is_last()) return false;
     const int64_t previous = visited_ ? batch : -1;
     visited_ = true;
     batch = left_.begin / row_length_;

@@ -37,11 +37,15 @@ class Filter {
 
   __aicore__ inline int32_t taps() const { return by_tap_.rows; }
 
+  // As operands.
+  __aicore__ inline View tap(int32_t k) const { return every_row(by_tap_.row(k)); }
+  __aicore__ inline View bias() const { return every_row(bias_); }
+
   // y[t] = bias + sum over k of weight[k] * window[t + k]
   __aicore__ inline void convolve(const Tile& y, const Tile& window) const {
-    mul(y, window.slice(0, y.rows), every_row(by_tap_.row(0)));
-    add(y, y, every_row(bias_));
-    for (int32_t k = 1; k < taps(); ++k) mul_add(y, window.slice(k, y.rows), every_row(by_tap_.row(k)));
+    mul(y, window.slice(0, y.rows), tap(0));
+    add(y, y, bias());
+    for (int32_t k = 1; k < taps(); ++k) mul_add(y, window.slice(k, y.rows), tap(k));
   }
 
   // The same for one token. Single rows are dense, so each instruction needs only a count.
@@ -54,8 +58,8 @@ class Filter {
   // The transpose of `convolve`: dx[t] = sum over k of weight[k] * dy[t + K - 1 - k]
   __aicore__ inline void convolve_backwards(const Tile& dx, const Tile& dy) const {
     const int32_t last = taps() - 1;
-    mul(dx, dy.slice(0, dx.rows), every_row(by_tap_.row(last)));
-    for (int32_t k = 0; k < last; ++k) mul_add(dx, dy.slice(last - k, dx.rows), every_row(by_tap_.row(k)));
+    mul(dx, dy.slice(0, dx.rows), tap(last));
+    for (int32_t k = 0; k < last; ++k) mul_add(dx, dy.slice(last - k, dx.rows), tap(k));
   }
 
  private:

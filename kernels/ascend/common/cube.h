@@ -125,15 +125,15 @@ class Operands {
 
 constexpr bool kAsStored = false, kTransposed = true;
 
-// Slots of L0C, of which there are two in all. Each is for one sum of products: `open`, `Cube::add_product` any number
-// of times, `hand_over`, `store`, `close`.
+// Slots of L0C, which holds two of 128 by 128 in all. Each is for one sum of products: `open`, `Cube::add_product` any
+// number of times, `hand_over`, `store`, `close`.
 class Sums {
  public:
-  __aicore__ inline explicit Sums(int32_t slots)
-      : ring_(slots), memory_(allocate_at<AscendC::TPosition::CO1, float>(slots * kCapacity)) {}
+  __aicore__ inline explicit Sums(int32_t slots, int32_t capacity = 128 * 128)
+      : capacity_(capacity), ring_(slots), memory_(allocate_at<AscendC::TPosition::CO1, float>(slots * capacity)) {}
 
   __aicore__ inline void open() {
-    data = memory_[ring_.acquire() * kCapacity];
+    data = memory_[ring_.acquire() * capacity_];
     rows = 0;
   }
   __aicore__ inline void hand_over() const { ring_.hand_over(); }
@@ -169,10 +169,25 @@ class Sums {
     return params;
   }
 
-  static constexpr int32_t kCapacity = 128 * 128;
+  int32_t capacity_;
   Ring<AscendC::HardEvent::M_FIX, AscendC::HardEvent::FIX_M> ring_;
   Floats memory_;
 };
+
+// result = left right, or else += it, for factors in L0A and L0B.
+template <class T>
+__aicore__ inline void multiply(const Floats& result, const AscendC::LocalTensor<T>& left,
+                                const AscendC::LocalTensor<T>& right, int32_t rows, int32_t depth, int32_t cols,
+                                bool accumulates) {
+  // The chip orders the products of a larger sum by itself.
+  if (accumulates && rows * cols < 10 * 16 * 16) AscendC::PipeBarrier<PIPE_M>();
+  AscendC::MmadParams params;
+  params.m = static_cast<uint16_t>(rows);
+  params.k = static_cast<uint16_t>(depth);
+  params.n = static_cast<uint16_t>(cols);
+  params.cmatrixInitVal = !accumulates;
+  AscendC::Mmad(result, left, right, params);
+}
 
 // The multiplier, and the way to it from L1.
 template <class T>
@@ -186,13 +201,8 @@ class Cube {
   template <bool a_transposed, bool b_transposed>
   __aicore__ inline void add_product(Sums& sum, const Matrix<T>& a, const Matrix<T>& b) {
     const uint16_t depth = a_transposed ? a.rows : a.cols;
-    AscendC::MmadParams params;
     const uint16_t rows = a_transposed ? a.cols : a.rows, cols = b_transposed ? b.rows : b.cols;
-    params.m = rows;
-    params.n = cols;
-    const bool is_small = rows * cols < 10 * 16 * 16;  // the chip orders the products of a larger sum by itself
     const uint16_t step = depth < kDepth ? depth : kDepth;
-    params.k = step;
     for (uint16_t first = 0; first < depth; first += step) {
       const int32_t slot = factors_.acquire() * kFactor;
       load_factor(left_[slot], a, first, step, a_transposed, a_transposed);
@@ -205,9 +215,7 @@ class Cube {
         load_factor(right_[slot], b, first, step, true, false);  // a load into L0B transposes by itself
       }
       factors_.hand_over();
-      params.cmatrixInitVal = sum.rows == 0;
-      if (is_small && sum.rows != 0) AscendC::PipeBarrier<PIPE_M>();
-      AscendC::Mmad(sum.data, left_[slot], right_[slot], params);
+      mamba2::multiply(sum.data, left_[slot], right_[slot], rows, step, cols, sum.rows != 0);
       factors_.release();
       sum.rows = rows;
     }

@@ -164,6 +164,16 @@ class Writer {
     ring_.release();
   }
 
+  // Stores a tile without padding as bf16, contiguously. `rest` becomes what that rounding lost.
+  __aicore__ inline void store_high(const Tile& tile, const Tile& rest, GM_ADDR to, int64_t offset) {
+    const detail::Words staged = stage(tile, kBFloat16);
+    detail::copy_rows<true>(staged, tile.part(0, tile.extent()), {to, kBFloat16}, offset, 0);
+    ring_.release();
+    AscendC::Cast(rest.data, staged.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, tile.extent());
+    AscendC::PipeBarrier<PIPE_V>();
+    sub(rest, tile, rest);
+  }
+
   // With `is_lower`, the upper right quarter is left out, and the upper left one is packed.
   __aicore__ inline void store_square(const Tile& square, const Global& to, int64_t offset, bool is_lower) {
     const detail::Words staged = stage(square, to.dtype);

@@ -58,8 +58,8 @@ struct Cells {
   int64_t index, part;
   Range rows, columns;
 
-  __aicore__ inline explicit Cells(const Grid& whole)
-      : grid(whole), index(AscendC::GetBlockIdx() - AscendC::GetBlockNum()), part(0), rows{0, 0}, columns{0, 0} {}
+  __aicore__ inline explicit Cells(const Grid& whole, int64_t block = AscendC::GetBlockIdx())
+      : grid(whole), index(block - AscendC::GetBlockNum()), part(0), rows{0, 0}, columns{0, 0} {}
   __aicore__ inline bool next() {
     index += AscendC::GetBlockNum();
     part = index % grid.parts;

@@ -2,13 +2,14 @@
 
 from ..portable import graph_capture, quantized_linear_bwd
 from . import runtime
-from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
 from .command import build_and_check
 from .decoder import offered
 from .fused_scan import new_kept
 from .gated_norm import gated_norm_bwd
 from .routing import (
+    causal_conv_bwd,
+    causal_conv_fwd,
     describe,
     fastest,
     fused_scan_bwd,

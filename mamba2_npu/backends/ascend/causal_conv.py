@@ -42,24 +42,25 @@ def _grid(x: Tensor, weight: Tensor) -> Grid:
     return grid(batch * length, width, strip_width(weight), runtime.vector_cores(x.device), 4 * weight.shape[1])
 
 
+def conv_tiling(
+    cells: Grid, tile_rows: int, x: Tensor, weight: Tensor, bias: Tensor | None, dy: Tensor | None, silu: bool
+) -> list[int]:
+    """`ConvTiling` in window.h."""
+    strides = *x.stride()[:2], *((0, 0) if dy is None else dy.stride()[:2])
+    return [*cells, x.shape[1], weight.shape[1], tile_rows, *map(dtype_code, (x, weight, bias)), *strides, silu]
+
+
 def _launch(
     entry: str,
     cells: Grid,
     inputs: tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool],
     others: list[Tensor | None],
-    dy_strides: tuple[int, ...] = (0, 0),
+    dy: Tensor | None = None,
 ) -> None:
     x, weight, bias, state, seq_idx, lengths, silu = inputs
     x = with_dense_rows(x)
-    length, taps = x.shape[1], weight.shape[1]
-    tiling = [
-        *cells,
-        *(length, taps, min(length + taps - 1, TILE_ELEMENTS // pitch(cells.strip_width))),
-        *map(dtype_code, (x, weight, bias)),
-        *x.stride()[:2],
-        *dy_strides,
-        silu,
-    ]
+    tile_rows = min(x.shape[1] + weight.shape[1] - 1, TILE_ELEMENTS // pitch(cells.strip_width))
+    tiling = conv_tiling(cells, tile_rows, x, weight, bias, dy, silu)
     tensors = [x, *map(contiguous, (weight, bias, state, seq_idx, lengths)), *others]
     runtime.launch("causal_conv/causal_conv", entry, cells.blocks(runtime.vector_cores(x.device)), tensors, tiling)
 
@@ -97,7 +98,7 @@ def causal_conv_bwd(
     d_bias = None if bias is None else empty_fp32(x, cells.parts, width)
     d_state = None if state is None else empty_fp32(x, *state.shape)
     others = [dy, contiguous(d_final), dx, d_weight, d_bias, d_state]
-    _launch("causal_conv_bwd", cells, (x, weight, bias, state, seq_idx, lengths, silu), others, dy.stride()[:2])
+    _launch("causal_conv_bwd", cells, (x, weight, bias, state, seq_idx, lengths, silu), others, dy)
     return (
         dx,
         empty_fp32(x, width, taps).copy_(d_weight.sum(0).T),

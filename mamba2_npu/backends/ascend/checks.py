@@ -20,6 +20,7 @@ from .samples import (
     MANY_HEADS,
     MANY_ROWS,
     MANY_TASKS,
+    MANY_TILES,
     NARROW_HEADS,
     RAGGED,
     TIMED_SIZES,
@@ -58,6 +59,8 @@ def kernel_of(check: str) -> str:
         return "gemm" if check.startswith("atb_linear") else "gated_norm_fwd"
     if check.startswith("weight_quant"):
         return "quantized_linear_fwd"
+    if check.startswith("cube_conv"):
+        return check.replace("cube", "causal")
     return check.removeprefix("fused_").rpartition("_")[0] if check.startswith("fused") else check
 
 
@@ -104,7 +107,7 @@ OFFERED = {
     for dtype in offer.dtypes
 }
 CHECKS: dict[str, list[Case]] = {
-    **{kernel: list(_kernel_cases(kernel)) for kernel in LAUNCHERS if not kernel.startswith("fused")},
+    **{kernel: list(_kernel_cases(kernel)) for kernel in LAUNCHERS if not kernel.startswith(("fused", "cube"))},
     **{check_name("atb_linear", dtype): list(_linear_cases(dtype)) for dtype in atb.DTYPES},
     **{
         check_name("atb_rms_norm", dtype): [Case(atb_norm, portable.gated_norm_fwd, Samples.plain_norm_fwd, dtype)]
@@ -118,6 +121,11 @@ CHECKS: dict[str, list[Case]] = {
 }
 # These come last: if their cores deadlocked, a driver that is slow to free them would fail the later checks too.
 CHECKS |= {check: CHECKS.pop(check) for check in OFFERED if check.startswith("paged_attention")}
+CHECKS |= {
+    name: [Case(getattr(launcher, name), getattr(portable, kernel_of(name)), getattr(Samples, name), torch.bfloat16)]
+    for name, launcher in LAUNCHERS.items()
+    if name.startswith("cube")
+}
 CHECKS |= {
     check_name(kernel, dtype): list(_fused_cases(kernel, dtype))
     for dtype in (torch.bfloat16, torch.float32)
@@ -157,6 +165,8 @@ def _sizes(check: str, dtype: torch.dtype) -> list[Sizes]:
         return list(OFFERED[check][0].sizes)
     if check.startswith(("atb", "weight_quant")):
         return [RAGGED, TYPICAL]
+    if check.startswith("cube"):
+        return [TYPICAL, MANY_TILES]
     if check.startswith("fused"):
         # fp16 differs from fp32 only in how the results are stored, in parts or whole.
         if dtype == torch.float16:

@@ -16,7 +16,7 @@ from ..precision import new_gradient
 from . import runtime
 from .scan.tiling import geometry
 from .sum_parts import sum_parts
-from .tiling import ceil_div, contiguous, dtype_code, dtype_refusal, empty_fp32
+from .tiling import MOST_PITCH, as_matrix, ceil_div, contiguous, dtype_code, dtype_refusal, empty_fp32
 
 # These mirror layout.h and tasks.h.
 CHUNK_LENGTH, HEADDIMS, D_STATES = 128, (32, 64, 80, 128), (64, 128, 256)
@@ -25,7 +25,6 @@ _MOST_TASK_HEADS = 16
 _SIDE, _SLAB = 64, 128
 _CAUSAL = 3 * _SIDE * _SIDE
 
-_MOST_PITCH = 65535  # of the rows that a cube core loads
 _SUFFIXES = {torch.bfloat16: "bf16", torch.float32: "fp32"}  # of the kernels' names
 
 
@@ -38,8 +37,8 @@ def refusal(kernel: str, args: Sequence[Any]) -> str | None:
     ):
         if size not in taken:
             return f"{name} is {size}; the fused scan takes {' or '.join(map(str, taken))}"
-    if (width := max(x.shape[2] * x.shape[3], B.shape[2] * B.shape[3])) > _MOST_PITCH:
-        return f"a token has {width} channels; the fused scan takes at most {_MOST_PITCH}"
+    if (width := max(x.shape[2] * x.shape[3], B.shape[2] * B.shape[3])) > MOST_PITCH:
+        return f"a token has {width} channels; the fused scan takes at most {MOST_PITCH}"
     return dtype_refusal(tuple(args))
 
 
@@ -58,8 +57,7 @@ def as_operand(activation: Tensor) -> Tensor:
     """As a cube core can load it."""
     if activation.dtype == torch.float16:
         return activation.to(torch.float32, memory_format=torch.contiguous_format)
-    fits = activation.stride(3) == 1 and 1 <= activation.stride(1) <= _MOST_PITCH
-    return activation if fits else activation.clone(memory_format=torch.contiguous_format)
+    return as_matrix(activation)
 
 
 @lru_cache(maxsize=1024)

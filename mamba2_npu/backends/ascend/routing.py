@@ -20,7 +20,7 @@ from .timing import Timing, speed_up
 
 LAUNCHERS: dict[str, ModuleType] = {
     kernel: import_module(f".{op}", __package__)
-    for op in ("chunk_cumsum", "causal_conv", "scan", "fused_scan", "selective_scan", "gated_norm", "step")
+    for op in ("chunk_cumsum", "causal_conv", "cube_conv", "scan", "fused_scan", "selective_scan", "gated_norm", "step")
     for kernel in ([op] if op == "step" else [f"{op}_fwd", f"{op}_bwd"])
 }
 # ATB is reached through our op, which F.linear does without, so it must win by more than the op's time on the host.
@@ -114,6 +114,7 @@ _ATB_LINEAR = _vendors("atb_linear", atb.gemm, atb.takes_gemm, lambda a, *_: a.d
 CANDIDATES: dict[str, list[Candidate]] = {
     **{kernel: [_ours(kernel)] for kernel in LAUNCHERS if hasattr(portable, kernel)},
     **{f"fused_{kernel}": [_fused(kernel)] for kernel in ("scan_fwd", "scan_bwd")},
+    **{f"causal_conv_{way}": [_ours(f"cube_conv_{way}"), _ours(f"causal_conv_{way}")] for way in ("fwd", "bwd")},
     "gated_norm_fwd": [
         _vendors("atb_rms_norm", atb_norm, _atb_takes_norm, lambda x, *_: x.dtype),
         _ours("gated_norm_fwd"),
@@ -322,6 +323,7 @@ def linear_bwd(
 
 
 gated_norm_fwd, quantized_linear_fwd = partial(_run, "gated_norm_fwd"), partial(_run, "quantized_linear_fwd")
+causal_conv_fwd, causal_conv_bwd = partial(_run, "causal_conv_fwd"), partial(_run, "causal_conv_bwd")
 fused_scan_fwd = partial(_with_strided, fused_scan.fused_scan_fwd)
 fused_scan_bwd = partial(_with_strided, fused_scan.fused_scan_bwd)
 

@@ -37,8 +37,10 @@ CROWDED_BLOCKS = 2
 NARROW_HEADS = Sizes(batch=1, length=CHUNK + 11, heads=2, headdim=32, groups=1, d_state=64, extras=True)
 UNEVEN_HEADS = Sizes(batch=1, length=2 * CHUNK + 11, heads=2, headdim=80, groups=1, d_state=128, extras=True)
 WIDE_HEADS = UNEVEN_HEADS._replace(headdim=128, d_state=256)
+# For the cube cores' convolution: a whole strip and a narrow one, each of more tiles than are under way at once.
+MANY_TILES = Sizes(batch=2, length=5 * CHUNK + 11, heads=3, headdim=16, groups=1, d_state=16, extras=True)
 # The sizes that are kept to a few blocks, so that each has several tasks.
-BLOCKS = {CROWDED: CROWDED_BLOCKS, UNEVEN_HEADS: 1, WIDE_HEADS: 1}
+BLOCKS = {CROWDED: CROWDED_BLOCKS, UNEVEN_HEADS: 1, WIDE_HEADS: 1, MANY_TILES: 1}
 # Enough rows that each core takes several tiles, and rows too wide for one.
 MANY_ROWS = Sizes(batch=13, length=128, heads=4, headdim=32, groups=1, d_state=128, extras=False)
 WIDE_ROWS = Sizes(batch=1, length=3, heads=130, headdim=64, groups=1, d_state=8, extras=False)
@@ -106,6 +108,14 @@ class Samples:
         batch, length, width = self.sizes.batch, self.sizes.length, self.conv_width
         d_final = self.optional(self.random(batch, TAPS - 1, width))
         return self.activation(batch, length, width), d_final, *self.causal_conv_fwd()
+
+    def cube_conv_fwd(self) -> tuple[Any, ...]:
+        x, weight, *others = self.causal_conv_fwd()
+        return x, self.random(*weight.shape) if self.sizes.extras else weight, *others  # fp32, as under autocast
+
+    def cube_conv_bwd(self) -> tuple[Any, ...]:
+        x, weight, bias, _, *others = self.cube_conv_fwd()
+        return self.activation(*x.shape), None, x, weight, bias, None, *others
 
     def scan_fwd(self) -> tuple[Any, ...]:
         batch, length, heads, headdim, groups, d_state, _ = self.sizes

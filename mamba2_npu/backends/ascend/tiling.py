@@ -8,6 +8,7 @@ from torch import Tensor
 
 # 16 KiB of fp32, the size from which copies use the memory's bandwidth well. The 183 KiB of unified buffer hold 11.
 TILE_ELEMENTS = 4096
+MOST_PITCH = 65535  # of the rows that a cube core loads
 
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in kernels/ascend/common/transfer.h
 
@@ -35,6 +36,12 @@ def dtype_refusal(args: tuple) -> str | None:
 def with_dense_rows(tensor: Tensor) -> Tensor:
     """`tensor`, copied only if its last dimension is not consecutive in memory. Other strides reach the kernel."""
     return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+
+
+def as_matrix(activation: Tensor) -> Tensor:
+    """`activation` [batch, length, ...], copied only if a cube core cannot load its tokens where they lie."""
+    fits = activation.stride(-1) == 1 and 1 <= activation.stride(1) <= MOST_PITCH
+    return activation if fits else activation.clone(memory_format=torch.contiguous_format)
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:

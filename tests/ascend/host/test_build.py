@@ -92,7 +92,7 @@ def test_verdicts_hold_for_one_version_of_the_sources(file, tmp_path, monkeypatc
 def test_auto_uses_only_what_passed(cache, monkeypatch, capsys):
     cache.kernels["gated_norm/gated_norm"].unlink()
     monkeypatch.setenv("STANDIN_COMPILER", "a compiler that fails")
-    faults = "skip:chunk_cumsum_bwd refuse:causal_conv_bwd skip:scan skip:fused crash:step skip:RmsNorm"
+    faults = "skip:chunk_cumsum_bwd refuse:causal_conv_bwd skip:scan skip:fused skip:cube crash:step skip:RmsNorm"
     monkeypatch.setenv("STANDIN_FAULTS", faults)
     monkeypatch.setattr(ascend_report, "SIZES", TINY)
     monkeypatch.setattr(ascend_report, "ROUNDS", 1)

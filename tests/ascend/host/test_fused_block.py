@@ -27,6 +27,18 @@ def test_against_the_recurrence(dtype, layout):
     assert scans == ["fused_states", "fused_outputs", "fused_states", "fused_gradients"]
 
 
+def test_the_widest_head_and_state_are_fused_and_the_cube_cores_convolve():
+    block = make_block(ASCEND, 64, torch.bfloat16, headdim=128, d_state=256)
+    x = make_input(block, 1, 130)
+    with launches.recording() as log:
+        y = block(x)
+        y.backward(torch.ones_like(y))
+    assert {"cube_conv_fwd", "cube_conv_bwd", "fused_outputs_bf16", "fused_gradients_bf16"} <= set(
+        names(log, "ascendc")
+    )
+    check_against_recurrence(block, x, times=2)
+
+
 def scans_of(block, x):
     with launches.recording() as log:
         y = block(x)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mamba2_npu.backends import CHUNK_LENGTH, ascend
-from mamba2_npu.backends.ascend import fused_scan, gated_norm, padding, pointwise, scan  # not the routed functions
+from mamba2_npu.backends.ascend import causal_conv, cube_conv, fused_scan, gated_norm, padding, pointwise, scan
 from mamba2_npu.backends.ascend.decoder import attention, rope
 
 
@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
 def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
     """{name: function without arguments}. `new(*shape, dtype=)` makes each floating-point input.
 
-    The fused scan is among them if it takes these sizes.
+    The fused scan and the cube cores' convolution are among them if they take these sizes.
     """
     batch, length, heads, headdim, d_state, groups, chunk_length = sizes
     inner = heads * headdim
@@ -62,12 +62,17 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
         "fused_scan_fwd": lambda: fused_scan.fused_scan_fwd(*ssd),
         "fused_scan_bwd": lambda: fused_scan.fused_scan_bwd(by_head, ssm_state, *ssd, *kept()),
     }
+    cube = {
+        "cube_conv_fwd": lambda: cube_conv.cube_conv_fwd(*conv),
+        "cube_conv_bwd": lambda: cube_conv.cube_conv_bwd(xBC, None, *conv[:3], None, *conv[4:]),
+    }
     return {
+        **(cube if cube_conv.refusal("cube_conv_fwd", conv) is None else {}),
         **(fused if fused_scan.refusal("fused_scan_fwd", ssd) is None else {}),
         "chunk_cumsum_fwd": lambda: ascend.chunk_cumsum_fwd(*cumsum),
         "chunk_cumsum_bwd": lambda: ascend.chunk_cumsum_bwd(steps, steps, None, *cumsum),
-        "causal_conv_fwd": lambda: ascend.causal_conv_fwd(*conv),
-        "causal_conv_bwd": lambda: ascend.causal_conv_bwd(xBC, conv_state, *conv),
+        "causal_conv_fwd": lambda: causal_conv.causal_conv_fwd(*conv),
+        "causal_conv_bwd": lambda: causal_conv.causal_conv_bwd(xBC, conv_state, *conv),
         "scan_fwd": lambda: scan.scan_fwd(*ssd),
         "scan_bwd": lambda: scan.scan_bwd(by_head, ssm_state, *ssd),
         "selective_scan_fwd": lambda: ascend.selective_scan_fwd(*selective),

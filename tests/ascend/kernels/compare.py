@@ -26,9 +26,9 @@ def assert_near(actual, expected):
     torch.testing.assert_close(actual.double(), expected.double(), equal_nan=True, **tolerance)
 
 
-def check(kernel, *args):
+def check(kernel, *args, reference=None):
     """Runs a launcher, compares every output, and returns them."""
-    reference = getattr(portable, kernel.__name__)
+    reference = reference or getattr(portable, kernel.__name__)
     results = [kernel(*args), reference(*in_fp64(args)), reference(*args)]
     for actual, exact, typed in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
         assert actual.dtype == typed.dtype and actual.is_contiguous()

@@ -264,6 +264,9 @@ def test_bf16_errors_are_no_larger_than_the_staged_scan_s(largest_step, headdim,
     fused, staged = (squares[:2] / squares[2]).sqrt()
     names = ["y", "final state", "dx", "d_dt", "d_dacs", "dA", "dB", "dC", "dD", "d_state"]
     ratios = dict(zip(names, (fused / staged).tolist(), strict=True))
+    if headdim != 64:  # the two then add dD's exact products in another order, so only fp32's rounding is left
+        del ratios["dD"]
+        assert fused[names.index("dD")] < 2 * torch.finfo(torch.float32).eps
     assert ratios.pop("dA") < 1.05 and max(ratios.values()) < 1.01, ratios
     others = [index for index, name in enumerate(names) if name not in ("dA", "dD")]  # those could outweigh the rest
     assert fused[others].sum() < staged[others].sum()

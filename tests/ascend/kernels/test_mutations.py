@@ -20,6 +20,7 @@ SOURCES = [path for path in sorted(KERNELS.glob("*/*")) if path.parent.name not 
 # Several tiles on one core, so that every ring's buffers are used again.
 SIZES = [Sizes(batch=3, length=80, heads=2, headdim=24, d_state=8, groups=1, chunk_length=32), Sizes(9, 2, 1, 8, 8, 1)]
 FUSED_SIZES = Sizes(batch=1, length=300, heads=3, headdim=64, d_state=64, groups=1)
+CONV_SIZES = Sizes(batch=1, length=190, heads=1, headdim=16, d_state=8, groups=1)
 NARROW_SIZES = FUSED_SIZES._replace(length=9, heads=1, headdim=32)  # its sums are too small to order themselves
 
 
@@ -44,6 +45,8 @@ def record_launches(chip, monkeypatch):
         calls["fused_scan_fwd"](), calls["fused_scan_bwd"]()
     attend_and_turn()
     launcher_calls(NARROW_SIZES, torch.bfloat16)["fused_scan_fwd"]()
+    calls = launcher_calls(CONV_SIZES, torch.bfloat16, packed=True)
+    calls["cube_conv_fwd"](), calls["cube_conv_bwd"]()
     return launches
 
 
@@ -78,7 +81,7 @@ def test_every_synchronisation_is_needed(chip, monkeypatch):
         assert not spare, kernel
         kinds = {site.split()[-1] for site, needed in sites.items() if needed}
         assert kinds >= {"V", "MTE2_V", "V_MTE2", "V_MTE3", "MTE3_V"}, kernel
-        if kernel.startswith("fused"):
+        if kernel.startswith(("fused", "cube")):
             assert kinds >= {"MTE2_MTE1", "MTE1_MTE2", "MTE1_M", "M_MTE1", "M_FIX", "FIX_M", "0", "1"}, kernel
 
     needed_lines = {site.split()[0] for sites in by_kernel.values() for site, needed in sites.items() if needed}

@@ -14,6 +14,7 @@ KERNEL_TESTS = [
     "test_chunk_cumsum.py",
     "test_causal_conv.py",
     "test_dense.py",
+    "test_cube_conv.py::test_shapes",
     "test_gated_norm.py",
     "test_scan.py",
     "test_selective_scan.py",

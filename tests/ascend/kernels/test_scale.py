@@ -86,6 +86,7 @@ def test_a_step_is_two_launches_that_move_the_state_once(big_chip):
         *((f"scan_{way}", Sizes(2**11, 2**16, 1, 64, 64, 1)) for way in ("fwd", "bwd")),
         *((f"fused_scan_{way}", Sizes(2**11, 2**16, 1, 64, 64, 1)) for way in ("fwd", "bwd")),
         *((f"selective_scan_{way}", Sizes(2**15, 2**12, 1, 64, 16, 1)) for way in ("fwd", "bwd")),
+        *((f"cube_conv_{way}", Sizes(4, 2**20, 64, 64, 16, 1)) for way in ("fwd", "bwd")),
         ("step", Sizes(2**13, 1, 64, 64, 256, 1)),
     ],
 )
