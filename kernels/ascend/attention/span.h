@@ -89,7 +89,8 @@ class SpanProducts {
       const Matrix<T> keys = load_page(tensors_.key_cache, span, page, {0, shape_.head_dim});
       sum_.open();
       for (Steps some({0, shape_.head_dim}, kWidestFactor); some.next();) {
-        multiply<kTransposed>(queries.columns(some.begin, some.size()), keys.columns(some.begin, some.size()));
+        cube_.template add_product<kAsStored, kTransposed>(sum_, queries.columns(some.begin, some.size()),
+                                                           keys.columns(some.begin, some.size()));
       }
       of_page_.close();
       store(tensors_.scores, tensors_.scores_at(span, 0) + page.begin - span.keys.begin, kSpan, span.rows,
@@ -104,8 +105,9 @@ class SpanProducts {
     for (Steps some({0, shape_.head_dim}, kWidestFactor); some.next();) {
       sum_.open();
       for (Steps page(span.keys, shape_.page_size); page.next();) {
-        multiply<kAsStored>(weights.columns(page.begin - span.keys.begin, shape_.page_size),
-                            load_page(tensors_.value_cache, span, page, some));
+        cube_.template add_product<kAsStored, kAsStored>(
+            sum_, weights.columns(page.begin - span.keys.begin, shape_.page_size),
+            load_page(tensors_.value_cache, span, page, some));
         of_page_.close();
       }
       store(tensors_.parts.values, tensors_.parts.values_at(span.part, 0) + some.begin, shape_.head_dim, span.rows,
@@ -127,13 +129,6 @@ class SpanProducts {
   __aicore__ inline Matrix<T> load_page(GM_ADDR cache, const Span& span, const Range& keys, const Range& channels) {
     const int64_t offset = all_.place(span.sequence, span.group, keys.begin) + channels.begin;
     return load(of_page_, shape_.page_size, channels.size(), cache, offset, shape_.head_dim, keys.size());
-  }
-
-  // Without the barrier, the products of a small sum would overlap.
-  template <bool transposed>
-  __aicore__ inline void multiply(const Matrix<T>& a, const Matrix<T>& b) {
-    if (sum_.rows > 0) AscendC::PipeBarrier<PIPE_M>();
-    cube_.template add_product<kAsStored, transposed>(sum_, a, b);
   }
 
   __aicore__ inline void store(GM_ADDR to, int64_t offset, int64_t pitch, int64_t rows, int64_t cols) {
