@@ -4,11 +4,13 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
-from ..hf.loading import pick_device
+from ..hf.loading import lacks_bf16, pick_device
 from .recipe import Recipe, check_arguments
 
+_HCCL_SECONDS = 1836  # how long HCCL lets a process wait for the others, unless it is told otherwise
 # A recipe's `trainer` key may set any other argument. These would break the loss, saving or resuming.
 _UNSUPPORTED = (
     "auto_find_batch_size",
@@ -61,12 +63,32 @@ def _sharding(recipe: Recipe) -> dict[str, Any]:
     return {"sharded": sharded, "fsdp_config": None, **given}
 
 
+def _precision(recipe: Recipe, device: torch.device) -> str:
+    if recipe.precision == "auto":
+        return "fp32" if device.type == "cpu" else "fp16" if lacks_bf16(device) else "bf16"
+    if device.type == "cpu" and recipe.precision == "fp16":
+        raise ValueError("precision fp16 needs an NPU or a GPU; use bf16 or fp32 on a CPU")
+    if recipe.precision == "bf16" and lacks_bf16(device):
+        raise ValueError("precision is bf16, which this chip lacks; use fp16 or fp32")
+    return recipe.precision
+
+
+def _for_npu(recipe: Recipe, precision: str) -> dict[str, str]:
+    """The defaults that an NPU needs. It also tells HCCL the timeout, which that reads when its group is made."""
+    if (timeout := recipe.trainer.get("ddp_timeout", 0)) > _HCCL_SECONDS:
+        os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(int(timeout)))
+    if precision != "fp16":
+        return {}
+    # torch_npu's scaler cannot call torch's fused optimisers, and its fused AdamW would not skip a step that overflows.
+    if recipe.trainer.get("optim") == "adamw_torch_fused":
+        raise ValueError("trainer.optim is adamw_torch_fused, which cannot train in fp16 on an NPU; use adamw_torch")
+    return {"optim": "adamw_torch"}
+
+
 def training_arguments(recipe: Recipe) -> RecipeArguments:
     """Creating the arguments also joins the launcher's process group."""
-    on_cpu = pick_device(None if recipe.device == "auto" else recipe.device).type == "cpu"
-    precision = recipe.precision if recipe.precision != "auto" else "fp32" if on_cpu else "bf16"
-    if on_cpu and precision == "fp16":
-        raise ValueError("precision fp16 needs an NPU or a GPU; use bf16 or fp32 on a CPU")
+    device = pick_device(None if recipe.device == "auto" else recipe.device)
+    on_cpu, precision = device.type == "cpu", _precision(recipe, device)
     same_names = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "seed", "eval_steps"}
     fixed = recipe.model_dump(include=same_names | {"gradient_accumulation_steps", "activation_checkpointing"}) | {
         "output_dir": os.path.expanduser(recipe.output_dir),
@@ -94,7 +116,13 @@ def training_arguments(recipe: Recipe) -> RecipeArguments:
         if key in fixed or key in _UNSUPPORTED:
             raise ValueError(f"trainer.{key} cannot be set: it follows from the recipe's own keys, or is unsupported")
     defaults = dict(adam_beta2=0.95, logging_first_step=True, dataloader_pin_memory=not on_cpu, disable_tqdm=False)
-    options: dict[str, Any] = defaults | recipe.trainer | fixed | _sharding(recipe)
+    options: dict[str, Any] = (
+        defaults
+        | (_for_npu(recipe, precision) if device.type == "npu" else {})
+        | recipe.trainer
+        | fixed
+        | _sharding(recipe)
+    )
     args = RecipeArguments(**options, context_parallel=recipe.context_parallel)
     if args.world_size % args.context_parallel:
         raise ValueError(

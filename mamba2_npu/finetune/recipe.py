@@ -67,7 +67,9 @@ class Recipe(BaseModel):
     seed: int = Field(0, ge=0, lt=2**32, description="for initialisation, the held-out share and the data's order")
 
     device: Literal["auto", "npu", "cuda", "cpu"] = Field("auto", description="auto, npu, cuda or cpu")
-    precision: str = Field("auto", description=f"{', '.join(dtypes.NAMES)}; auto is fp32 on a CPU and bf16 elsewhere")
+    precision: str = Field(
+        "auto", description=f"{', '.join(dtypes.NAMES)}; auto is fp32 on a CPU, else bf16 if it can be"
+    )
     activation_checkpointing: bool = Field(False, description="recompute activations in the backward to save memory")
     fsdp: bool = Field(False, description="shard the model over the launcher's processes with FSDP2")
     context_parallel: int = Field(1, gt=0, description="split each row over this many of the launcher's processes")

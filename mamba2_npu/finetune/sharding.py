@@ -9,7 +9,7 @@ from accelerate.utils import patch_environment
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
@@ -19,9 +19,16 @@ from .processes import gathered, on_main
 from .trainer import RecipeTrainer
 
 
+def _gemms(layer: nn.Module) -> list[nn.Module]:
+    return [part for name, part in layer.named_modules() if type(part) is nn.Linear or name.endswith(".experts")]
+
+
 def shard(model: nn.Module, args: Any) -> None:
     """Shard the main process's weights, a layer at a time. The other processes may hold meta tensors."""
     mesh, tied = init_device_mesh(args.device.type, (args.world_size,)), tied_parameters(model)
+    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+    is_cast = dtype is not None and not isinstance(model, PeftModel)  # LoRA's layers read their base's weights directly
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False) if is_cast else None
     layers = next(module for name, module in model.named_modules() if name.endswith(".layers"))
     # All uses of a tied weight must be in one FSDP group, so layers that share weights stay with the root.
     for module in [*(layer for layer in layers.children() if tied.isdisjoint(layer.parameters())), model]:
@@ -29,8 +36,11 @@ def shard(model: nn.Module, args: Any) -> None:
             full = torch.empty(p.shape, dtype=p.dtype, device=args.device)
             torch.distributed.broadcast(full if p.is_meta else full.copy_(p.detach()), src=0)
             torch.utils.swap_tensors(p, nn.Parameter(full, p.requires_grad))
-        # There is no mixed-precision policy, which would round A_log, D and dt_bias. Autocast does that job.
-        fully_shard(module, mesh=mesh, reshard_after_forward=args.reshard_after_forward and module is not model)
+        reshard = args.reshard_after_forward and module is not model
+        # Only GEMMs' weights travel in 16 bits, to which autocast rounds them anyway. A_log, D and dt_bias must not.
+        for part in _gemms(module) if policy is not None and module is not model else ():
+            fully_shard(part, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy)
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
 
 
 class ShardedTrainer(RecipeTrainer):

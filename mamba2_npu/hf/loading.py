@@ -68,6 +68,19 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     return torch.device(name)
 
 
+def lacks_bf16(device: torch.device) -> bool:
+    """As the Ascend 310P and the first 910 do."""
+    return device.type == "npu" and not torch.get_device_module(device).is_bf16_supported()
+
+
+def _dtype_on(device: torch.device, dtype: torch.dtype | str | None) -> torch.dtype | str:
+    """The dtype to load in, by torch's name if it was given by a name. "auto" is the stored one."""
+    chosen = torch_name(dtype or (torch.float32 if device.type == "cpu" else "auto"))
+    if chosen in ("bfloat16", torch.bfloat16) and lacks_bf16(device):
+        raise ValueError(f"dtype is bf16, which {torch.get_device_module(device).get_device_name()} lacks; use fp16")
+    return torch.float16 if chosen == "auto" and lacks_bf16(device) else chosen
+
+
 def _read_hybrid(auto_class: Any, source: str, quantize: str | None, revision: str, **options: Any) -> tuple[Any, Any]:
     """The model and transformers' report on loading it. We read the weights that are, or are to be, quantised."""
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
@@ -159,7 +172,7 @@ def _load(
     source, device = checked_source(name_or_path), pick_device(device)
     adapter = Adapter.at(source, {"revision": revision}, base)
     ours, auto_class = _TASKS[_checkpoint_task(source, revision) if adapter is None else _adapter_task(adapter)]
-    options = {"dtype": torch_name(dtype or (torch.float32 if device.type == "cpu" else "auto"))}
+    options: dict[str, Any] = {"dtype": _dtype_on(device, dtype)}
     if adapter is not None and ours is Mamba2ForSequenceClassification and (shape := adapter.shape_of("score")):
         options["num_labels"] = shape[0]
 
@@ -186,8 +199,8 @@ def _load_drop_in(
 ) -> nn.Module:
     from ..compat.model import MambaConfig, MambaLMHeadModel
 
-    device, name = pick_device(device), torch_name(dtype)
-    if name == "auto" or (name is None and device.type != "cpu"):
+    device = pick_device(device)
+    if (name := _dtype_on(device, dtype)) == "auto":
         name = next(iter(open_weights(weight_files(source, {})).values())).dtype
     chosen = getattr(torch, name) if isinstance(name, str) else name
     if device.type != "cpu":

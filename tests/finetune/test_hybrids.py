@@ -61,3 +61,16 @@ def test_the_recurrence_stays_fp32_in_a_frozen_bf16_model(corpus, tmp_path, fami
     with torch.nn.modules.module.register_module_forward_hook(look):
         train(corpus, tmp_path / "run", model=base, lora={"r": 2}, precision="bf16", max_steps=1)
     assert seen == {(torch.float32, torch.float32, torch.float32, torch.bfloat16)}
+
+
+def test_a_full_bf16_run_multiplies_its_experts_in_bf16(corpus, tmp_path, monkeypatch, family):
+    seen, grouped_mm = set(), torch.nn.functional.grouped_mm
+    monkeypatch.setattr(
+        torch.nn.functional, "grouped_mm", lambda x, w, **rest: seen.add(w.dtype) or grouped_mm(x, w, **rest)
+    )
+    base = save_hybrid(family, tmp_path / "base")
+    train(corpus, tmp_path / "run", model=base, precision="bf16", max_steps=1, warmup_steps=0, held_out=0)
+    before, after = weights(base), weights(tmp_path / "run")
+    experts = [name for name in before if ("experts" in name and "shared" not in name) or "block_sparse" in name]
+    assert seen == ({torch.bfloat16} if experts else set())
+    assert all(after[name].dtype == torch.float32 and not after[name].equal(before[name]) for name in experts[:1])

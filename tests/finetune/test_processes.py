@@ -31,6 +31,7 @@ pytestmark = pytest.mark.slow
 
 LORA = {"r": 2}
 ONE_STEP = PLAIN_DESCENT | {"max_steps": 1}  # over more steps, the tiny Zamba2 amplifies rounding errors
+BF16_STEP = ONE_STEP | {"precision": "bf16"}
 UNTIED = {"architecture.tie_word_embeddings": False}
 
 
@@ -78,6 +79,7 @@ def runs(corpus, trained, tmp_path_factory):
         "fsdp-shared-layers": {"fsdp": True, "model": save_hybrid("zamba2", root / "zamba2"), **ONE_STEP},
         "fsdp-unsharded-backward": {"fsdp": True, "trainer": {"fsdp_config": {"reshard_after_forward": False}}},
         "fsdp-bf16": {"fsdp": True, "precision": "bf16"},
+        "fsdp-experts-bf16": {"fsdp": True, "model": save_hybrid("granite", root / "granite"), **BF16_STEP},
         "fsdp-lora-bf16": lora | {"precision": "bf16"},
         "fsdp-lora-broken": lora | {"interrupt_at": 3},
         "fsdp-lora": lora | {"output_dir": root / "fsdp-lora-broken", "merge": True},
@@ -140,6 +142,13 @@ def test_fsdp_really_shards_and_only_one_process_loads_the_weights(runs, name):
 @pytest.mark.parametrize("name", ["fsdp-bf16", "fsdp-lora-bf16"])
 def test_fsdp_keeps_the_recurrence_in_fp32(runs, name):
     assert seen(runs, name, "dtypes") == [["torch.float32 torch.float32 torch.float32 torch.bfloat16"]] * 2
+
+
+def test_gathering_in_16_bits_gives_one_processs_step(runs, corpus, tmp_path):
+    train(corpus, tmp_path, model=runs / "granite", **BF16_STEP)
+    for key in ("loss", "grad_norm"):
+        assert losses(runs / "fsdp-experts-bf16", key) == pytest.approx(losses(tmp_path, key), rel=1e-2)
+    assert_same_weights(runs / "fsdp-experts-bf16", tmp_path, 1e-2)
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp"])

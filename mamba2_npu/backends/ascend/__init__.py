@@ -1,12 +1,13 @@
 """AscendC kernels and ATB operations, for Atlas A2 and A3. `mamba2-npu build-ascend` compiles and checks them."""
 
-from ..portable import graph_capture, quantized_linear_bwd
+from ..portable import quantized_linear_bwd
 from . import runtime
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
 from .command import build_and_check
 from .decoder import offered
 from .fused_scan import new_kept
 from .gated_norm import gated_norm_bwd
+from .graph import graph_capture
 from .routing import (
     causal_conv_bwd,
     causal_conv_fwd,

@@ -10,7 +10,6 @@ from . import runtime
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ALIGNMENT = 32
 MAX_ELEMENTS = 2**31 - 1  # ATB's tilings count in 32 bits
-NOT_INSTALLED = "ATB_HOME_PATH is not set; install NNAL and source its atb/set_env.sh"
 
 
 class CacheStatistics(NamedTuple):

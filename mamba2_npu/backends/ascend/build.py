@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -23,16 +24,23 @@ import torch
 from filelock import FileLock
 
 from ...utils.resources import cache_dir, data_dir
-from .machine import Machine, Unavailable, detect
+from .machine import NO_ATB, Machine, Unavailable, detect
 from .timing import Timing
 
 HOST_FOLDERS = ("host", "atb")
 COMPILER_LAUNCHERS = ("ccache", "sccache", "distcc")
 BUILD_VARIABLES = re.compile(r"CMAKE_\w+|CC|(C|CXX|CPP|LD|MAKE|GNUMAKE)FLAGS|CPATH|DESTDIR")
+_ATB_RECORD = "atb-home.txt"
 
 
 class CompileError(RuntimeError):
     """A compiler refused a source file."""
+
+
+class OtherCube(CompileError):
+    """The kernel is not compiled for this chip."""
+
+    REASON = "it uses the cube cores of an A2 or A3"
 
 
 class NotBuilt(Unavailable):
@@ -83,6 +91,11 @@ def _run(command: Sequence[object], log: Path, subject: str) -> None:
             raise CompileError(f"{subject} did not compile; see {log}")
 
 
+def _uses_cube(file: Path, root: Path) -> bool:
+    included = re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE)
+    return file.name == "cube.h" or any(_uses_cube(root / name, root) for name in included if (root / name).is_file())
+
+
 def binding_headers(torch_root: Path, npu_root: Path) -> list[str]:
     """The flags that find the headers of these two packages. torch_npu's include its own copy of ACL's."""
     folders = [torch_root / "include", npu_root / "include", npu_root / "include/third_party/acl/inc"]
@@ -94,6 +107,7 @@ class Build:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
+        self.is_borrowed = False  # see `current`
         self.sources = data_dir("kernels") / "ascend"
         self.folder = cache_folder() / "ascend" / f"{machine.chip}-{_digest(machine)}"
         code = [*self.sources.rglob("*.cpp"), *self.sources.rglob("*.h")]
@@ -104,6 +118,7 @@ class Build:
             f"{file.parent.name}/{file.stem}": self.folder / f"{file.stem}-{_digest(files=[file, *shared])}.o"
             for file in sorted(code)
             if file.suffix == ".cpp" and file not in host
+            if machine.has_our_cube or not _uses_cube(file, self.sources)
         }
         # The launchers choose the tiling, so they are part of what was checked.
         checked = _digest(self.binding, self.kernels, files=Path(__file__).parent.rglob("*.py"))
@@ -160,14 +175,16 @@ class Build:
                 task.result()
 
     def kernel_binary(self, name: str) -> Path:
-        binary = self.kernels[name]
+        if (binary := self.kernels.get(name)) is None:
+            raise OtherCube(OtherCube.REASON)
         if not binary.exists():
             raise CompileError(f"{name}.cpp did not compile; see {binary.with_suffix('.log')}")
         return binary
 
     def verdicts(self) -> dict[str, str | None]:
         """For each check, why it failed, or None if it passed."""
-        return self._findings()["verdicts"]
+        verdicts: dict[str, str | None] = self._findings()["verdicts"]
+        return verdicts | {name: NO_ATB for name in verdicts if self.is_borrowed and name.startswith("atb_")}
 
     def timings(self) -> dict[str, list[Timing]]:
         """For each check that passed, its times beside torch's."""
@@ -186,6 +203,11 @@ class Build:
         unfinished = self._verdicts.with_suffix(f".{os.getpid()}")
         unfinished.write_text(json.dumps({"verdicts": verdicts, "timings": timings or {}}, indent=1))
         unfinished.replace(self._verdicts)
+        if self.machine.atb is not None:
+            (self.folder / _ATB_RECORD).write_text(str(self.machine.atb))
+
+    def is_checked(self) -> bool:
+        return self.binding.exists() and self._verdicts.exists()
 
     def _binding_flags(self) -> list[str]:
         standard = "c++20" if torch.__version__ >= "2.12" else "c++17"
@@ -232,4 +254,11 @@ class Build:
 
 @cache
 def current() -> Build:
-    return Build(detect())
+    """Without ATB's set_env.sh, a build that was made with it still serves for all but ATB's operations."""
+    own = Build(machine := detect())
+    if machine.atb is None and not own.is_checked():
+        for record in sorted(own.folder.parent.glob(f"*/{_ATB_RECORD}")):
+            if (other := Build(replace(machine, atb=Path(record.read_text())))).is_checked():
+                other.machine, other.is_borrowed = machine, True
+                return other
+    return own

@@ -31,7 +31,7 @@ from .samples import (
     Samples,
     Sizes,
 )
-from .timing import Timing, median_milliseconds
+from .timing import REPLAYED, Timing, median_milliseconds, replayed_milliseconds
 
 # Of an output's largest magnitude: a few roundings of the dtype, or for fp32 the error of a long sum.
 TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -210,4 +210,10 @@ def timings(check: str, device: torch.device) -> list[Timing] | str:
             found.append(Timing(work.form, work.elements, ours, torch_ops))
             if max(ours, torch_ops) > SLOW_MS:
                 break
+            if (
+                sizes.length == 1
+                and "bwd" not in check
+                and (times := replayed_milliseconds(pair, device, TIMED_ROUNDS, TIMED_BUDGET_MS))
+            ):
+                found.append(Timing(work.form + REPLAYED, work.elements, *times))
     return found

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from . import atb, build, machine, report, routing, self_check
+from . import build, machine, report, routing, self_check
 
 
 def build_and_check(index: int, seconds: float, report_on: report.BlockClass | None) -> bool:
@@ -15,6 +15,8 @@ def build_and_check(index: int, seconds: float, report_on: report.BlockClass | N
     """
     say = partial(print, flush=True)
     current = build.current()
+    if current.is_borrowed:  # its verdicts on ATB's operations must stay
+        current = build.Build(current.machine)
     count = torch.get_device_module("npu").device_count()
     if not 0 <= index < count:
         raise ValueError(f"--device is {index}; expected 0 to {count - 1}")
@@ -38,4 +40,4 @@ def build_and_check(index: int, seconds: float, report_on: report.BlockClass | N
     passed = [name for name, why in verdicts.items() if why is None]
     say(f"{len(passed)} of {len(verdicts)} passed, and `auto` will use each where it beat torch")
     agrees = report_on is None or report.write(passed, report_on, device)
-    return agrees and set(verdicts.values()) <= {None, atb.NOT_INSTALLED}
+    return agrees and set(verdicts.values()) <= {None, machine.NO_ATB, build.OtherCube.REASON}

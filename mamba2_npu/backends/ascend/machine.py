@@ -15,7 +15,8 @@ import torch
 
 from ...utils.ascend_releases import cann_mismatch, torch_mismatch
 
-SUPPORTED_CHIPS = re.compile(r"Ascend910(B\d|_93)")
+_A2_AND_A3 = re.compile(r"Ascend910(B\d|_93)")
+_950, _FIRST_CANN_FOR_950 = re.compile("Ascend950"), 9
 # Of the calls in kernels/ascend/host/acl.h, those that an older CANN lacks and no kernel can do without.
 LAUNCH_CALLS = (
     "aclrtBinaryLoadFromFile",
@@ -25,6 +26,7 @@ LAUNCH_CALLS = (
     "aclrtKernelArgsFinalize",
     "aclrtLaunchKernelWithConfig",
 )
+NO_ATB = "ATB_HOME_PATH is not set; install NNAL and source its atb/set_env.sh"
 
 
 class Unavailable(RuntimeError):
@@ -47,10 +49,20 @@ class Machine:
         atb = "no ATB" if self.atb is None else f"ATB in {self.atb}"
         return f"{self.chip}, CANN {self.cann}, torch {self.torch}, torch_npu {self.torch_npu}, {atb}"
 
+    @property
+    def has_our_cube(self) -> bool:
+        """The 950 keeps the vector instructions that we use, but lays out the cube's operands in another way."""
+        return bool(_A2_AND_A3.match(self.chip))
+
     def ascendc_cmake(self) -> Path:
         """The toolkit's CMake module, which has moved between CANN versions."""
         if self.toolkit is None:
             raise Unavailable("ASCEND_HOME_PATH is not set; install the CANN toolkit and source its set_env.sh")
+        major = self.cann.partition(".")[0]
+        if _950.match(self.chip) and major.isdigit() and int(major) < _FIRST_CANN_FOR_950:
+            raise Unavailable(
+                f"CANN {self.cann} cannot compile for {self.chip}; install {_FIRST_CANN_FOR_950}.0 or later"
+            )
         for folder in (f"{self.processor}-linux", "tools", "compiler"):
             module = self.toolkit / folder / "tikcpp" / "ascendc_kernel_cmake" / "ascendc.cmake"
             if module.is_file():
@@ -90,8 +102,8 @@ def detect() -> Machine:
     if not torch_npu.npu.is_available():
         raise Unavailable("torch_npu sees no NPU")
     chip = torch_npu.npu.get_device_name(torch_npu.npu.current_device())
-    if not SUPPORTED_CHIPS.match(chip):
-        raise Unavailable(f"the kernels are for Atlas A2 and A3 chips, and this one is {chip}")
+    if not (_A2_AND_A3.match(chip) or _950.match(chip)):
+        raise Unavailable(f"the kernels are for Atlas A2, A3 and Ascend 950 chips, and this one is {chip}")
     return Machine(
         chip=chip,
         cann=torch_npu.npu.utils.get_cann_version("CANN") or "of unknown version",

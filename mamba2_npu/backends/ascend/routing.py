@@ -15,8 +15,9 @@ from torch import Tensor
 
 from .. import activation_index, portable
 from . import atb, build, fused_scan, runtime, weight_quant
+from .graph import for_replay
 from .machine import Unavailable, mismatches
-from .timing import Timing, speed_up
+from .timing import REPLAYED, Timing, speed_up
 
 LAUNCHERS: dict[str, ModuleType] = {
     kernel: import_module(f".{op}", __package__)
@@ -60,7 +61,7 @@ def unavailable() -> str | None:
 
 def forget() -> None:
     """Look at the build again, after it has been made or checked."""
-    for remembered in (verdicts, timings, unavailable, _warn_if_unbuilt, _speed_up):
+    for remembered in (verdicts, timings, unavailable, _warn_if_unbuilt, _timed_speed_up):
         remembered.cache_clear()
 
 
@@ -184,13 +185,19 @@ def workload(kernel: str, args: Sequence[Any]) -> Workload:
     return Workload(activation.dtype, variant, activation.numel())
 
 
-@lru_cache(_REMEMBERED_SIZES)
 def _speed_up(check: str, work: Workload, overhead_ms: float = 0) -> float:
     """Over torch's ops; 0 for what failed its check, or has no timings of this form."""
+    return _timed_speed_up(check, work, overhead_ms, not torch.compiler.is_compiling() and for_replay.get())
+
+
+@lru_cache(_REMEMBERED_SIZES)
+def _timed_speed_up(check: str, work: Workload, overhead_ms: float, replayed: bool) -> float:
     if verdicts().get(check, "not checked") is not None:
         return 0
     if not timings():  # verdicts that no self-check made
         return math.inf
+    if replayed and (measured := timings().get((check, work.form + REPLAYED))):
+        return speed_up(measured, work.elements)
     measured = timings().get((check, work.form))
     return speed_up(measured, work.elements, overhead_ms) if measured else 0
 
@@ -287,7 +294,10 @@ def _describe_check(check: str, failure: str | None) -> str:
         return f"{check}: not used: {failure}"
     measured = [timing for (name, _), rows in timings().items() if name == check for timing in rows]
     overhead = max((each.overhead_ms for each in chain(*CANDIDATES.values()) if check.startswith(each.name)), default=0)
-    wins = sum(timing.milliseconds + overhead < timing.torch_milliseconds for timing in measured)
+    wins = sum(
+        timing.milliseconds + (0 if timing.form.endswith(REPLAYED) else overhead) < timing.torch_milliseconds
+        for timing in measured
+    )
     return f"{check}: passed" + (f", faster than torch in {wins} of {len(measured)} timings" if measured else "")
 
 

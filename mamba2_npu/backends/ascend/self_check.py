@@ -11,8 +11,9 @@ from pathlib import Path
 
 import torch
 
-from . import atb, checks
+from . import checks
 from .build import Build, CompileError, cache_folder
+from .machine import NO_ATB
 from .timing import Timing
 
 START_SECONDS = 300  # for a child to import torch_npu and open the device
@@ -68,8 +69,8 @@ def run(build: Build, device: torch.device, seconds: float, progress: Callable[[
             verdicts[name], timings[name] = (outcome, []) if isinstance(outcome, str) else (None, outcome)
             progress(name, verdicts[name])
     for name in absent:
-        verdicts[name] = atb.NOT_INSTALLED
-        progress(name, atb.NOT_INSTALLED)
+        verdicts[name] = NO_ATB
+        progress(name, NO_ATB)
     build.save_verdicts(verdicts, timings)
 
 

@@ -2,9 +2,16 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
+
+from ..graphs import CannotCapture
+from .graph import graph_capture
+
+REPLAYED = ", replayed"  # ends the form of a timing in a graph
+_CALLS_PER_GRAPH = 4  # a replay's own start would outweigh a single small call
 
 
 class Timing(NamedTuple):
@@ -36,6 +43,22 @@ def median_milliseconds(
     while len(turns) < rounds and sum(map(sum, turns)) < budget_ms:
         turns.append([device_milliseconds(work, device) for work in contenders])
     return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def replayed_milliseconds(
+    contenders: Sequence[Callable[[], object]], device: torch.device, rounds: int, budget_ms: float
+) -> list[float] | None:
+    """The same for a call in a graph, without the host's share, which is most of a small call. None if one fails."""
+
+    def repeat(work: Callable[[], object]) -> None:
+        for _ in range(_CALLS_PER_GRAPH):
+            work()
+
+    try:
+        replays = [graph_capture(device)(partial(repeat, work)).replay for work in contenders]
+    except CannotCapture:
+        return None
+    return [time / _CALLS_PER_GRAPH for time in median_milliseconds(replays, device, rounds, budget_ms)]
 
 
 def speed_up(timings: Sequence[Timing], elements: int, overhead_ms: float = 0) -> float:

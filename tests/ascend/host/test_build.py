@@ -1,6 +1,7 @@
 """`build-ascend` and what `auto` makes of its verdicts. tests/ascend/run also runs it whole, without faults."""
 
 import dataclasses
+import faulthandler
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ import torch
 
 from mamba2_npu import cli, ops
 from mamba2_npu.backends import ascend
-from mamba2_npu.backends.ascend import atb, build, checks, machine, routing, runtime, self_check
+from mamba2_npu.backends.ascend import build, checks, machine, routing, runtime, self_check, timing
 from mamba2_npu.backends.ascend import report as ascend_report
 from mamba2_npu.backends.ascend.samples import LONG_RAGGED, RAGGED, Samples, Sizes
 from mamba2_npu.backends.ascend.timing import Timing
@@ -147,7 +148,7 @@ def test_without_atb_the_kernels_run_and_torch_does_the_projections(cache, monke
     monkeypatch.setattr(cache, "machine", dataclasses.replace(cache.machine, atb=None))
     assert cli.main(["build-ascend"]) == 0
     assert checked == [check for check in checks.CHECKS if not check.startswith("atb")] and "step" in checked
-    assert routing.verdicts()["atb_linear_float32"] == atb.NOT_INSTALLED
+    assert routing.verdicts()["atb_linear_float32"] == machine.NO_ATB
     used = native_launches(torch.float16)
     assert "Linear" not in used and {"scan_output", "gated_norm_bwd"} <= used
 
@@ -192,9 +193,50 @@ def test_what_stops_a_build_is_named(variables, arguments, message, cache, monke
 def test_another_chip_is_left_to_the_portable_back_end(cache, monkeypatch, caplog):
     monkeypatch.setattr(torch.npu, "get_device_name", lambda device: "Ascend310P3")
     look_again()
-    assert ascend.unavailable() == "the kernels are for Atlas A2 and A3 chips, and this one is Ascend310P3"
+    assert ascend.unavailable() == "the kernels are for Atlas A2, A3 and Ascend 950 chips, and this one is Ascend310P3"
     assert native_launches() == set()
     assert "build-ascend" not in caplog.text
+
+
+def test_a_950_gets_the_kernels_without_the_cube(cache, monkeypatch):
+    monkeypatch.setattr(torch.npu, "get_device_name", lambda device: "Ascend950PR_9579")
+    other = build.Build(machine.detect())
+    left_out = cache.kernels.keys() - other.kernels.keys()
+    assert {"fused_scan/states", "fused_scan/outputs", "fused_scan/gradients"} <= left_out
+    assert {"scan/mixing", "step/step", "causal_conv/causal_conv"} <= other.kernels.keys()
+    look_again()
+    monkeypatch.setattr(runtime, "_kernel", runtime._kernel.__wrapped__)
+    self_check._check_here(results := cache.folder / "results", DEVICE, 600, ["fused_scan_fwd_bfloat16"])
+    faulthandler.cancel_dump_traceback_later()
+    assert build.OtherCube.REASON in results.read_text()
+    with pytest.raises(machine.Unavailable, match=r"install 9\.0 or later"):
+        dataclasses.replace(other.machine, cann="8.5.0").ascendc_cmake()
+
+
+def test_a_build_with_atb_serves_a_process_without_it(cache, monkeypatch):
+    cache.save_verdicts(dict.fromkeys(checks.CHECKS))
+    monkeypatch.delenv("ATB_HOME_PATH")
+    look_again()
+    assert routing.verdicts()["atb_linear_float16"] == machine.NO_ATB
+    used = native_launches(torch.float16)
+    assert "Linear" not in used and "gated_norm_bwd" in used
+
+
+def test_a_graph_holds_what_was_fastest_in_one(cache):
+    rows = [Timing("float32 norm", 16, 2, 1), Timing("float32 norm" + timing.REPLAYED, 16, 1, 2)]
+    cache.save_verdicts(dict.fromkeys(checks.CHECKS), {"gated_norm_fwd": rows})
+    routing.forget()
+    x, weight = torch.ones(1, 16).npu(), torch.ones(16).npu()
+    for run, expected in ((lambda step: step(), set()), (ascend.graph_capture(DEVICE), {"gated_norm_fwd"})):
+        with launches.recording() as log:
+            run(lambda: ops.gated_norm(x, None, weight))
+        assert set(names(log, "ascendc", "atb")) == expected
+
+
+def test_a_decode_steps_sizes_are_also_timed_in_a_graph(monkeypatch):
+    monkeypatch.setattr(checks, "DECODE_SIZES", [TINY._replace(length=1)])
+    monkeypatch.setattr(checks, "SLOW_MS", torch.inf)
+    assert [each.form for each in checks.timings("step", DEVICE)[:2]] == ["float32", "float32, replayed"]
 
 
 def save_speed_ups(cache, **speed_ups):
