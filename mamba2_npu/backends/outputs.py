@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .packing import GROUP
+from .packing import in_features
 from .precision import new_gradient, state_dtype
 
 
@@ -74,7 +74,7 @@ def quantized_linear_fwd(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor
 
 
 def quantized_linear_bwd(dy: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-    return dy.new_empty((dy.shape[0], scales.shape[1] * GROUP))
+    return dy.new_empty((dy.shape[0], in_features(packed.shape, scales.shape)))
 
 
 def step(xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, *_: Any) -> Tensor:
@@ -131,4 +131,5 @@ def embedding(
     new_rows: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    return ids.new_empty((ids.shape[0], weight.shape[1] if scales is None else scales.shape[1] * GROUP), dtype=dtype)
+    width = weight.shape[1] if scales is None else in_features(weight.shape, scales.shape)
+    return ids.new_empty((ids.shape[0], width), dtype=dtype)

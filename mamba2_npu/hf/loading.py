@@ -152,7 +152,7 @@ def load_model(
     It is a language model, unless it was saved as a classifier or is an adapter for another task.
     By default the dtype is fp32 on a CPU, where 16-bit GEMMs are often far slower, and the stored one elsewhere.
     base: for an adapter, the place to which its base model has moved.
-    quantize: "int8" or "int4", as in `quantize`. A checkpoint is quantised while it is read, an adapter after merging.
+    quantize: a type of `quantize`. A checkpoint is quantised while it is read, an adapter after merging.
     A model that the device has no room for is refused before it is read, with what would fit.
     """
     return _load(name_or_path, dtype, device, revision, base, quantize, None)
@@ -184,8 +184,9 @@ def _load(
             return _load_hybrid(auto_class, source, kind, revision=revision or "main", **options)
         return ours.from_checkpoint(source, revision, kind, **options)
 
-    model = load(source, revision, quantize) if adapter is None else adapter.apply(adapter.load_base(load))
-    model = (model if quantize is None else quantization.quantize(model, quantize)).to(device)
+    kind = None if quantize is None else quantization.kind_on(device, quantize)
+    model = load(source, revision, kind) if adapter is None else adapter.apply(adapter.load_base(load))
+    model = (model if quantize is None else quantization.quantize(model, quantize, device=device)).to(device)
     release_threads()  # the model may well run on another thread
     return model
 
@@ -212,7 +213,7 @@ def _load_drop_in(
     vars(model)["generation_config"] = GenerationConfig(
         bos_token_id=0, eos_token_id=0
     )  # as for the layout's other models
-    return (model if quantize is None else quantization.quantize(model, quantize)).to(device)
+    return (model if quantize is None else quantization.quantize(model, quantize, device=device)).to(device)
 
 
 def load_language_model(

@@ -1,19 +1,23 @@
 """Routed experts: the choice of them, and their MLPs."""
 
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends import checked_name, portable
-from ..backends.packing import GROUP, PANEL
+from ..backends.packing import COLUMN_BLOCK, GROUP, PANEL, ROW_BLOCK, is_in_columns
+from ..backends.portable.experts import inner_width
 from ..backends.precision import state_dtype
 from . import quantized_linear
 from .activation import activation_number
 from .checks import check_positive, check_tensor
 from .library import define_inference_kernel
 from .linear import linear
+
+# Up to this many, a device copies each token's experts, which a graph can hold, rather than tell the host of them.
+_FEW_TOKENS = 16
 
 
 class ExpertWeights(NamedTuple):
@@ -30,7 +34,29 @@ class ExpertWeights(NamedTuple):
 
     @property
     def in_features(self) -> int:
-        return self.weight.shape[-1] if self.scales is None else self.scales.shape[-2] * GROUP
+        return inner_width(self.weight, self.scales)
+
+    def _check_packed(
+        self, name: str, scales: Tensor, count: int, outputs: int, inputs: int, device: torch.device
+    ) -> None:
+        on_npu, groups = device.type == "npu", inputs // GROUP
+        dtypes = (torch.float16, torch.bfloat16) if on_npu else (torch.float16,)
+        check_tensor(f"{name}.scales", scales, (count, "panels", "groups", "panel"), dtypes, device)
+        if on_npu and is_in_columns(scales):
+            width = outputs + -outputs % COLUMN_BLOCK
+            groups = scales.shape[2] if scales.shape[2] and groups % scales.shape[2] == 0 else groups
+            check_tensor(f"{name}.scales", scales, (count, 1, groups, width), dtypes)
+            check_tensor(name, self.weight, (count, 1, inputs, "words"), (torch.int32,), device)
+            words, in_int4 = self.weight.shape[3], width // 8
+        else:
+            panel, is_by_channel = 1 if on_npu else PANEL, on_npu and scales.shape[2] == 1
+            panels = outputs + -outputs % ROW_BLOCK if is_by_channel else -(-outputs // panel)
+            check_tensor(name, self.weight, (count, panels, "words", panel), (torch.int32,), device)
+            words, in_int4 = self.weight.shape[2], 4 * groups
+            groups = 1 if is_by_channel and words != in_int4 else groups
+            check_tensor(f"{name}.scales", scales, (count, panels, groups, panel), dtypes)
+        if words not in (in_int4, 2 * in_int4):
+            raise ValueError(f"{name} has {words} words a row; expected {in_int4} in int4 or {2 * in_int4} in int8")
 
     def check(self, name: str, count: int, outputs: int, inputs: int, x: Tensor) -> None:
         if self.scales is None:
@@ -38,14 +64,7 @@ class ExpertWeights(NamedTuple):
         else:
             if inputs % GROUP:
                 raise ValueError(f"{name} is quantised and has {inputs} inputs; expected a multiple of {GROUP}")
-            panel = 1 if x.device.type == "npu" else PANEL
-            panels, groups = -(-outputs // panel), inputs // GROUP
-            check_tensor(f"{name}.scales", self.scales, (count, panels, groups, panel), (torch.float16,), x.device)
-            check_tensor(name, self.weight, (count, panels, "words", panel), (torch.int32,), x.device)
-            if (words := self.weight.shape[2]) not in (4 * groups, 8 * groups):
-                raise ValueError(
-                    f"{name} has {words} words a row; expected {4 * groups} in int4 or {8 * groups} in int8"
-                )
+            self._check_packed(name, self.scales, count, outputs, inputs, x.device)
         if self.lora_down is not None or self.lora_up is not None:
             check_tensor(f"{name}.lora_down", self.lora_down, (count, "rank", inputs), device=x.device)
             assert self.lora_down is not None
@@ -89,14 +108,18 @@ def _one_expert_at_a_time(
     return (torch.cat(outputs).index_select(0, places).unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype)
 
 
+def _composed(x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
+    if not x.is_cpu and 0 < len(x) <= _FEW_TOKENS:
+        return portable.experts(x, weights, ids, *rest[:-1])
+    return _one_expert_at_a_time(x, weights, ids, ExpertWeights(*rest[:4]), ExpertWeights(*rest[4:8]), *rest[8:])
+
+
 _WEIGHTS = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_lora_down, Tensor? {0}_lora_up"
 _experts = define_inference_kernel(
     "experts",
     f"Tensor x, Tensor weights, Tensor ids, {_WEIGHTS.format('up')}, {_WEIGHTS.format('down')}, int kind, bool gated",
     "Tensor",
-    lambda x, weights, ids, *rest: _one_expert_at_a_time(
-        x, weights, ids, ExpertWeights(*rest[:4]), ExpertWeights(*rest[4:8]), *rest[8:]
-    ),
+    _composed,
 )
 _route = define_inference_kernel(
     "route",
@@ -163,7 +186,8 @@ def experts(
     up: [E, 2 * F, d], the gate and then the value; or [E, F, d] if not `gated`.
     activation: a kind of `ops.activation`.
 
-    Returns y [T, d]. Without a kernel of its own, as on an NPU, it reads `ids` on the host.
+    Returns y [T, d]. Only a CPU checks the values of `ids`. A device without kernels for this op sends them to the
+    host if there are more than 16 tokens.
     """
     check_tensor("x", x, ("tokens", "channels"))
     check_tensor("ids", ids, (x.shape[0], "top_k"), (torch.int32,), x.device)
@@ -173,6 +197,7 @@ def experts(
         check_tensor("down", down.weight, ("experts", x.shape[1], "intermediate_size"))
     else:
         check_tensor("down.scales", down.scales, ("experts", "panels", "groups", "panel"))
+        check_tensor("down", down.weight, ("experts", "panels", "words", "panel"), (torch.int32,))
     count, inner = down.weight.shape[0], down.in_features
     check_positive(channels=x.shape[1], top_k=ids.shape[1], experts=count, intermediate_size=inner)
     up.check("up", count, 2 * inner if gated else inner, x.shape[1], x)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from ..backends.packing import GROUP
+from ..backends.packing import in_features
 
 Shape = tuple[int, ...]
 
@@ -31,7 +31,7 @@ _FORWARDS: dict[str, tuple[Callable[..., int], int]] = {
 
 def _experts(x: Shape, weights: Shape, ids: Shape, *args: Shape) -> int:
     (_, _, up_lora_down, up_lora_up), (down, scales, down_lora_down, down_lora_up), gated = args[:4], args[4:8], args[9]
-    inner = down[2] if scales is None else scales[2] * GROUP
+    inner = down[2] if scales is None else in_features(down, scales)
     adapters = sum(prod(each[1:]) for each in (up_lora_down, up_lora_up, down_lora_down, down_lora_up) if each)
     return 2 * prod(ids) * (x[1] * inner * (3 if gated else 2) + adapters)
 
@@ -71,5 +71,5 @@ def register() -> None:
     _register("linear_fwd", lambda x, weight, *_: 2 * x[0] * prod(weight))
     _register("linear_bwd", lambda dy, x, weight, need_dx, need_dw, _: 2 * x[0] * prod(weight) * (need_dx + need_dw))
     _register("quantized_linear_fwd", lambda x, packed, scales, bias, outputs, _: 2 * prod(x) * outputs)
-    _register("quantized_linear_bwd", lambda dy, packed, scales, _: 2 * prod(dy) * scales[1] * GROUP)
+    _register("quantized_linear_bwd", lambda dy, packed, scales, _: 2 * prod(dy) * in_features(packed, scales))
     _register("step", lambda xBC, dt, conv, ssm, weight, *_: xBC[0] * (2 * prod(weight) + 4 * prod(ssm[1:])))

@@ -1,6 +1,6 @@
 """int8 and int4 weights: their rounding, the tensor that holds them, and the choice of a model's weights."""
 
-from .model import bits_for, checked_bits, is_quantized, is_vocabulary, prepare, quantize, quantized_kind
+from .model import bits_for, checked_bits, is_quantized, is_vocabulary, kind_on, prepare, quantize, quantized_kind
 from .weight import QuantizedWeight
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "checked_bits",
     "is_quantized",
     "is_vocabulary",
+    "kind_on",
     "prepare",
     "quantize",
     "quantized_kind",

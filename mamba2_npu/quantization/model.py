@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import release_threads
-from ..backends.packing import GROUP
+from ..backends.packing import GROUP, has_npu_groups, npu_group
 from ..families import FAMILIES
-from ..utils.dtypes import QUANTIZED_BITS
+from ..utils.dtypes import FOR_NPU, QUANTIZED_BITS
 from .rounding import check_range, round_rows
 from .weight import QuantizedWeight
 
@@ -26,6 +26,12 @@ def checked_bits(kind: str) -> int:
     if not isinstance(kind, str) or kind not in QUANTIZED_BITS:
         raise ValueError(f"the quantised type is {kind!r}; expected {' or '.join(map(repr, QUANTIZED_BITS))}")
     return QUANTIZED_BITS[kind]
+
+
+def kind_on(device: torch.device, kind: str) -> str:
+    """The type that `kind` stands for on this device."""
+    checked_bits(kind)
+    return kind.removesuffix(FOR_NPU) + FOR_NPU if device.type == "npu" else kind
 
 
 def is_vocabulary(name: str) -> bool:
@@ -47,8 +53,11 @@ def is_quantized(model: Any) -> bool:
 
 def quantized_kind(model: Any) -> str | None:
     """The type that `quantize` gave the model, if any."""
-    bits = min((weight.bits for weight in model.parameters() if type(weight) is QuantizedWeight), default=None)
-    return next((kind for kind in QUANTIZED_BITS if QUANTIZED_BITS[kind] == bits), None)
+    if not (weights := [weight for weight in model.parameters() if type(weight) is QuantizedWeight]):
+        return None
+    is_long = any(npu_group(weight.shape[-1], weight.bits) > GROUP for weight in weights)
+    for_npu = is_long and all(has_npu_groups(weight.packed, weight.scales) for weight in weights)
+    return f"int{min(weight.bits for weight in weights)}{FOR_NPU if for_npu else ''}"
 
 
 def prepare(model: Model) -> Model:
@@ -65,17 +74,22 @@ def prepare(model: Model) -> Model:
     return model
 
 
-def _quantized(weight: Tensor, bits: int) -> Tensor:
-    packed = QuantizedWeight.from_rows(weight.shape, bits, weight.dtype, lambda at: round_rows(weight[at].cpu(), bits))
+def _quantized(weight: Tensor, bits: int, for_npu: bool) -> Tensor:
+    packed = QuantizedWeight.from_rows(
+        weight.shape, bits, weight.dtype, lambda at: round_rows(weight[at].cpu(), bits, for_npu)
+    )
     return nn.Parameter(packed.to(weight.device), requires_grad=False)
 
 
 @torch.no_grad()
-def quantize(model: Model, kind: str, /) -> Model:
+def quantize(model: Model, kind: str, /, *, device: torch.device | str | None = None) -> Model:
     """Give the model "int8" or "int4" weights, in place, and return it. If it is refused, it is left unchanged.
 
     This takes projections, experts, embeddings and the head, in groups of 32 inputs with one fp16 scale each.
     Embeddings and the head get 8 bits in either type. A weight whose rows are no whole number of groups stays as it is.
+    "int8-npu" and "int4-npu" have the longer groups that an NPU's fast GEMMs take, and run on every device.
+    device: where the model will run, by default where it is; it is not moved. On an NPU, "int8" and "int4" stand for
+    those two, unless the model is quantised already.
     """
     checked_bits(kind)
     if not isinstance(model, nn.Module):
@@ -91,6 +105,8 @@ def quantize(model: Model, kind: str, /) -> Model:
         if type(weight) is QuantizedWeight:
             if weight.bits != bits:
                 raise ValueError(f"the model is int{weight.bits} already; make {kind} from its float weights")
+            if kind.endswith(FOR_NPU) and not has_npu_groups(weight.packed, weight.scales):
+                raise ValueError(f"the model has groups of {GROUP} already; make {kind} from its float weights")
         elif type(weight) is not nn.Parameter or weight.is_meta or not weight.is_floating_point():
             raise ValueError(f"{name} is sharded, offloaded or quantised by another tool; expected a plain weight")
         else:
@@ -102,8 +118,10 @@ def quantize(model: Model, kind: str, /) -> Model:
         if id(weight) in chosen:
             chosen[id(weight)][1].append(name)
 
+    device = next(model.parameters()).device if device is None else torch.device(device)
+    for_npu = kind.endswith(FOR_NPU) or (quantized_kind(model) or kind_on(device, kind)).endswith(FOR_NPU)
     for bits, names in chosen.values():  # each float weight is freed before the next is rounded
-        weight = _quantized(model.get_parameter(names[0]), bits)  # type: ignore[assignment]
+        weight = _quantized(model.get_parameter(names[0]), bits, for_npu)  # type: ignore[assignment]
         for name in names:
             path, _, key = name.rpartition(".")
             setattr(model.get_submodule(path), key, weight)

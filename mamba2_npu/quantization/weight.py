@@ -38,7 +38,7 @@ class QuantizedWeight(Tensor):
     def __new__(
         cls, packed: Tensor, scales: Tensor, outputs: int, dtype: torch.dtype, backend: str | None = None
     ) -> Any:
-        shape = (*scales.shape[:-3], outputs, scales.shape[-2] * GROUP)
+        shape = (*scales.shape[:-3], outputs, packing.in_features(packed.shape, scales.shape))
         return upstream.wrapper_tensor(cls, shape, dtype, packed.device)
 
     def __init__(
@@ -65,14 +65,14 @@ class QuantizedWeight(Tensor):
 
     @property
     def bits(self) -> int:
-        return self.packed.shape[-2] // self.scales.shape[-2]
+        return packing.bits_of(self.packed, self.scales)
 
     def dequantize(self) -> Tensor:
         return packing.dequantize(self.packed, self.scales, self.outputs, self.dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None, backend: str) -> Tensor:
         """`F.linear`, autocast included. x: [..., I]. bias: [O]."""
-        inputs, outputs = self.scales.shape[1] * GROUP, self.outputs
+        inputs, outputs = packing.in_features(self.packed.shape, self.scales.shape), self.outputs
         is_simple = may_skip_ops() and bias is None and type(x) is Tensor and x.is_cpu and self.packed.is_cpu
         # In a decode step, the op and its checks would cost as much as the GEMM.
         if is_simple and x.shape[-1:] == (inputs,) and x.dtype in FLOATS and x.numel():
@@ -148,16 +148,19 @@ class QuantizedWeight(Tensor):
         if func is aten.clone.default:
             return first._with(Tensor.clone)
         if func is upstream.TO_COPY and kwargs.get("dtype", first.dtype) in FLOATS:
-            parts = packing.to_device(first.packed, first.scales, first.outputs, kwargs.get("device") or first.device)
-            return cls(*parts, first.outputs, kwargs.get("dtype", first.dtype), first.backend)
+            device, dtype = kwargs.get("device") or first.device, kwargs.get("dtype", first.dtype)
+            parts = packing.to_device(first.packed, first.scales, first.outputs, device, dtype)
+            return cls(*parts, first.outputs, dtype, first.backend)
         if func is aten.to.dtype or func is aten.to.dtype_layout or func is aten.to.device:  # in inference mode
             return func.decompose(*args, **kwargs)
         if func is aten.copy_.default and _are_alike(args[:2]):
-            source = args[1].to(first.device)
+            source = args[1].to(first.device, first.dtype)
+            if _form(source) != _form(first):
+                raise RuntimeError("the weights are quantised in different groups; copy them on the CPU")
             first.packed.copy_(source.packed)
             first.scales.copy_(source.scales)
             return first
-        if func is aten.stack.default and _are_alike(first) and args[1:] in ((), (0,)) and first[0].dim() == 2:
+        if func is aten.stack.default and _can_stack(first) and args[1:] in ((), (0,)):
             packed, scales = torch.stack([w.packed for w in first]), torch.stack([w.scales for w in first])
             return cls(packed, scales, first[0].outputs, first[0].dtype)
         # A write to the float copy, or to a view of it, would be lost.
@@ -183,3 +186,11 @@ torch.serialization.add_safe_globals([QuantizedWeight])
 
 def _are_alike(weights: Sequence[Any]) -> bool:
     return all(type(w) is QuantizedWeight for w in weights) and len({(w.shape, w.bits) for w in weights}) == 1
+
+
+def _form(weight: QuantizedWeight) -> tuple[torch.Size, torch.dtype]:
+    return weight.scales.shape, weight.scales.dtype
+
+
+def _can_stack(weights: Sequence[QuantizedWeight]) -> bool:
+    return _are_alike(weights) and weights[0].dim() == 2 and len(set(map(_form, weights))) == 1

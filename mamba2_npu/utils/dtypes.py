@@ -4,7 +4,8 @@ from typing import Any
 
 SHORT_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 NAMES = ("auto", *SHORT_NAMES, *SHORT_NAMES.values())
-QUANTIZED_BITS = {"int8": 8, "int4": 4}
+FOR_NPU = "-npu"  # such a type has the longer groups that an NPU's fast GEMMs take
+QUANTIZED_BITS = {"int8": 8, "int4": 4, f"int8{FOR_NPU}": 8, f"int4{FOR_NPU}": 4}
 
 
 def torch_name(dtype: Any) -> Any:

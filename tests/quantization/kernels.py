@@ -8,13 +8,13 @@ from mamba2_npu.quantization.rounding import round_rows
 from tests.closeness import assert_close, with_gradients
 
 
-def packed(values, bits):
-    return QuantizedWeight.from_rows(values.shape, bits, values.dtype, lambda at: round_rows(values[at], bits))
+def packed(values, bits, for_npu=False):
+    return QuantizedWeight.from_rows(values.shape, bits, values.dtype, lambda at: round_rows(values[at], bits, for_npu))
 
 
-def check_linear(target, bits, dtype, rows, inputs, outputs, bias=True):
+def check_linear(target, bits, dtype, rows, inputs, outputs, bias=True, for_npu=False):
     """Values and gradients, against the dequantised weight in fp64."""
-    weight = packed(torch.randn(outputs, inputs) * torch.rand(outputs, 1) / inputs**0.5, bits)
+    weight = packed(torch.randn(outputs, inputs) * torch.rand(outputs, 1) / inputs**0.5, bits, for_npu)
     x = torch.randn(rows, 2 * inputs).to(target.device, dtype)[:, ::2].requires_grad_()
     operands = [x, *[torch.randn(outputs).to(target.device, dtype).requires_grad_()] * bias]
     exact = [value.detach().cpu().double().requires_grad_() for value in operands]

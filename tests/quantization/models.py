@@ -9,6 +9,7 @@ from mamba2_npu.quantization import QuantizedWeight
 from tests.hf.tiny import tiny_hybrid, tiny_model
 
 SIZES = {"hidden_size": 32, "num_heads": 4, "head_dim": 16}
+WIDE = {"hidden_size": 128, "num_heads": 16}  # enough for an NPU's groups
 _COMMON = {"hidden_size": 32, "intermediate_size": 32}
 _EXPERTS = {"n_routed_experts": 3, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
 HYBRIDS = {

@@ -16,6 +16,7 @@ from .samples import (
     CHUNK,
     CROWDED,
     DECODE_SIZES,
+    FEW_ROWS,
     LONG_RAGGED,
     MANY_HEADS,
     MANY_ROWS,
@@ -94,12 +95,20 @@ def _linear_cases(dtype: torch.dtype) -> Iterator[Case]:
         yield Case(atb.gemm, torch_gemm, arguments, dtype)
 
 
-def _weight_quant_cases(bits: int) -> Iterator[Case]:
-    arguments = partial(Samples.quantized_linear_fwd, bits=bits)
+def _weight_quant_cases(bits: int, group: int | None, is_stacked: bool) -> Iterator[Case]:
+    arguments = partial(Samples.quantized_linear_fwd, bits=bits, group=group, is_stacked=is_stacked)
     for dtype in weight_quant.DTYPES:
         yield Case(weight_quant.quantized_linear_fwd, portable.quantized_linear_fwd, arguments, dtype)
 
 
+# For each `weight_quant.form`: the bits, the group unless it is a row, and whether the weight is part of a stack.
+_QUANTIZED_FORMS = {
+    "int8": (8, 32, False),
+    "int4": (4, 32, False),
+    "int8_channels": (8, None, True),
+    "int8_columns": (8, 32, True),
+    "int4_columns": (4, 128, True),
+}
 OFFERED = {
     check_name(offer.name, dtype): (offer, dtype)
     for offers in OFFERS.values()
@@ -113,7 +122,7 @@ CHECKS: dict[str, list[Case]] = {
         check_name("atb_rms_norm", dtype): [Case(atb_norm, portable.gated_norm_fwd, Samples.plain_norm_fwd, dtype)]
         for dtype in atb.DTYPES
     },
-    **{check_name("weight_quant", f"int{bits}"): list(_weight_quant_cases(bits)) for bits in (8, 4)},
+    **{check_name("weight_quant", form): list(_weight_quant_cases(*how)) for form, how in _QUANTIZED_FORMS.items()},
     **{
         check: [Case(offer.run, offer.reference, sample, dtype, offer.updated) for sample in offer.samples]
         for check, (offer, dtype) in OFFERED.items()
@@ -164,7 +173,7 @@ def _sizes(check: str, dtype: torch.dtype) -> list[Sizes]:
     if check in OFFERED:
         return list(OFFERED[check][0].sizes)
     if check.startswith(("atb", "weight_quant")):
-        return [RAGGED, TYPICAL]
+        return [RAGGED, TYPICAL, *(FEW_ROWS if check.startswith("weight_quant") else ())]
     if check.startswith("cube"):
         return [TYPICAL, MANY_TILES]
     if check.startswith("fused"):

@@ -125,8 +125,8 @@ CANDIDATES: dict[str, list[Candidate]] = {
         _vendors(
             "weight_quant",
             lambda *args: weight_quant.quantized_linear_fwd(*args),
-            lambda x, packed, *_: weight_quant.takes(x, packed),
-            lambda x, packed, scales, *_: f"int{packed.shape[1] // scales.shape[1]}",
+            weight_quant.takes,
+            lambda x, packed, scales, *_: weight_quant.form(packed, scales),
         )
     ],
 }

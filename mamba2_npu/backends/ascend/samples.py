@@ -44,6 +44,8 @@ BLOCKS = {CROWDED: CROWDED_BLOCKS, UNEVEN_HEADS: 1, WIDE_HEADS: 1, MANY_TILES: 1
 # Enough rows that each core takes several tiles, and rows too wide for one.
 MANY_ROWS = Sizes(batch=13, length=128, heads=4, headdim=32, groups=1, d_state=128, extras=False)
 WIDE_ROWS = Sizes(batch=1, length=3, heads=130, headdim=64, groups=1, d_state=8, extras=False)
+# CANN's quantised GEMM has other kernels for a decode step.
+FEW_ROWS = [RAGGED._replace(length=3), TYPICAL._replace(length=1)]
 # A layer of mamba2-130m, decoding for a few batch sizes, and from one token up to a training batch.
 _LAYER = Sizes(batch=1, length=1, heads=24, headdim=64, groups=1, d_state=128, extras=False)
 DECODE_SIZES = [_LAYER._replace(batch=batch) for batch in (1, 16, 128)]
@@ -135,15 +137,15 @@ class Samples:
         """Without the extras it has Mamba-1's own d_state and its one group."""
         batch, length, _, _, groups, d_state, extras = self.sizes
         groups, d_state = (groups, d_state) if extras else (1, 16)
-        x, dt, z = (self._activation(batch, length, self.inner) for _ in range(3))
-        B, C = (self._activation(batch, length, groups * d_state).unflatten(2, (groups, d_state)) for _ in "BC")
-        A, D, dt_bias = -self._random(self.inner, d_state).exp(), self._random(self.inner), self._random(self.inner) - 3
-        state, mask = self._random(batch, self.inner, d_state), (self._random(batch, length) > -1).int()
-        return x, dt, A, B, C, D, z, dt_bias, self._optional(state), self._optional(mask), self._documents(), True
+        x, dt, z = (self.activation(batch, length, self.inner) for _ in range(3))
+        B, C = (self.activation(batch, length, groups * d_state).unflatten(2, (groups, d_state)) for _ in "BC")
+        A, D, dt_bias = -self.random(self.inner, d_state).exp(), self.random(self.inner), self.random(self.inner) - 3
+        state, mask = self.random(batch, self.inner, d_state), (self.random(batch, length) > -1).int()
+        return x, dt, A, B, C, D, z, dt_bias, self.optional(state), self.optional(mask), self._documents(), True
 
     def selective_scan_bwd(self) -> tuple[Any, ...]:
         x, dt, A, *others = self.selective_scan_fwd()
-        return self._activation(*x.shape), self._optional(self._random(len(x), *A.shape)), x, dt, A, *others
+        return self.activation(*x.shape), self.optional(self.random(len(x), *A.shape)), x, dt, A, *others
 
     def gated_norm_fwd(self) -> tuple[Any, ...]:
         x, z = (self.activation(self.rows, self.inner) for _ in "xz")
@@ -188,12 +190,23 @@ class Samples:
             1e7,
         )
 
-    def quantized_linear_fwd(self, bits: int) -> tuple[Any, ...]:
-        groups, outputs = -(-self.inner // packing.GROUP) + 1, self.conv_width + self.sizes.heads
-        words = torch.randint(-(2**31), 2**31, (outputs, groups * bits, 1), generator=self.generator, dtype=torch.int32)
-        scales = (self.random(outputs, groups, 1) / 2**bits).half()
+    def quantized(self, shape: tuple[int, ...], bits: int, group: int) -> tuple[Tensor, Tensor]:
+        """The words and scales of a weight [..., O, I]."""
+        *rows, inputs = shape
+        words = torch.randint(-(2**31), 2**31, (*rows, inputs * bits // 32), generator=self.generator)
+        scales = torch.randn(*rows, inputs // group, generator=self.generator) / 2**bits
+        packed, scales = packing.to_npu_form(words.int(), scales.half(), bits)
+        return packed.to(self.device), scales.to(self.device, self.dtype if group > packing.GROUP else torch.float16)
+
+    def quantized_linear_fwd(self, bits: int, group: int | None, is_stacked: bool) -> tuple[Any, ...]:
+        """With extras, the weight starts inside its storage, as an expert or a later piece of a long head does."""
+        inputs, skipped = (self.inner // 128 + 1) * 128, int(self.sizes.extras)
+        outputs = self.conv_width + self.sizes.heads * skipped
+        shape = (skipped + 1, outputs, inputs) if is_stacked else (outputs + 8 * skipped, inputs)
+        at = skipped if is_stacked else slice(8 * skipped, None)
+        packed, scales = self.quantized(shape, bits, group or inputs)
         bias = self.optional(self.random(outputs, dtype=self.dtype))
-        return self.activation(self.rows, groups * packing.GROUP), words.to(self.device), scales, bias, outputs
+        return self.activation(self.rows, inputs), packed[at], scales[at], bias, outputs
 
     def gemm(self, bias: bool, transpose_a: bool, transpose_b: bool) -> tuple[Any, ...]:
         """For `atb.gemm`."""

@@ -8,6 +8,7 @@ from .attention import paged_attention, rope
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
 from .embedding import embedding
+from .experts import experts
 from .gated_norm import gated_norm_bwd, gated_norm_fwd
 from .graph import graph_capture
 from .linear import linear_bwd, linear_fwd, lora
@@ -26,6 +27,7 @@ __all__ = [
     "chunk_cumsum_fwd",
     "concat",
     "embedding",
+    "experts",
     "gated_norm_bwd",
     "gated_norm_fwd",
     "graph_capture",

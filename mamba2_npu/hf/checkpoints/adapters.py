@@ -179,7 +179,7 @@ class Adapter:
             model = inner.apply(inner.load_base(load, *seen, identity))
             if hasattr(model, "peft_config") and model.peft_config:
                 raise ValueError(f"{self.source} was trained on the adapter {source}, which cannot be merged")
-            model = model if kind is None else quantize(model, kind)
+            model = model if kind is None else quantize(model, kind, device="cpu")  # the very type recorded
 
         rows = len(model.get_input_embeddings().weight)
         if shape := self.shape_of("embeddings", "embed_tokens", "lm_head"):

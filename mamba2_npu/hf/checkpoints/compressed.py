@@ -2,7 +2,7 @@
 
 In place of a weight NAME, a file has NAME_packed, NAME_scale and NAME_shape, and config.json describes them.
 Embeddings and the head are stored in fp16, since other tools do not open them packed. Rounding those values gives the
-same integers and scales again.
+same integers and scales again. Groups are always of 32: a longer one repeats its scale.
 """
 
 import json
@@ -18,7 +18,8 @@ from transformers import PreTrainedModel
 
 from ...backends.packing import GROUP, dequantize, slabs, to_rows
 from ...quantization import QuantizedWeight, bits_for, is_vocabulary
-from ...quantization.rounding import check_range, round_rows
+from ...quantization.rounding import check_range, round_again, round_rows
+from ...utils.dtypes import FOR_NPU
 from .weights import StoredTensor
 
 _FORMAT = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
@@ -146,11 +147,13 @@ def _packed_weight(name: str, stored: dict[str, Any], dtype: torch.dtype) -> Sto
     return StoredWeight(name, shape, bits, dtype, partial(_read_packed, words, scales))
 
 
-def _round(name: str, tensor: StoredTensor, bits: int, at: tuple) -> tuple[Tensor, Tensor]:
+def _round(
+    name: str, tensor: StoredTensor, rounding: Callable[[Tensor], tuple[Tensor, Tensor]], at: tuple
+) -> tuple[Tensor, Tensor]:
     """From the stored values, so that an adapter meets the same integers in every dtype."""
     rows = tensor.part(at).float()
     check_range(name, rows)
-    return round_rows(rows, bits)
+    return rounding(rows)
 
 
 def with_quantized_weights(stored: Mapping[str, StoredTensor], dtype: torch.dtype, kind: str | None) -> dict[str, Any]:
@@ -163,7 +166,8 @@ def with_quantized_weights(stored: Mapping[str, StoredTensor], dtype: torch.dtyp
         elif (
             is_packed and tensor.dtype == torch.float16 and is_vocabulary(name) and bits_for(name, tensor.shape, "int8")
         ):
-            tensors[name] = StoredWeight(name, tensor.shape, 8, dtype, partial(_round, name, tensor, 8))
+            tensors[name] = StoredWeight(name, tensor.shape, 8, dtype, partial(_round, name, tensor, round_again))
         elif kind is not None and (bits := bits_for(name, tensor.shape, kind)):
-            tensors[name] = StoredWeight(name, tensor.shape, bits, dtype, partial(_round, name, tensor, bits))
+            rounding = partial(round_rows, bits=bits, for_npu=kind.endswith(FOR_NPU))
+            tensors[name] = StoredWeight(name, tensor.shape, bits, dtype, partial(_round, name, tensor, rounding))
     return tensors

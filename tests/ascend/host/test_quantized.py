@@ -1,4 +1,4 @@
-"""Quantised weights on the simulated NPU, where the vendor's GEMM is a stand-in written from its documentation."""
+"""Quantised weights on the simulated NPU, where the vendor's GEMM is a stand-in that follows its source."""
 
 import copy
 
@@ -7,10 +7,13 @@ import torch
 
 from mamba2_npu import load_model, quantize
 from mamba2_npu.backends.ascend import checks, routing, weight_quant
+from mamba2_npu.quantization import quantized_kind
 from tests.ascend.standin import launches
+from tests.ascend.standin.vendor.experts import weight_quant_kernels
+from tests.closeness import assert_close
 from tests.hf.tiny import close, tokens
-from tests.quantization.kernels import check_linear
-from tests.quantization.models import assert_same_model, float_model
+from tests.quantization.kernels import check_linear, packed
+from tests.quantization.models import WIDE, assert_same_model, float_model
 
 from .helpers import ASCEND
 from .test_portable_audit import offences
@@ -25,14 +28,69 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_the_vendors_gemm_takes_16_bit_calls_once_it_has_passed(bits, calls, monkeypatch):
-    assert checks.disagreement(f"weight_quant_int{bits}", torch.device("npu", 0)) is None
     monkeypatch.setattr(weight_quant, "_OUTPUTS_PER_CALL", 32)
-    for dtype, inputs in ((torch.float16, 64), (torch.bfloat16, 96), (torch.float32, 64), (torch.float16, 32)):
+    for dtype, inputs in ((torch.float16, 64), (torch.bfloat16, 96), (torch.float32, 64)):
         check_linear(ASCEND, bits, dtype, 3, inputs, 70)
     assert len(calls) == 2
     monkeypatch.setitem(routing.verdicts(), f"weight_quant_int{bits}", "differs")
     check_linear(ASCEND, bits, torch.float16, 3, 64, 70)
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("check", [name for name in checks.CHECKS if "int4" in name])
+def test_the_self_check_notices_that_cann_counts_an_offset_in_half_bytes(check, monkeypatch):
+    monkeypatch.setattr(weight_quant, "from_start", lambda weight: weight)
+    assert "differs" in checks.disagreement(check, torch.device("npu", 0))
+
+
+@pytest.mark.parametrize("for_npu", [False, True])
+@pytest.mark.parametrize(("bits", "inputs"), [(8, 32), (8, 96), (4, 32), (4, 192), (4, 256)])
+def test_each_form_keeps_its_values_and_each_expert_of_a_stack_is_right(bits, inputs, for_npu, monkeypatch):
+    monkeypatch.setattr(weight_quant, "_OUTPUTS_PER_CALL", 64)
+    stack = packed(torch.randn(3, 70, inputs).bfloat16(), bits, for_npu)
+    moved, x = stack.npu(), torch.randn(2, inputs).bfloat16()
+    for back in (moved.cpu(), moved.half().bfloat16().cpu()):
+        assert torch.equal(back.packed, stack.packed) and torch.equal(back.scales, stack.scales)
+    assert torch.equal(moved.dequantize().cpu(), stack.dequantize())
+    assert torch.equal(moved[1].embedding(torch.tensor([69, 3]).npu()).cpu(), stack[1].dequantize()[[69, 3]])
+    for expert in range(3):
+        y = moved[expert].linear(x.npu(), None, "ascend")
+        assert_close(y, x.double() @ stack[expert].dequantize().double().T, torch.bfloat16, times=2)
+    check_linear(ASCEND, bits, torch.float16, 3, inputs, 70, for_npu=for_npu)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("bits", "inputs", "rows"), [(8, 192, 64), (4, 256, 16), (4, 192, 8)])
+def test_long_groups_reach_canns_fast_kernel_in_one_launch(bits, inputs, rows, dtype):
+    values, x = torch.randn(128, inputs).to(dtype), torch.randn(rows, inputs).to("npu", dtype)
+    long, short = packed(values, bits, for_npu=True).npu(), packed(values, bits).npu()
+    weight_quant_kernels.clear()
+    with launches.recording() as log:
+        long.linear(x, None, "ascend")
+    short.linear(x, None, "ascend")
+    assert len(log) == 1 and weight_quant_kernels == ["Msd", "Custom"]
+    with pytest.raises(RuntimeError, match="quantised in different groups"):
+        long.copy_(short)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@torch.no_grad()
+def test_an_npu_gets_long_groups_unless_the_folder_has_its_own(kind, tmp_path):
+    model = float_model(**WIDE).bfloat16()
+    model.save_pretrained(tmp_path / "float")
+    expected = quantize(copy.deepcopy(model), f"{kind}-npu")
+    loaded = load_model(tmp_path / "float", device="npu", quantize=kind)
+    assert quantized_kind(loaded) == quantized_kind(quantize(copy.deepcopy(model).npu(), kind)) == f"{kind}-npu"
+    weight_quant_kernels.clear()
+    ids = tokens(1, 3)
+    close(loaded(ids.npu()).logits.cpu().float(), expected(ids).logits.float(), 5e-2)
+    assert set(weight_quant_kernels) == {"Msd"}
+    loaded.save_pretrained(tmp_path / "long")
+    assert_same_model(load_model(tmp_path / "long", device="cpu", dtype="bf16"), loaded.cpu())
+    quantize(model, kind).save_pretrained(tmp_path / "short")
+    short = load_model(tmp_path / "short", device="npu", quantize=kind)
+    assert quantized_kind(short) == kind
+    assert_same_model(short.cpu(), load_model(tmp_path / "short", device="cpu", dtype="bf16"))
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from torch import Tensor
 from . import vendor
 from .launches import Recorder
 from .ledger import WORK, acl
+from .vendor.experts import BUILTINS
 
 CPU = torch.device("cpu")
 # These only manage memory, which torch_npu does itself.
@@ -265,30 +266,9 @@ def _cast(tensor, dtype):
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device).copy_(tensor)
 
 
-def _weight_quant(x, weight, scale, offset=None, quant_scale=None, quant_offset=None, bias=None, group=0, *_):
-    """npu_weight_quant_batchmatmul by groups, with the limits that torch_npu documents for Atlas A2 and A3."""
-    # torch_npu's own rule for the result's shape, which also checks the packing of int4.
-    like = torch.ops.npu.npu_weight_quant_batchmatmul(*map(_on_meta, (x, weight, scale)), antiquant_group_size=group)
-    if weight.dtype == torch.int32:  # eight signed numbers along the contiguous axis, the first in the lowest bits
-        assert weight.T.is_contiguous()
-        weight = torch.stack([weight.T << 28 - shift >> 28 for shift in range(0, 32, 4)], -1).flatten(1).T
-    else:
-        assert weight.dtype == torch.int8 and (weight.is_contiguous() or weight.T.is_contiguous())
-    inputs, outputs = weight.shape
-    assert x.dtype == scale.dtype and x.dtype in (torch.float16, torch.bfloat16) and x.numel()
-    assert 32 <= group < inputs and group % 32 == 0 and max(inputs, outputs) <= 65535
-    assert scale.shape == (inputs // group, outputs) and offset is quant_scale is quant_offset is None
-    assert bias is None or (
-        bias.is_contiguous() and bias.dtype == (x.dtype if x.dtype == torch.float16 else torch.float32)
-    )
-    y = x.float() @ (weight.to(x.dtype).unflatten(0, (-1, group)) * scale[:, None]).flatten(0, 1).float()
-    assert y.shape == like.shape
-    return (y if bias is None else y + bias).to(x.dtype)
-
-
 def _run(builtins, op, *args, **kwargs):
     if op not in builtins:
-        builtins[op] = Builtin(op)
+        builtins[op] = Builtin(op, *BUILTINS.get(str(op), ()))
     return builtins[op](*args, **kwargs)
 
 
@@ -309,7 +289,6 @@ def install():
         warnings.simplefilter("ignore")  # each replacement warns
         for cast in ("npu_dtype_cast", "_npu_dtype_cast", "npu_dtype_cast_backward"):
             _vendor_library.impl(cast, _cast, "PrivateUse1")
-        _vendor_library.impl("npu_weight_quant_batchmatmul", _weight_quant, "PrivateUse1")
         for spec in vendor.all_ops():
             _install_vendor_op(spec)
         for name in torch._C._dispatch_get_all_op_names():
@@ -319,3 +298,5 @@ def install():
                 if op is not None and base not in KEPT and not op.is_view:
                     kernel = _matmul_backward if base == "matmul_backward" else partial(_run, builtins, op)
                     _library.impl(op, kernel, "PrivateUse1")
+        # torch_npu's autograd kernel calls CANN itself.
+        _library.impl("one_hot", partial(_run, builtins, torch.ops.aten.one_hot.default), "AutogradPrivateUse1")

@@ -55,17 +55,18 @@ QUANTIZED_EXPERTS = {
     for name, case in {
         "one-token": dict(tokens=1, width=96, inner=64, rank=3),
         "ungated": dict(width=32, inner=96, gated=False, activation="relu2"),
+        "long-groups": dict(tokens=3, width=256, inner=192, rank=2, for_npu=True),
         "one-busy-expert": dict(tokens=67, count=14, busy=True, width=96, inner=32, rank=2),
     }.items()
 }
 
 
-def expert_weights(target, dtype, layout, shape, bits, rank):
+def expert_weights(target, dtype, layout, shape, bits, rank, for_npu=False):
     """As the op takes them, and in fp64 with the adapter merged."""
     count, outputs, inputs = shape
     weight = (torch.randn(shape) / inputs**0.5).to(dtype)
     if bits:
-        weight = packed(weight.float(), bits)
+        weight = packed(weight.float(), bits, for_npu)
         there = weight.to(target.device)
         parts, weight = [there.packed, there.scales], weight.dequantize()
     else:
@@ -92,10 +93,11 @@ def check_experts(
     bits=None,
     rank=0,
     busy=False,
+    for_npu=False,
 ):
     """The second token is not finite, and shares its experts with others."""
-    up, exact_up = expert_weights(target, dtype, layout, (count, inner * (1 + gated), width), bits, rank)
-    down, exact_down = expert_weights(target, dtype, layout, (count, width, inner), bits, rank)
+    up, exact_up = expert_weights(target, dtype, layout, (count, inner * (1 + gated), width), bits, rank, for_npu)
+    down, exact_down = expert_weights(target, dtype, layout, (count, width, inner), bits, rank, for_npu)
     x, weights, merits = torch.randn(tokens, width).to(dtype), torch.rand(tokens, top_k), torch.rand(tokens, count)
     merits[:, 1] += busy
     ids = merits.topk(top_k).indices.int()
