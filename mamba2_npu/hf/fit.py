@@ -11,7 +11,7 @@ from ..backends.memory import DoesNotFit, free_bytes, size_text
 from ..backends.packing import GROUP
 from ..families import HYBRIDS
 from ..quantization import bits_for
-from ..utils.dtypes import QUANTIZED_BITS
+from ..utils.dtypes import FOR_NPU, QUANTIZED_BITS
 from .checkpoints.compressed import is_ours
 from .checkpoints.sources import read_config
 from .checkpoints.weights import open_weights, weight_files
@@ -60,7 +60,7 @@ def refuse_too_large(
     if dtype.itemsize > 2:
         smaller["dtype='bf16'"] = torch.bfloat16, quantize
     if not is_packed:
-        smaller |= {f"quantize={kind!r}": (dtype, kind) for kind in QUANTIZED_BITS}
+        smaller |= {f"quantize={kind!r}": (dtype, kind) for kind in QUANTIZED_BITS if not kind.endswith(FOR_NPU)}
     remedies = [
         f"{name} ({size_text(weight_bytes(model, *form))})" for name, form in smaller.items() if problem(*form) is None
     ]
