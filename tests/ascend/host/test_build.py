@@ -100,7 +100,7 @@ def test_auto_uses_only_what_passed(cache, monkeypatch, capsys):
     assert cli.main(["build-ascend", "--device", "1", "--report"]) == 1
 
     report = capsys.readouterr().out
-    assert "12 of 26 passed" in report and "TOO LARGE" not in report
+    assert "12 of 28 passed" in report and "TOO LARGE" not in report
     assert "| chunk_cumsum_fwd | float16 |" in report and "| block decode step | bfloat16 |" in report
     assert "| scan_fwd |" not in report
     timed = {check for check, timings in cache.timings().items() if timings}
