@@ -27,6 +27,7 @@ _LAYER_BYTES = 48  # a token in the widest layer
 _SCORING_BYTES = 12  # a prompt token's logits
 _SAMPLING_BYTES = 48  # an answer's logits
 _STATE_COPIES = 4  # of one layer's state, for each sequence
+SCRATCH_BYTES = 10 * 2**20  # what the scan's cores hold, however narrow the model is
 
 
 class Limits(NamedTuple):
@@ -93,7 +94,7 @@ class Footprint:
         token = _LAYER_BYTES * self.width
         row = token + _SAMPLING_BYTES * self.vocab_size + _STATE_COPIES * self.largest_state
         scoring = min(chunk_length, MOST_SCORED_ROWS) * _SCORING_BYTES * self.vocab_size
-        return 2 * max_batch * row + max(chunk_length * token, scoring)
+        return SCRATCH_BYTES + 2 * max_batch * row + max(chunk_length * token, scoring)
 
     def bytes(self, plan: Plan) -> int:
         """The most that an engine takes."""

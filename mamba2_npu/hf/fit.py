@@ -58,7 +58,7 @@ def refuse_too_large(
         return
     smaller: dict[str, tuple[torch.dtype, str | None]] = {}
     if dtype.itemsize > 2:
-        smaller["dtype='bf16'"] = torch.bfloat16, quantize
+        smaller["a 16-bit dtype"] = torch.bfloat16, quantize
     if not is_packed:
         smaller |= {f"quantize={kind!r}": (dtype, kind) for kind in QUANTIZED_BITS if not kind.endswith(FOR_NPU)}
     remedies = [

@@ -10,7 +10,7 @@ from mamba2_npu import Engine, cli, load_model
 from mamba2_npu.backends.memory import RUNTIME_BYTES, free_bytes
 from mamba2_npu.compat.model import MambaConfig, MambaLMHeadModel
 from mamba2_npu.decoder.decoder import Decoder
-from mamba2_npu.engine.memory import Footprint, Limits, Plan
+from mamba2_npu.engine.memory import SCRATCH_BYTES, Footprint, Limits, Plan
 from tests.engine.support import WAIT, hybrid, prompt, record_steps, stock_tokens, submit_together, tiny_model
 
 MIB = 2**20
@@ -43,7 +43,7 @@ def test_a_small_device_gets_short_chunks_and_a_small_cache(leave_free, monkeypa
     on_cpu = hybrid("falcon_h1")
     model, steps = copy.deepcopy(on_cpu).to("npu:0"), record_steps(monkeypatch)
     assert Limits(2).plan(model).piece_length == 2048
-    leave_free(free := 600_000)
+    leave_free(SCRATCH_BYTES + (free := 600_000))
     plan = Limits(2).plan(model)
     assert plan.piece_length == 32 and 0 < plan.cache_bytes < free // 4
     with Engine(model, frozen=True, max_batch=2) as engine:
@@ -79,7 +79,7 @@ def test_what_cannot_fit_is_refused_before_its_weights_are_read(leave_free, tmp_
     leave_free(weights * 2 // 3)
     with pytest.raises(ValueError, match=r"does not fit on npu.*would fit with quantize='int8' .* or quantize='int4'"):
         load_model(tmp_path)
-    leave_free(weights + 4 * MIB)
+    leave_free(weights + SCRATCH_BYTES + 4 * MIB)
     with pytest.raises(ValueError, match=r"max_batch=64 needs .* it would fit with max_batch=\d+"):
         Engine(tmp_path, max_batch=64)
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n' * 64)
@@ -92,6 +92,6 @@ def test_a_state_spaces_checkpoint_with_attention_is_refused_too(leave_free, tmp
     config = MambaConfig(d_model=16, n_layer=2, vocab_size=64, ssm_cfg=mixer, attn_layer_idx=[1])
     config.attn_cfg = {"num_heads": 2, "causal": True, "rotary_emb_dim": 4}
     MambaLMHeadModel(config).save_pretrained(tmp_path)
-    leave_free(2 * MIB)
+    leave_free(SCRATCH_BYTES + 2 * MIB)
     with pytest.raises(ValueError, match=r"does not fit on npu.*kv_cache_bytes=4194304 needs"):
         Engine(tmp_path, kv_cache_bytes=4 * MIB)

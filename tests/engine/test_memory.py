@@ -64,7 +64,7 @@ def test_nemotron_3_nano_in_bf16_gets_a_working_plan_on_a_64_gb_card(checked, ne
 def test_a_refusal_names_what_would_fit(checked, nemotron):
     with pytest.raises(DoesNotFit, match=r"58.82 GiB in bfloat16. The model would fit with quantize='int4' \(1"):
         checked(nemotron, 29 * GIB)
-    with pytest.raises(DoesNotFit, match=r"in float32. The model would fit with dtype='bf16' \(58.82 GiB\) or quan"):
+    with pytest.raises(DoesNotFit, match=r"in float32. The model would fit with a 16-bit dtype \(58.82 GiB\) or quan"):
         checked(nemotron, 64 * GIB, dtype="float32")
     with pytest.raises(DoesNotFit, match="No smaller type of weights would fit"):
         checked(nemotron, 8 * GIB)
