@@ -76,6 +76,12 @@ def test_tables_and_lengths_that_are_out_of_range_reach_no_other_memory(chip):
     assert attention.paged_attention(query, key, value, *caches, *paging, 1.0, 1, 1).isfinite().all()
 
 
+@pytest.mark.parametrize(("heads", "taken"), [(252, True), (256, False)])
+def test_a_tokens_queries_must_fit_the_pitch_of_a_cube_cores_load(heads, taken):
+    query, key, cache = (torch.empty(shape).half() for shape in ((2, heads, 256), (2, 4, 256), (1, 4, 16, 256)))
+    assert attention.takes(query, key, key, cache, cache, torch.zeros(1, 1, dtype=torch.int32)) == taken
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("heads", "head_dim", "pairs"), [(67, 8, 4), (2, 41, 19), (9, 512, 256)])
 def test_rope(chip, dtype, heads, head_dim, pairs):

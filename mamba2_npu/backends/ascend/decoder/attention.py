@@ -13,12 +13,11 @@ from ... import portable
 from .. import runtime
 from ..offers import Offer
 from ..samples import RAGGED, Samples
-from ..tiling import ceil_div, dtype_code, empty_fp32, with_dense_rows
+from ..tiling import MOST_PITCH, ceil_div, dtype_code, empty_fp32, with_dense_rows
 
 SPAN, _TASK_ROWS, _KEPT_PARTS = 512, 128, 3  # as in the kernels
 _SUFFIXES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TILE_ROWS = 16
-_MOST_PITCH = 65535
 
 
 def takes(
@@ -27,7 +26,7 @@ def takes(
     pages, groups, page_size, head_dim = key_cache.shape
     fits = page_size in (16, 32, 64, 128) and head_dim % 16 == 0 and head_dim <= 256 and query.shape[1] <= 64 * groups
     is_plain = key_cache.dtype == query.dtype and key_cache.is_contiguous() and value_cache.is_contiguous()
-    return fits and is_plain and min(pages, *tables.shape) > 0
+    return fits and is_plain and query.shape[1] * head_dim <= MOST_PITCH and min(pages, *tables.shape) > 0
 
 
 def _new_parts(query: Tensor, rows: int) -> tuple[Tensor, Tensor]:
@@ -50,7 +49,7 @@ def paged_attention(
 ) -> Tensor:
     query, key, value = map(with_dense_rows, (query, key, value))
     (tokens, heads, head_dim), (pages, groups, page_size, _) = query.shape, key_cache.shape
-    if not all(head_dim <= stride <= _MOST_PITCH for stride in query.stride()[:2]):
+    if not all(head_dim <= stride <= MOST_PITCH for stride in query.stride()[:2]):
         query = query.clone(memory_format=torch.contiguous_format)
     (count, width), sharing, cores = block_tables.shape, heads // groups, runtime.vector_cores(query.device)
     spans = ceil_div(width * page_size, SPAN)
@@ -99,10 +98,12 @@ def _sample(
     )
 
 
+_LONG = _KEPT_PARTS * SPAN - 20
 # The heads of Nemotron 3 Nano, Falcon-H1 0.5B and Zamba2 7B. In the last, each block has several spans of either kind.
+# The second's prompt has whole tasks of enough spans to use each place in the scratch again, where a race would show.
 _SAMPLES = [
     partial(_sample, groups=2, sharing=16, head_dim=128, contexts=[SPAN + 70, 5], lengths=[1, 1], decodes=2),
-    partial(_sample, groups=1, sharing=4, head_dim=64, contexts=[0, 9, SPAN - 20], lengths=[1, 0, 139], decodes=2),
+    partial(_sample, groups=1, sharing=4, head_dim=64, contexts=[0, 9, _LONG], lengths=[1, 0, 139], decodes=2),
     partial(_sample, groups=32, sharing=1, head_dim=224, contexts=[30, 7, 0, 3], lengths=[1, 1, 9, 2], decodes=2),
 ]
 OFFERS = {
