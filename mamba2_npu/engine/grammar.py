@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
     from transformers import TokenizersBackend
 
+    Vocabulary = LLTokenizer
+
 # With free whitespace, a model that is unsure can write it until the token limit.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance follows references by recursion. Past about 2,000 levels it overflows the stack, which ends the process.
@@ -39,7 +41,7 @@ def _reference_depth(schema: Any) -> int:
     return sum(depths.values())
 
 
-def grammar_vocabulary(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> "LLTokenizer":
+def grammar_vocabulary(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> "Vocabulary":
     """The tokenizer as llguidance needs it. This takes about a second, so keep the result."""
     try:
         from llguidance.hf import from_tokenizer
@@ -63,7 +65,7 @@ class Calls(NamedTuple):
 
 
 def _calls_grammar(
-    schema: dict[str, Any], calls: Calls, vocabulary: "LLTokenizer", tokenizer: PreTrainedTokenizerBase
+    schema: dict[str, Any], calls: Calls, vocabulary: "Vocabulary", tokenizer: PreTrainedTokenizerBase
 ) -> str:
     """In llguidance's Lark. Its patterns match no special token, so a tag may be either text or such a token."""
     form, added = calls.form, tokenizer.get_added_vocab()
@@ -98,7 +100,7 @@ def _check(matcher: "LLMatcher") -> None:
 class CompiledSchema:
     """A schema that any number of answers can follow."""
 
-    def __init__(self, schema: Any, vocabulary: "LLTokenizer", tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, schema: Any, vocabulary: "Vocabulary", tokenizer: PreTrainedTokenizerBase) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
         schema, calls = (schema.schema, schema) if isinstance(schema, Calls) else (schema, None)

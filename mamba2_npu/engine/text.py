@@ -13,7 +13,7 @@ from .grammar import CompiledSchema, Grammar, grammar_vocabulary
 from .params import SamplingParams
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from .grammar import Vocabulary
 
 
 class TextTools:
@@ -23,7 +23,7 @@ class TextTools:
         if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
             raise TypeError(f"tokenizer is a {type(tokenizer).__name__}; expected one that load_tokenizer returns")
         self._tokenizer, self._checkpoint = tokenizer, checkpoint
-        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary: Vocabulary | None = None
         self._lock = threading.RLock()
 
     def _tokenizer_for(self, setting: str) -> PreTrainedTokenizerBase:
