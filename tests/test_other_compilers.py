@@ -40,3 +40,29 @@ def test_onnx_export_with_states_as_plain_tensors(tmp_path, dynamo):
         x, state = make_input(block, 2, length).detach(), make_state(block, 2).detach()
         outputs = session.run(None, {"x": x.numpy(), "conv": state.conv.numpy(), "ssm": state.ssm.numpy()})
         assert_close([torch.from_numpy(output) for output in outputs], block(x, state=state))
+
+
+@pytest.mark.parametrize("names", [["attention_mask"], ["seq_idx"], ["attention_mask", "seq_idx"]], ids="+".join)
+def test_a_traced_onnx_graph_takes_padding_and_documents(tmp_path, names):
+    block = make_block(Target("cpu", "portable")).eval().requires_grad_(False)
+
+    class Positional(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = block
+
+        def forward(self, x, *layout):
+            return self.block(x, **dict(zip(names, layout, strict=True)))
+
+    def inputs(batch, length):
+        ids = torch.arange(batch * length).view(batch, length)
+        layout = {"attention_mask": (ids % 5 != 1).long(), "seq_idx": ids // 7}
+        return {"x": make_input(block, batch, length).detach()} | {name: layout[name] for name in names}
+
+    model, example = Positional().eval(), inputs(2, 9)
+    options = {"input_names": list(example), "dynamic_axes": {name: {0: "batch", 1: "length"} for name in example}}
+    torch.onnx.export(model, tuple(example.values()), tmp_path / "block.onnx", dynamo=False, **options)
+    session = onnxruntime.InferenceSession(tmp_path / "block.onnx")
+    for given in (example, inputs(1, 1), inputs(3, 150)):
+        (y,) = session.run(None, {name: values.numpy() for name, values in given.items()})
+        assert_close(torch.from_numpy(y), model(*given.values()))

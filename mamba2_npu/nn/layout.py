@@ -35,11 +35,12 @@ class Padding:
         self.real, self.lengths = real, real.sum(1, dtype=torch.int32)
         self.moved_real = positions < self.lengths[:, None]
         self.destination = torch.where(real, seen - 1, self.lengths[:, None] + positions - seen).long()
-        self.source = torch.zeros_like(seen).scatter(1, self.destination, positions).long()
+        self.source = torch.zeros_like(positions).scatter(1, self.destination, positions).long()
 
     @staticmethod
     def _take(values: Tensor, index: Tensor, keep: Tensor) -> Tensor:
-        return take_tokens(values, index).masked_fill(~(keep[..., None] if values.dim() == 3 else keep), 0)
+        taken, keep = take_tokens(values, index), keep[..., None] if values.dim() == 3 else keep
+        return taken & keep if taken.dtype == torch.bool else taken.masked_fill(~keep, 0)  # onnxruntime fills no bools
 
     def move(self, values: Tensor) -> Tensor:
         """[B, T] or [B, T, d], with each row's real tokens first and zeros after them."""
