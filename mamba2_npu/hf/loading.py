@@ -207,6 +207,8 @@ def model_config(spec: str | os.PathLike | Mapping[str, Any], **overrides: Any) 
     if isinstance(spec, Mapping):
         values: dict[str, Any] = _NEW_MODEL_DEFAULTS | dict(spec)
         if unknown := values.keys() - Mamba2Config().to_dict().keys():
+            if values.get("model_type") not in (None, "mamba2"):
+                translate_config(values)  # its refusal of the type is the clearer one
             raise ValueError(f"the model config has the unknown key {min(unknown)!r}; expected those of Mamba2Config")
     else:
         published = {path.stem: path for path in (data_dir("configs") / "models").glob("*.json")}

@@ -96,6 +96,23 @@ def test_lora_on_a_4_bit_base(corpus, tmp_path, kind):
     assert load_model(tmp_path / "run")(ids, labels=ids).loss.item() == pytest.approx(results["loss_after"], rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model_type": "mamba"},
+        {"model_type": "falcon_mamba", "mixer_rms_eps": 1e-6},
+        {"model_type": "jamba", "intermediate_size": 8, **ATTENTION},
+    ],
+    ids=lambda keys: keys["model_type"],
+)
+def test_mamba_1_is_refused_by_name(corpus, tmp_path, keys):
+    keys = keys | {"hidden_size": 8, "num_hidden_layers": 1}
+    base = save(keys, tmp_path / "base")
+    for start in ({"model": base}, {"architecture": base / "config.json"}, {"architecture": keys}):
+        with pytest.raises(ValueError, match="Mamba-1 checkpoint"):
+            train(corpus, tmp_path / "run", **start)
+
+
 def test_a_hybrid_trains_from_a_config(corpus, tmp_path):
     with pytest.raises(ValueError, match="unknown key 'hidden_sise'"):
         train(corpus, tmp_path / "keys", architecture=NEMOTRON | {"hidden_sise": 8})
