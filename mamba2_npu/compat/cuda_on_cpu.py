@@ -21,9 +21,9 @@ from .. import upstream
 
 _FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full
     full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like randint
-    randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices zeros
-    zeros_like"""
-_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
+    randint_like randn randn_like randperm range scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices
+    zeros zeros_like"""
+_METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 _CPU = torch.device("cpu")
 _OWN_FOLDERS = os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__))
@@ -97,6 +97,8 @@ def _patch_tensors() -> None:
     torch.serialization.register_package(
         0, _do_nothing, lambda storage, location: storage if location.startswith("cuda") else None
     )
+    for storage in (torch.UntypedStorage, torch.TypedStorage):  # a `map_location` may also be a function that calls it
+        _replace(storage, cuda=lambda self, device=None, non_blocking=False: self)
 
 
 def _patch_mixed_precision() -> None:
@@ -220,7 +222,10 @@ def patch_torch(pretend: bool) -> None:
     _patch_mixed_precision()
     if torch.distributed.is_available():
         _patch_distributed()
-    idle = "set_device synchronize reset_peak_memory_stats reset_max_memory_allocated"
+    idle = """init ipc_collect set_device synchronize reset_accumulated_memory_stats reset_max_memory_allocated
+        reset_max_memory_cached reset_peak_memory_stats"""
+    markers = "mark", "range_end", "range_pop", "range_push", "range_start"
+    _replace(torch.cuda.nvtx, **dict.fromkeys(markers, _do_nothing))
     _replace(
         torch.cuda,
         **{name: lambda device=None: None for name in idle.split()},  # the compiler tells them apart by identity
@@ -233,6 +238,7 @@ def patch_torch(pretend: bool) -> None:
         current_device=lambda: 0,
         get_device_properties=_properties,
         mem_get_info=lambda device=None: (_memory("SC_AVPHYS_PAGES"), _memory("SC_PHYS_PAGES")),
+        memory_summary=lambda device=None, abbreviated=False: "No CUDA memory is in use: the CPU takes its place.",
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda new_state, device=None: torch.set_rng_state(new_state),
     )

@@ -49,7 +49,10 @@ def use_the_rest():
     torch.save(x, file)
     file.seek(0)
     made.append(torch.load(file, map_location="cuda:0"))
-    assert len(made) == 8 and all(torch.equal(each, x) and each.dtype == x.dtype for each in made)
+    file.seek(0)
+    made.append(torch.load(file, map_location=lambda storage, location: storage.cuda(0)))
+    made += [x.new(2, device="cuda").fill_(1), torch.range(1, 1, device="cuda").repeat(2)]
+    assert len(made) == 11 and all(torch.equal(each, x) and each.dtype == x.dtype for each in made)
     generator = torch.Generator(device="cuda").manual_seed(1)
     assert torch.rand(1, generator=generator, device="cuda") == torch.rand(1, generator=torch.manual_seed(1))
     state, drawn = torch.cuda.get_rng_state(), torch.rand(1, device="cuda")
@@ -59,11 +62,16 @@ def use_the_rest():
 
     start, end, stream = torch.cuda.Event(enable_timing=True), torch.cuda.Event(), torch.cuda.Stream()
     start.record()
-    with torch.cuda.device(0), torch.cuda.stream(stream):
+    with torch.cuda.device(0), torch.cuda.stream(stream), torch.cuda.nvtx.range("copy"):
         x.record_stream(torch.cuda.default_stream(x.device))
     torch.cuda.current_stream().wait_stream(stream)
     end.record()
+    torch.cuda.init()
+    torch.cuda.ipc_collect()
     torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_max_memory_cached()
+    torch.cuda.reset_accumulated_memory_stats()
+    assert "No CUDA memory" in torch.cuda.memory_summary(abbreviated=True)
     assert start.elapsed_time(end) > 0 == torch.cuda.max_memory_allocated() and torch.cuda.get_device_name() == "CPU"
 
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
