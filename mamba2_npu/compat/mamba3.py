@@ -28,8 +28,8 @@ def heavy_tail_activation(x: Tensor) -> Tensor:
 class Mamba3(HasBackend):
     """Its cache is the four tensors of a `State`.
 
-    `fuse_pregate_headwise_norm` chooses between upstream's kernels, so both values run the same code. Upstream takes
-    `dropout`, `n_layer` and any other keyword without an effect; so does this, with a warning.
+    `fuse_pregate_headwise_norm` and `use_tilelang` choose between upstream's kernels, so all values run the same code.
+    `dropout` and `n_layer` have no effect upstream either, and draw a warning.
     """
 
     def __init__(
@@ -54,10 +54,11 @@ class Mamba3(HasBackend):
         n_layer: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **kwargs: object,
+        *,
+        use_tilelang: bool = False,
     ) -> None:
         super().__init__()
-        if unused := [*(name for name, value in (("dropout", dropout), ("n_layer", n_layer)) if value), *kwargs]:
+        if unused := [name for name, value in (("dropout", dropout), ("n_layer", n_layer)) if value]:
             warnings.warn(f"Mamba3 makes no use of {', '.join(unused)}, here or in mamba_ssm", stacklevel=2)
         d_inner, rank = int(expand * d_model), mimo_rank if is_mimo else 1
         check_positive(d_model=d_model, d_inner=d_inner, d_state=d_state, headdim=headdim, ngroups=ngroups)

@@ -204,8 +204,10 @@ def test_misuse_is_named(upstream):
     for name, value in {"headdim": 5, "ngroups": 3, "rope_fraction": 0.3, "d_state": 7}.items():
         with pytest.raises(ValueError, match=f"{name} is {value}"):
             Mamba3(**SIZES | {name: value})
-    with pytest.warns(UserWarning, match="no use of dropout, d_conv"):
-        layer = Mamba3(**SIZES, dropout=0.1, d_conv=4)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'use_rope'"):
+        Mamba3(**SIZES, use_rope=False)
+    with pytest.warns(UserWarning, match="no use of dropout, here"):
+        layer = Mamba3(**SIZES, dropout=0.1, use_tilelang=True)
     with pytest.raises(ValueError, match="the angle state has shape"):
         layer.step(torch.randn(2, 8), *layer.allocate_inference_cache(3, 9))
     with pytest.raises(ValueError, match="ADT has"):
