@@ -86,13 +86,15 @@ def test_a_signal_at_any_moment_of_the_native_step_leaves_the_length_with_its_st
     try:
         for trial in range(30):
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 0.001 + trial * 1e-4)
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + trial * 1e-4, 1)  # again, if it came inside a finalizer
                 while True:
                     model(ids, cache=cache)
+            signal.setitimer(signal.ITIMER_REAL, 0)
             while twin.get_seq_length() < cache.get_seq_length():
                 model(ids, cache=twin)
             assert_identical(cache.states, twin.states)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
 
 

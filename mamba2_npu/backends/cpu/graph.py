@@ -26,18 +26,23 @@ class _Recorder:
     def __init__(self) -> None:
         self.calls = extension.native.new_calls()
         self.memory: list[object] = []  # all that the calls point to
-        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
-        self._scratch: set[int] = set()
+        self._scratch: dict[int, Tensor] = {}  # by address
+        self._leases: defaultdict[int, dict[int, weakref.ref[NDArray[np.uint8]]]] = defaultdict(dict)  # by size
 
     def scratch(self, like: Tensor) -> Tensor:
         """Its memory goes to another tensor once the step has dropped this one, so a replay stays in the cache."""
-        if not (free := self._free[like.nbytes]):
+        leases = self._leases[like.nbytes]
+        # The leases are polled, since Python drops a Ctrl-C that comes inside a finalizer.
+        free = [address for address, held in leases.items() if held() is None]
+        if free:
+            address = free[0]
+        else:
             fresh = extension.on_huge_pages(torch.empty(like.nbytes, dtype=torch.uint8, device="cpu"))
-            self._scratch.add(fresh.data_ptr())
+            address = fresh.data_ptr()
+            self._scratch[address] = fresh
             self.memory.append(fresh)
-            free.append(fresh.numpy())
-        block = free.pop()
-        weakref.finalize(lease := block[:], free.append, block).atexit = False
+        lease = self._scratch[address].numpy()
+        leases[address] = weakref.ref(lease)
         return torch.frombuffer(lease, dtype=like.dtype).view(like.shape)
 
     def kernel(self, name: str, args: Sequence[object]) -> None:
