@@ -72,7 +72,8 @@ class Reader:
         while (chosen := adapters.chosen_module(module)) is not None:
             self._bypass(module)
             module, self.has_adapters = chosen, True
-        if not is_class(module, *classes):
+        # PEFT names its layers as torch does.
+        if not is_class(module, *classes) or type(module).__module__.startswith("peft."):
             kind = f"{type(module).__module__}.{type(module).__qualname__}"
             raise refusal(self.name(module), f"is a {kind} in place of {classes[0]}")
         self._bypass(module)

@@ -87,6 +87,14 @@ def test_a_hook_on_pefts_wrapper_is_refused():
         Engine(model)
 
 
+def test_lora_on_the_convolution_is_refused():
+    model = hybrid("bamba")
+    rank = model.model.layers[0].mamba.conv1d.groups  # PEFT asks for a multiple of the groups
+    config = peft.LoraConfig(r=rank, target_modules=["conv1d"])
+    with pytest.raises(ValueError, match=r"conv1d is a peft\..* in place of Conv1d"):
+        Engine(peft.get_peft_model(model, config))
+
+
 def test_what_changes_no_answer_is_accepted():
     model = hybrid("falcon_h1")
     model.__class__ = type("Mine", (type(model),), {"__module__": __name__, "describe": lambda self: "mine"})
