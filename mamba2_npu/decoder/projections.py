@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..nn.layers import Projection, linear
+from ..ops import quantized_linear
 from ..ops.embedding import embedding
 from ..ops.linear import linears
 from ..ops.pointwise import replace_columns, scaled_add
@@ -28,7 +29,13 @@ class Linear:
     backend: str
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(self.backend, x, self.weight, self.bias)
+        weight = self.weight
+        if type(weight) is QuantizedWeight and x.device.type == "npu" and self.bias is None:
+            # Its outputs are filled up to whole blocks. Our kernels read a view of those, which saves a copy.
+            filled = weight.scales.shape[0] * weight.scales.shape[2]
+            y = quantized_linear.differentiable(x, weight.packed, weight.scales, None, filled, self.backend)
+            return y[:, : len(weight)]
+        return linear(self.backend, x, weight, self.bias)
 
 
 def project_all(x: Tensor, *projections: Project) -> Sequence[Tensor]:

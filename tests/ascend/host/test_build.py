@@ -16,6 +16,7 @@ from mamba2_npu.backends.ascend import build, checks, machine, routing, runtime,
 from mamba2_npu.backends.ascend import report as ascend_report
 from mamba2_npu.backends.ascend.samples import LONG_RAGGED, RAGGED, Samples, Sizes
 from mamba2_npu.backends.ascend.timing import Timing
+from mamba2_npu.cli import model_report
 from mamba2_npu.nn.layers import Projection
 from tests.ascend import emulator
 from tests.ascend.standin import launches, ledger
@@ -97,6 +98,9 @@ def test_auto_uses_only_what_passed(cache, monkeypatch, capsys):
     monkeypatch.setenv("STANDIN_FAULTS", faults)
     monkeypatch.setattr(ascend_report, "SIZES", TINY)
     monkeypatch.setattr(ascend_report, "ROUNDS", 1)
+    monkeypatch.setattr(model_report, "MODELS", [])
+    for check in checks.OFFERED:  # each one that fails would take a new child
+        monkeypatch.delitem(checks.CHECKS, check)
     assert cli.main(["build-ascend", "--device", "1", "--report"]) == 1
 
     report = capsys.readouterr().out

@@ -242,6 +242,7 @@ class Builtin:
             "inputs": described(inputs),
             "outputs": described(outputs),
             "reads_back": reads_back,
+            "blocks_host": self._waits_for_copy(args),
         }
         acl.standin_log_builtin(str(self.op).encode(), stream, json.dumps(record)[1:-1].encode())
 

@@ -21,6 +21,7 @@ class Launch(NamedTuple):
     inputs: Sequence = ()  # (shape, dtype) of each tensor of a vendor's op
     outputs: Sequence = ()
     reads_back: bool = False  # the host waits for a value from the device
+    blocks_host: bool = False  # a copy that first waits for the stream's earlier work
 
 
 class Recorder:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import portable
+from ... import packing, portable
 from ...portable.activation import ACTIVATIONS
-from .. import gated_norm, pointwise
+from .. import gated_norm, pointwise, routing
 from ..offers import FLOATS, Offer
 from ..samples import RAGGED, TYPICAL, WIDE_ROWS, Samples, Sizes
 from ..tiling import dtype_refusal
@@ -20,6 +20,8 @@ from ..tiling import dtype_refusal
 _SILU = list(ACTIVATIONS).index("silu")
 _WIDEST_ROW = WIDE_ROWS._replace(heads=gated_norm.WIDEST_FORWARD // WIDE_ROWS.headdim)
 _DECODED = TYPICAL._replace(length=1)
+_MOST_GROUPED_ROWS = 128  # beyond a decode step's rows, launches hardly count beside the products
+_MOST_GROUPED_CHANNELS = 65535
 
 
 def _has_our_dtypes(*args: object) -> bool:
@@ -105,6 +107,47 @@ def _sum_sample(samples: Samples) -> tuple:
     return x, 1.0, bias, None, torch.float32
 
 
+def _grouped(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    inputs, transposed = [x.contiguous()] * len(weights), [weight.T for weight in weights]
+    return tuple(torch.ops.npu.npu_grouped_matmul.default(inputs, transposed, split_item=0, group_type=-1))
+
+
+def _grouped_takes(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    """The vendor tells that a weight is transposed by its strides, which say nothing along an axis of 1."""
+    fit = (
+        each.is_contiguous() and min(each.shape) > 1 and max(each.shape) <= _MOST_GROUPED_CHANNELS for each in weights
+    )
+    return len(x) <= _MOST_GROUPED_ROWS and all(fit) and routing.all_strided(weights)
+
+
+def _projections_sample(samples: Samples) -> tuple:
+    inner = samples.inner
+    weights = samples.random(inner + 2 * samples.sizes.d_state, inner, dtype=samples.dtype)
+    return samples.activation(samples.sizes.batch, inner), weights.split([inner, *[samples.sizes.d_state] * 2])
+
+
+def _int8_rows(
+    ids: Tensor, packed: Tensor, scales: Tensor, outputs: int, new_ids: None, new_rows: None, dtype: torch.dtype
+) -> Tensor:
+    """In rows, the words' bytes are the signed integers."""
+    integers = packed[..., 0].index_select(0, ids).view(torch.int8).unflatten(1, (scales.shape[1], -1))
+    return (integers.float() * scales.index_select(0, ids)).flatten(1).to(dtype)
+
+
+def _are_int8_rows(
+    ids: Tensor, packed: Tensor, scales: Tensor | None, outputs: int, new_ids: object, *_: object
+) -> bool:
+    return (
+        new_ids is None and scales is not None and packing.is_in_rows(scales) and packing.bits_of(packed, scales) == 8
+    )
+
+
+def _embedding_sample(samples: Samples) -> tuple:
+    packed, scales = samples.quantized((70, 96), 8, packing.GROUP if samples.sizes.extras else 96)
+    ids = torch.tensor([5, 69, 0, 69, 33], dtype=torch.int32).to(samples.device)[1:]
+    return ids, packed, scales, 70, None, None, samples.dtype
+
+
 def _norm_reference(*args: Any) -> tuple[Tensor, Tensor]:
     return _norm_of_two(*_as_two(*args))
 
@@ -147,6 +190,27 @@ OFFERS = {
             [_sum_sample],
             lambda *args: args[-1] in FLOATS and _has_our_dtypes(*args),
             sizes=(RAGGED, WIDE_ROWS),
+        )
+    ],
+    "embedding": [
+        Offer(
+            "int8_embedding",
+            _int8_rows,
+            portable.embedding,
+            [_embedding_sample],
+            _are_int8_rows,
+            dtype_of=lambda *args: args[-1],
+        )
+    ],
+    "linears": [
+        Offer(
+            "npu_grouped_projections",
+            _grouped,
+            lambda x, weights: tuple(portable.linear_fwd(x, weight, None) for weight in weights),
+            [_projections_sample],
+            _grouped_takes,
+            dtypes=(torch.float16, torch.bfloat16),
+            sizes=(RAGGED, TYPICAL, TYPICAL._replace(batch=_MOST_GROUPED_ROWS)),
         )
     ],
 }

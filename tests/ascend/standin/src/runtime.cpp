@@ -275,6 +275,7 @@ aclError aclrtDestroyStream(aclrtStream) { return ACL_SUCCESS; }
 aclError aclrtDestroyStreamForce(aclrtStream) { return ACL_SUCCESS; }
 
 aclError aclrtSynchronizeStream(aclrtStream handle) {
+  count("stream_and_event_synchronizations");
   Stream* const stream = static_cast<Stream*>(handle);
   if (is_capturing(stream)) return refuse("a stream that is being captured cannot be waited for");
   return stream != nullptr ? run_until(*stream, stream->submitted) : ACL_SUCCESS;
@@ -329,6 +330,7 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
 aclError aclrtResetEvent(aclrtEvent, aclrtStream) { return ACL_SUCCESS; }
 
 aclError aclrtSynchronizeEvent(aclrtEvent handle) {
+  count("stream_and_event_synchronizations");
   const Event& event = *static_cast<Event*>(handle);
   return event.reached() ? ACL_SUCCESS : run_until(*event.stream, event.position);
 }
@@ -363,6 +365,7 @@ aclError aclmdlRICaptureThreadExchangeMode(aclmdlRICaptureMode*) { return ACL_SU
 
 aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream) {
   count("replays");
+  count("replayed_launches", static_cast<long>(static_cast<Graph*>(graph)->size()));
   for (const auto& work : *static_cast<Graph*>(graph)) {
     if (const aclError status = submit(stream, work)) return status;
   }
