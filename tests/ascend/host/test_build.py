@@ -109,7 +109,8 @@ def test_auto_uses_only_what_passed(cache, monkeypatch, capsys):
     assert "| scan_fwd |" not in report
     timed = {check for check, timings in cache.timings().items() if timings}
     assert timed == {check for check, failure in routing.verdicts().items() if failure is None}
-    assert {timing.form for timing in cache.timings()["chunk_cumsum_fwd"]} == {"float32", "float16", "bfloat16"}
+    forms = {dtype + way for dtype in ("float32", "float16", "bfloat16") for way in ("", ", replayed")}
+    assert {timing.form for timing in cache.timings()["chunk_cumsum_fwd"]} == forms
     cache.save_verdicts(routing.verdicts())  # the emulator's times must not decide what follows
     routing.forget()
     assert native_launches(torch.bfloat16) == {"chunk_cumsum_fwd", "causal_conv_fwd", "Linear"}
