@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from contextlib import ExitStack
+from enum import Enum
 from importlib import import_module
 from pathlib import Path
 
@@ -98,6 +99,7 @@ def test_no_other_file_overrides_a_private_method_of_another_library():
     assert overridden(type("Probe", (nn.Module,), {"_apply": print, "__module__": "mamba2_npu"})) == {"_apply"}
     modules = [import_module(name) for name in MODULES if not name.endswith("__main__") and ".entries." not in name]
     classes = {kind for module in modules for kind in vars(module).values() if inspect.isclass(kind)}
+    classes = {kind for kind in classes if not issubclass(kind, Enum)}  # enum copies its own methods into each
     assert {kind: names for kind in classes if (names := overridden(kind))} == {}
 
 

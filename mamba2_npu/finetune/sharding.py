@@ -28,7 +28,7 @@ def shard(model: nn.Module, args: Any) -> None:
     mesh, tied = init_device_mesh(args.device.type, (args.world_size,)), tied_parameters(model)
     dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
     is_cast = dtype is not None and not isinstance(model, PeftModel)  # LoRA's layers read their base's weights directly
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False) if is_cast else None
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     layers = next(module for name, module in model.named_modules() if name.endswith(".layers"))
     # All uses of a tied weight must be in one FSDP group, so layers that share weights stay with the root.
     for module in [*(layer for layer in layers.children() if tied.isdisjoint(layer.parameters())), model]:
@@ -38,7 +38,7 @@ def shard(model: nn.Module, args: Any) -> None:
             torch.utils.swap_tensors(p, nn.Parameter(full, p.requires_grad))
         reshard = args.reshard_after_forward and module is not model
         # Only GEMMs' weights travel in 16 bits, to which autocast rounds them anyway. A_log, D and dt_bias must not.
-        for part in _gemms(module) if policy is not None and module is not model else ():
+        for part in _gemms(module) if is_cast and module is not model else ():
             fully_shard(part, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy)
         fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
 
