@@ -147,7 +147,8 @@ def _outputs(case: Case, sizes: Sizes, device: torch.device, native: bool) -> li
     arguments = case.arguments(Samples(sizes, case.dtype, device))
     options = {"blocks": BLOCKS[sizes]} if sizes in BLOCKS else {}
     result = case.calls(arguments)[0](**options) if native else case.portable(*arguments)
-    return [*(result if isinstance(result, tuple) else [result]), *(arguments[index] for index in case.updated)]
+    updated = (arguments[index].cpu().nan_to_num(nan=-1) for index in case.updated)  # a sample's own NaNs must stay
+    return [*(result if isinstance(result, tuple) else [result]), *updated]
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

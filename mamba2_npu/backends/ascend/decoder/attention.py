@@ -87,6 +87,9 @@ def _sample(
     tables = torch.nn.utils.rnn.pad_sequence(list(owned), batch_first=True, padding_value=-1)
     projected = samples.activation(tokens, groups * (sharing + 2) * head_dim).unflatten(1, (-1, head_dim))
     caches = samples.random(2, sum(needed), groups, page_size, head_dim, dtype=samples.dtype)
+    for pages, context, length in zip(owned, contexts, lengths, strict=True):
+        if filled := (context + length) % page_size:  # an earlier request may have left anything in the rest
+            caches[:, int(pages[-1]), :, filled:] = torch.nan
     integers = tables, torch.tensor(contexts), torch.tensor([0, *lengths]).cumsum(0)
     return (
         *projected.split([groups * sharing, groups, groups], dim=1),
