@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .packing import in_features
+from .packing import filled_outputs, in_features
 from .precision import new_gradient, state_dtype
 
 
@@ -106,8 +106,9 @@ def add_two_rms_norm(x: Tensor, *args: object) -> tuple[Tensor, Tensor]:
     return add_rms_norm(x, *args[2:])
 
 
-def linears(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-    return [x.new_empty((x.shape[0], weight.shape[0])) for weight in weights]
+def linears(x: Tensor, weights: list[Tensor], scales: list[Tensor]) -> list[Tensor]:
+    widths = [filled_outputs(each.shape) for each in scales] or [weight.shape[0] for weight in weights]
+    return [x.new_empty((x.shape[0], width)) for width in widths]
 
 
 def lora(x: Tensor, down: Tensor, up: Tensor, base: Tensor) -> Tensor:

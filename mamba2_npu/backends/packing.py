@@ -14,6 +14,7 @@ An NPU gets the form that CANN's fastest GEMM for this weight takes, and keeps a
 """
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,11 @@ def in_features(packed: Sequence[int], scales: Sequence[int]) -> int:
     if scales[-1] >= COLUMN_BLOCK:
         return packed[-2]
     return max(scales[-2] * GROUP, 4 * packed[-2]) if scales[-1] == 1 else scales[-2] * GROUP
+
+
+def filled_outputs(scales: Sequence[int]) -> int:
+    """With those that fill up the last block, from the shape of the scales."""
+    return scales[-3] * scales[-1]
 
 
 def bits_of(packed: Tensor, scales: Tensor) -> int:
@@ -113,16 +119,30 @@ def select_rows(packed: Tensor, scales: Tensor, rows: Tensor) -> tuple[Tensor, T
     return words, _repeated(scales[panel, :, row], group_of(packed, scales))
 
 
-def to_npu_form(words: Tensor, scales: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """The words as files store them, and one scale for each group of any length, in rows or in columns.
+def _npu_block(shape: Sequence[int], bits: int, group: int) -> int:
+    """What the outputs of a weight [..., O, I] are filled up to. COLUMN_BLOCK means columns, and any other rows.
 
     CANN's grouped GEMM takes groups only in columns, and the fast kernel of its plain one takes int4 only so.
     """
-    is_by_channel = bits == 8 and scales.shape[-1] == 1
-    stays_in_rows = is_by_channel or (words.dim() == 2 and words.shape[-1] == bits * scales.shape[-1])
-    block = ROW_BLOCK if is_by_channel else 1 if stays_in_rows else COLUMN_BLOCK
+    if bits == 8 and group == shape[-1]:
+        return ROW_BLOCK
+    return 1 if len(shape) == 2 and group == GROUP else COLUMN_BLOCK
+
+
+def bytes_on(device: torch.device, shape: Sequence[int], bits: int, has_long_groups: bool) -> int:
+    """Of the words and scales that `to_device` gives for a weight [..., O, I]."""
+    *stack, outputs, inputs = shape
+    group = npu_group(inputs, bits) if has_long_groups and device.type == "npu" else GROUP
+    block = _npu_block(shape, bits, group) if device.type == "npu" else PANEL
+    return prod(stack) * (outputs + -outputs % block) * (inputs * bits // 8 + inputs // group * torch.float16.itemsize)
+
+
+def to_npu_form(words: Tensor, scales: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """The words as files store them, and one scale for each group of any length, in rows or in columns."""
+    inputs = words.shape[-1] * 32 // bits
+    block = _npu_block((*words.shape[:-1], inputs), bits, inputs // scales.shape[-1])
     words, scales = (F.pad(part, (0, 0, 0, -part.shape[-2] % block)) for part in (words, scales))
-    if stays_in_rows:
+    if block != COLUMN_BLOCK:
         return _other_signedness(words, bits)[..., None], scales[..., None].contiguous()
     words, scales = words.unsqueeze(-3), scales.unsqueeze(-3)
     return _transposed(words, bits) ^ _HALF_BYTE_SIGNS, scales.mT.contiguous()

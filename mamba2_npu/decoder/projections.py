@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..nn.layers import Projection, linear
-from ..ops import quantized_linear
 from ..ops.embedding import embedding
-from ..ops.linear import linears
+from ..ops.linear import filled_linear, linears
 from ..ops.pointwise import replace_columns, scaled_add
 from ..quantization.weight import QuantizedWeight
 
@@ -32,19 +31,22 @@ class Linear:
         weight = self.weight
         if type(weight) is QuantizedWeight and x.device.type == "npu" and self.bias is None:
             # Its outputs are filled up to whole blocks. Our kernels read a view of those, which saves a copy.
-            filled = weight.scales.shape[0] * weight.scales.shape[2]
-            y = quantized_linear.differentiable(x, weight.packed, weight.scales, None, filled, self.backend)
-            return y[:, : len(weight)]
+            return filled_linear(x, weight.packed, weight.scales, self.backend)[:, : len(weight)]
         return linear(self.backend, x, weight, self.bias)
 
 
 def project_all(x: Tensor, *projections: Project) -> Sequence[Tensor]:
-    """Several projections of the same input. On an NPU, float ones without a bias share a launch."""
+    """Several projections of the same input. On an NPU, those without a bias may share a launch."""
     if x.device.type == "npu":
         plain = [each for each in projections if type(each) is Linear and each.bias is None]
         weights = [each.weight for each in plain if stored(each.weight)[1] is None and each.weight.dtype == x.dtype]
         if len(weights) == len(projections):
-            return linears(x, weights, plain[0].backend)
+            return linears(x, weights, [], plain[0].backend)
+        quantized = [each.weight for each in plain if type(each.weight) is QuantizedWeight]
+        if len(quantized) == len(projections):
+            packed, scales = [each.packed for each in quantized], [each.scales for each in quantized]
+            filled = linears(x, packed, scales, plain[0].backend)
+            return [y[:, : len(weight)] for y, weight in zip(filled, quantized, strict=True)]
     return [project(x) for project in projections]
 
 

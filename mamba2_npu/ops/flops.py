@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from ..backends.packing import in_features
+from ..backends.packing import filled_outputs, in_features
 
 Shape = tuple[int, ...]
 
@@ -36,6 +36,10 @@ def _experts(x: Shape, weights: Shape, ids: Shape, *args: Shape) -> int:
     return 2 * prod(ids) * (x[1] * inner * (3 if gated else 2) + adapters)
 
 
+def _linears(x: Shape, weights: list[Shape], scales: list[Shape], *_: object) -> int:
+    return 2 * prod(x) * sum(map(filled_outputs, scales) if scales else (weight[0] for weight in weights))
+
+
 def _paged_attention(query: Shape, key: Shape, value: Shape, cache: Shape, _: Shape, tables: Shape, *__: object) -> int:
     """As if each token saw all of its sequence's pages, since the counter has no values."""
     return 4 * prod(query) * tables[1] * cache[2]
@@ -48,7 +52,7 @@ _INFERENCE: dict[str, Callable[..., int]] = {
     "add_two_rms_norm": lambda x, scale, other, other_scale, residual, *_: prod(x) * (7 + (residual is not None)),
     "causal_conv_varlen": lambda x, state, weight, *_: 2 * prod(x) * weight[1],
     "experts": _experts,
-    "linears": lambda x, weights, *_: 2 * x[0] * sum(map(prod, weights)),
+    "linears": _linears,
     "lora": lambda x, down, up, *_: 2 * x[0] * (prod(down) + prod(up)),
     "paged_attention": _paged_attention,
     "rope": lambda query, key, positions, inv_freq, *_: 6 * query[0] * (query[1] + key[1]) * inv_freq[0],

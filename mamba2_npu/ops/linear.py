@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import NATIVE_FOR_DEVICE, checked_name, load, portable
+from ..backends import NATIVE_FOR_DEVICE, checked_name, load, packing, portable
 from ..upstream import is_observed, is_transformed
+from . import quantized_linear
 from .checks import check_tensor
 from .library import (
     Gradients,
@@ -94,9 +95,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: st
     return y.view(*x.shape[:-1], outputs)
 
 
-def _one_at_a_time(x: Tensor, weights: list[Tensor], backend: str) -> list[Tensor]:
+def filled_linear(x: Tensor, packed: Tensor, scales: Tensor, backend: str) -> Tensor:
+    """x [T, I] through a quantised weight, with the outputs that fill up its last block."""
+    return quantized_linear.differentiable(x, packed, scales, None, packing.filled_outputs(scales.shape), backend)
+
+
+def _apart(x: Tensor, weights: list[Tensor], scales: list[Tensor], backend: str) -> list[Tensor]:
+    if len(scales) > 2:  # without the query's weight, those of key and value are smaller and have one shape
+        return [filled_linear(x, weights[0], scales[0], backend), *linears(x, weights[1:], scales[1:], backend)]
+    if scales:
+        return [filled_linear(x, *each, backend) for each in zip(weights, scales, strict=True)]
     return [F.linear(x, w) if leaves_to_torch(x, w, None, backend) else linear(x, w, backend=backend) for w in weights]
 
 
-# x [T, I] through several weights [O, I] of its dtype, which an NPU does in one launch.
-linears = define_inference_kernel("linears", "Tensor x, Tensor[] weights", "Tensor[]", _one_at_a_time)
+# x [T, I] through several weights [O, I] of its dtype, which an NPU does in one launch. With scales, the weights are
+# quantised ones' words, and the results are those of `filled_linear`.
+linears = define_inference_kernel("linears", "Tensor x, Tensor[] weights, Tensor[] scales", "Tensor[]", _apart)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.ascend_decode import SAMPLED, count_step
+from benchmarks.ascend_decode import SAMPLED, count_step, new_engine
 from mamba2_npu import Engine, cli
 from mamba2_npu.cli import model_report
 from mamba2_npu.cli.model_report import error, on_device, prompt
@@ -28,13 +28,12 @@ def tracebacks(monkeypatch):
         (GRANITE, "bf16", 760),
         (GRANITE, "int8", 760),
         (FALCON, "bf16", 650),
-        (FALCON, "int8", 730),
+        (FALCON, "int8", 650),
+        (FALCON, "int4", 657),  # 30 of them are top_p's
     ],
 )
 def test_a_token_is_one_replay_and_one_wait(name, kind, most):
-    with Engine(
-        on_device(small_model(name, width=64), kind, DEVICE), frozen=True, max_batch=8, cache_bytes=0
-    ) as engine:
+    with new_engine(name, kind) as engine:
         step = count_step(engine, 1 if kind == "bf16" else 8, **SAMPLED)
     assert (step.replays, step.waits) == (1, 1) and step.launches <= most
     assert {launch.name for launch in step.outside_graphs} == {"aten.copy_.default"}

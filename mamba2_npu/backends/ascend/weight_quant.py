@@ -24,6 +24,12 @@ class Operands(NamedTuple):
     scales: Tensor
     offsets: Tensor | None = None
 
+    def for_grouped(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The grouped GEMM insists on offsets, and takes int8's scales without an axis of groups."""
+        scales = self.scales[..., 0, :] if self.weight.dtype == torch.int8 else self.scales
+        offsets = constant((0,), scales.shape, scales.dtype, scales.device) if self.offsets is None else self.offsets
+        return self.weight, scales, offsets
+
     def finished(self, y: Tensor, outputs: int) -> Tensor:
         """The GEMM's result [R, N] -> [R, outputs], which may be a view."""
         return y[:, :outputs] if self.offsets is None else y[:, : 2 * outputs].unflatten(1, (-1, 2)).sum(2)

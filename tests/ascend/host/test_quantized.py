@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from mamba2_npu import load_model, quantize
+from mamba2_npu.backends import packing
 from mamba2_npu.backends.ascend import checks, routing, weight_quant
+from mamba2_npu.decoder.projections import Linear, project_all
 from mamba2_npu.quantization import quantized_kind
 from tests.ascend.standin import launches
 from tests.ascend.standin.vendor.experts import weight_quant_kernels
@@ -71,6 +73,52 @@ def test_long_groups_reach_canns_fast_kernel_in_one_launch(bits, inputs, rows, d
     assert len(log) == 1 and weight_quant_kernels == ["Msd", "Custom"]
     with pytest.raises(RuntimeError, match="quantised in different groups"):
         long.copy_(short)
+
+
+@pytest.mark.parametrize(
+    ("bits", "for_npu", "widths", "grouped", "plain"),
+    [
+        (8, True, (130, 40, 40), 1, 0),
+        (4, True, (130, 40, 40), 1, 1),
+        (4, True, (70, 70), 1, 0),
+        (4, True, (130, 40), 0, 2),
+        (8, True, (2**14, 32, 32), 1, 1),  # a large weight keeps CANN's fast kernel
+        (8, False, (64, 32, 32), 0, 3),
+        (4, False, (64, 64), 0, 2),
+    ],
+)
+def test_small_projections_of_one_input_share_a_launch(bits, for_npu, widths, grouped, plain):
+    weights = [packed(torch.randn(width, 256).half(), bits, for_npu) for width in widths]
+    x, projections = torch.randn(3, 256).half(), [Linear(weight.npu(), None, "ascend") for weight in weights]
+    on_device = x.npu()
+    project_all(on_device, *projections)  # makes the offsets
+    with launches.recording() as log:
+        results = project_all(on_device, *projections)
+    assert (sum("grouped_matmul" in launch.name for launch in log), len(log)) == (grouped, grouped + plain)
+    for y, weight in zip(results, weights, strict=True):
+        assert_close(y, x.double() @ weight.dequantize().double().T, torch.float16, times=2)
+
+
+@pytest.mark.parametrize(
+    ("widths", "mode", "cause"),
+    [((64, 64), (0, -1), "separate results for int4"), ((128, 64), (2, 0), "one result for several widths")],
+)
+def test_the_vendor_refuses_other_lists_of_int4(widths, mode, cause):
+    moved = [packed(torch.randn(width, 128).half(), 4, True).npu() for width in widths]
+    parts = (weight_quant.operands(each.packed, each.scales, torch.float16).for_grouped() for each in moved)
+    weights, scales, offsets = zip(*parts, strict=True)
+    options = {"antiquant_scale": scales, "antiquant_offset": offsets, "split_item": mode[0], "group_type": mode[1]}
+    with pytest.raises(RuntimeError, match=cause):
+        torch.ops.npu.npu_grouped_matmul.default([torch.ones(1, 128).half().npu()] * 2, weights, **options)
+
+
+@pytest.mark.parametrize("for_npu", [False, True])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_weights_size_is_known_from_its_shape(bits, for_npu):
+    for shape in ((70, 32), (70, 96), (70, 192), (3, 70, 32), (3, 70, 256)):
+        weight = packed(torch.randn(shape), bits, for_npu)
+        for each in (weight, weight.npu()):
+            assert packing.bytes_on(each.device, shape, bits, for_npu) == each.packed.nbytes + each.scales.nbytes
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

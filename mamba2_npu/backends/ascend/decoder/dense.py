@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import packing, portable
 from ...portable.activation import ACTIVATIONS
-from .. import gated_norm, pointwise, routing
+from .. import gated_norm, pointwise, routing, weight_quant
 from ..offers import FLOATS, Offer
 from ..samples import RAGGED, TYPICAL, WIDE_ROWS, Samples, Sizes
 from ..tiling import dtype_refusal
@@ -22,6 +22,9 @@ _WIDEST_ROW = WIDE_ROWS._replace(heads=gated_norm.WIDEST_FORWARD // WIDE_ROWS.he
 _DECODED = TYPICAL._replace(length=1)
 _MOST_GROUPED_ROWS = 128  # beyond a decode step's rows, launches hardly count beside the products
 _MOST_GROUPED_CHANNELS = 65535
+# For a list of quantised weights, CANN widens them to 16 bits first, which its plain GEMM's fast kernel does not.
+# So they share a launch only while they are so few that launching is much of the work.
+_MOST_WIDENED_VALUES = 2**22
 
 
 def _has_our_dtypes(*args: object) -> bool:
@@ -107,23 +110,62 @@ def _sum_sample(samples: Samples) -> tuple:
     return x, 1.0, bias, None, torch.float32
 
 
-def _grouped(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _grouped(x: Tensor, weights: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[Tensor, ...]:
     inputs, transposed = [x.contiguous()] * len(weights), [weight.T for weight in weights]
     return tuple(torch.ops.npu.npu_grouped_matmul.default(inputs, transposed, split_item=0, group_type=-1))
 
 
-def _grouped_takes(x: Tensor, weights: Sequence[Tensor]) -> bool:
+def _grouped_takes(x: Tensor, weights: Sequence[Tensor], scales: Sequence[Tensor]) -> bool:
     """The vendor tells that a weight is transposed by its strides, which say nothing along an axis of 1."""
     fit = (
         each.is_contiguous() and min(each.shape) > 1 and max(each.shape) <= _MOST_GROUPED_CHANNELS for each in weights
     )
-    return len(x) <= _MOST_GROUPED_ROWS and all(fit) and routing.all_strided(weights)
+    return not scales and len(x) <= _MOST_GROUPED_ROWS and all(fit) and routing.all_strided(weights)
 
 
 def _projections_sample(samples: Samples) -> tuple:
     inner = samples.inner
     weights = samples.random(inner + 2 * samples.sizes.d_state, inner, dtype=samples.dtype)
-    return samples.activation(samples.sizes.batch, inner), weights.split([inner, *[samples.sizes.d_state] * 2])
+    return samples.activation(samples.sizes.batch, inner), weights.split([inner, *[samples.sizes.d_state] * 2]), []
+
+
+def _grouped_quantized(x: Tensor, packed: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """torch_npu makes separate results too narrow for int4, so there each weight gets some rows of a single one."""
+    parts = (weight_quant.operands(*each, x.dtype).for_grouped() for each in zip(packed, scales, strict=True))
+    weights, scales, offsets = zip(*parts, strict=True)
+    inputs, options = [x.contiguous()] * len(weights), {"antiquant_scale": scales, "antiquant_offset": offsets}
+    product = partial(torch.ops.npu.npu_grouped_matmul.default, inputs, weights, **options)
+    if weights[0].dtype == torch.int8:
+        return tuple(product(split_item=0, group_type=-1))
+    return tuple(product(split_item=2, group_type=0)[0].split(len(x)))
+
+
+def _grouped_quantized_takes(form: str, x: Tensor, packed: Sequence[Tensor], scales: Sequence[Tensor]) -> bool:
+    pairs = zip(packed, scales, strict=True)
+    return (
+        bool(scales)
+        and all(weight_quant.form(*each) == form and weight_quant.fits(x, *each) for each in pairs)
+        and (form == "int8_channels" or len({each.shape for each in scales}) == 1)
+        and len(x) <= _MOST_GROUPED_ROWS
+        and x.shape[1] * sum(packing.filled_outputs(each.shape) for each in scales) <= _MOST_WIDENED_VALUES
+        and routing.all_strided([*packed, *scales])
+    )
+
+
+def _each_dequantized(x: Tensor, packed: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(
+        portable.quantized_linear_fwd(x, words, each, None, packing.filled_outputs(each.shape))
+        for words, each in zip(packed, scales, strict=True)
+    )
+
+
+def _quantized_projections_sample(bits: int, samples: Samples) -> tuple:
+    """With extras, the weights start inside their storage."""
+    skipped = int(samples.sizes.extras)
+    inputs, widths = 192 if skipped else 256, (160, 64, 64) if bits == 8 else (128, 128)
+    stacks = [samples.quantized((skipped + 1, each, inputs), bits, packing.npu_group(inputs, bits)) for each in widths]
+    packed, scales = ([part[skipped] for part in parts] for parts in zip(*stacks, strict=True))
+    return samples.activation(samples.sizes.batch, inputs), packed, scales
 
 
 def _int8_rows(
@@ -153,6 +195,7 @@ def _norm_reference(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 _SIZES: Sequence[Sizes] = (RAGGED, TYPICAL, _DECODED, _WIDEST_ROW)
+_GROUPED_SIZES = (RAGGED, TYPICAL, TYPICAL._replace(batch=_MOST_GROUPED_ROWS))
 
 OFFERS = {
     "add_rms_norm": [
@@ -206,11 +249,23 @@ OFFERS = {
         Offer(
             "npu_grouped_projections",
             _grouped,
-            lambda x, weights: tuple(portable.linear_fwd(x, weight, None) for weight in weights),
+            lambda x, weights, scales: tuple(portable.linear_fwd(x, weight, None) for weight in weights),
             [_projections_sample],
             _grouped_takes,
             dtypes=(torch.float16, torch.bfloat16),
-            sizes=(RAGGED, TYPICAL, TYPICAL._replace(batch=_MOST_GROUPED_ROWS)),
-        )
+            sizes=_GROUPED_SIZES,
+        ),
+        *(
+            Offer(
+                f"npu_grouped_projections_int{bits}",
+                _grouped_quantized,
+                _each_dequantized,
+                [partial(_quantized_projections_sample, bits)],
+                partial(_grouped_quantized_takes, form),
+                dtypes=weight_quant.DTYPES,
+                sizes=_GROUPED_SIZES,
+            )
+            for bits, form in ((8, "int8_channels"), (4, "int4_columns"))
+        ),
     ],
 }

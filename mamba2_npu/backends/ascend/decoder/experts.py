@@ -28,10 +28,8 @@ def _grouped(x: Tensor, counts: Tensor, weight: Tensor, **quantized: list[Tensor
 
 def _quantized_product(x: Tensor, counts: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
     parts = weight_quant.operands(packed, scales, x.dtype)
-    scales = parts.scales[:, 0] if parts.weight.dtype == torch.int8 else parts.scales
-    # It insists on offsets.
-    offsets = weight_quant.constant((0,), scales.shape, x.dtype, x.device) if parts.offsets is None else parts.offsets
-    y = _grouped(x, counts, parts.weight, antiquant_scale=[scales], antiquant_offset=[offsets])
+    weight, scales, offsets = parts.for_grouped()
+    y = _grouped(x, counts, weight, antiquant_scale=[scales], antiquant_offset=[offsets])
     return parts.finished(y, outputs)
 
 
