@@ -32,10 +32,11 @@ class TensorSpec(NamedTuple):
 
 
 class CacheSpec(NamedTuple):
-    """A layer's named tensors."""
+    """A layer's named tensors. queries: the heads and their size with which a token reads the pages."""
 
     per_slot: dict[str, TensorSpec]
     per_page: dict[str, TensorSpec]
+    queries: tuple[int, int] = (0, 0)
 
 
 class Cache:

@@ -70,7 +70,7 @@ def _mha(read: Reader, module: nn.Module) -> MHA:
         )
     conv, conv_spec = read.conv(mha.conv1d, False, backend) if mha.d_conv else (None, None)
     sizes = [heads * mha.head_dim for heads in (mha.num_heads, mha.num_heads_kv, mha.num_heads_kv)]
-    attend = read.attend(mha.num_heads_kv, mha.head_dim, mha.softmax_scale, rope, conv_spec)
+    attend = read.attend(mha.num_heads, mha.num_heads_kv, mha.head_dim, mha.softmax_scale, rope, conv_spec)
     return MHA(
         read.projection(mha.in_proj, backend), sizes, conv, attend, read.projection(mha.out_proj, backend), backend
     )
@@ -103,7 +103,8 @@ def _attention(read: Reader, module: nn.Module, family: Family, rope: Rope | Non
     if not attention.is_causal:
         raise refusal(read.name(attention), "has is_causal=False")
     scale = attention.scaling * vars(attention).get("key_multiplier", 1.0)
-    attend = read.attend(attention.config.num_key_value_heads, attention.head_dim, scale, rope)
+    config = attention.config
+    attend = read.attend(config.num_attention_heads, config.num_key_value_heads, attention.head_dim, scale, rope)
     q, k, v, o = (read.projection(getattr(attention, f"{name}_proj")) for name in "qkvo")
     return Attention(q, k, v, attend, o)
 

@@ -217,10 +217,17 @@ class Reader:
         return Rope(inv_freq.to(self.device), rotary.attention_scaling)
 
     def attend(
-        self, kv_heads: int, head_dim: int, scale: float | None, rope: Rope | None, conv: TensorSpec | None = None
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        scale: float | None,
+        rope: Rope | None,
+        conv: TensorSpec | None = None,
     ) -> Attend:
         values = TensorSpec((kv_heads, PAGE_SIZE, head_dim), self.dtype)
         # The CPU's kernel computes a vector of scores at once, from one channel of many keys.
         keys = values._replace(transposed=self.device.type == "cpu")
-        self.specs.append(CacheSpec({} if conv is None else {"conv": conv}, {"keys": keys, "values": values}))
+        per_slot = {} if conv is None else {"conv": conv}
+        self.specs.append(CacheSpec(per_slot, {"keys": keys, "values": values}, (heads, head_dim)))
         return Attend(len(self.specs) - 1, scale, rope, self.backend)

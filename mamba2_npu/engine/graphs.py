@@ -22,6 +22,11 @@ def batch_sizes(max_batch: int) -> tuple[int, ...]:
     return (*(2**power for power in range((max_batch - 1).bit_length())), max_batch)
 
 
+def device_width(pages: int) -> int:
+    """Portable attention reads all of a table's pages, so a device's are at most twice as wide as they must be."""
+    return pages and max(_LEAST_DEVICE_WIDTH, 1 << (pages - 1).bit_length())
+
+
 class DecodeGraphs:
     """`step(batch)` for some numbers of decoded tokens and widths of their block tables, each captured when it comes.
 
@@ -48,10 +53,9 @@ class DecodeGraphs:
         self.sizes = tuple(sorted({size for size, _ in self._graphs}))
 
     def _width(self, pages: int) -> int:
-        """Portable attention reads all of a table's pages, so a device's are at most twice as wide as they must be."""
         if self._device.type == "cpu":
             return pages and next(width for power in count(2) if (width := 16**power) >= pages)
-        return pages and max(_LEAST_DEVICE_WIDTH, 1 << (pages - 1).bit_length())
+        return device_width(pages)
 
     def replay(self, chunks: Sequence[Chunk]) -> Outputs | None:
         """The step's outputs, valid until the next replay, or None if it has no graph."""

@@ -11,6 +11,7 @@ from ..decoder import models
 from ..decoder.cache import PAGE_SIZE
 from ..decoder.decoder import Decoder
 from ..quantization import is_vocabulary
+from .graphs import device_width
 from .prefixes import entry_bytes
 
 DEFAULT_MAX_BATCH = 8
@@ -27,6 +28,10 @@ _LAYER_BYTES = 48  # a token in the widest layer
 _SCORING_BYTES = 12  # a prompt token's logits
 _SAMPLING_BYTES = 48  # an answer's logits
 _STATE_COPIES = 4  # of one layer's state, for each sequence
+# A device's attention leaves a decoded token's fp32 result for each head and span of keys, and joins them later.
+_SPAN_TOKENS = 512
+_SPAN_STATISTICS = 16  # values beside the head's own
+_SPAN_COPIES = 3  # a step without a graph, the widest graph, and all the narrower ones before it
 SCRATCH_BYTES = 10 * 2**20  # what the scan's cores hold, however narrow the model is
 
 
@@ -61,6 +66,7 @@ class Footprint:
 
     slot, page: of one in the `Cache`. entry: of a cached prefix, without its pages. largest_state, largest_page: one
     tensor's share of a slot and of a page. width: the most values that one layer makes of a token.
+    attended_page: what one layer's attention holds for a decoded token, for each page of the widest block table.
     """
 
     slot: int
@@ -71,6 +77,7 @@ class Footprint:
     width: int
     vocab_size: int
     max_positions: int | None
+    attended_page: int = 0
 
     @classmethod
     def of(cls, model: nn.Module, decoder: Decoder) -> "Footprint":
@@ -84,7 +91,9 @@ class Footprint:
         )
         entry = entry_bytes(sum(states), decoder.hidden_size * decoder.dtype.itemsize)
         largest = max(states, default=0), max(pages, default=0)
-        return cls(sum(states), sum(pages), entry, *largest, width, models.vocab_size(model), decoder.max_positions)
+        span = max((heads * (size + _SPAN_STATISTICS) for heads, size in (s.queries for s in decoder.specs)), default=0)
+        vocab_size, attended = models.vocab_size(model), 4 * span * PAGE_SIZE // _SPAN_TOKENS
+        return cls(sum(states), sum(pages), entry, *largest, width, vocab_size, decoder.max_positions, attended)
 
     def _kv_bytes(self, tokens: int) -> int:
         return -(-tokens // PAGE_SIZE) * self.page
@@ -96,6 +105,13 @@ class Footprint:
         scoring = min(chunk_length, MOST_SCORED_ROWS) * _SCORING_BYTES * self.vocab_size
         return SCRATCH_BYTES + 2 * max_batch * row + max(chunk_length * token, scoring)
 
+    def attention_bytes(self, plan: Plan) -> int:
+        """Of one layer in a decode step. Every row takes as much as the longest that the plan allows."""
+        pages = plan.kv_cache_bytes // self.page
+        if self.max_positions is not None:
+            pages = min(pages, -(-self.max_positions // PAGE_SIZE))
+        return plan.max_batch * device_width(pages) * self.attended_page
+
     def bytes(self, plan: Plan) -> int:
         """The most that an engine takes."""
         total = plan.max_batch * self.slot + self._step_bytes(plan.max_batch, plan.piece_length) + plan.cache_bytes
@@ -106,6 +122,7 @@ class Footprint:
             # Pages are never given back, so the prefix cache may fill up with them and later with states.
             # While they grow, one of their tensors exists twice.
             total += (running + plan.cache_bytes) // self.page * (self.page + self.largest_page)
+            total += _SPAN_COPIES * self.attention_bytes(plan)
         return total
 
     def _least(self, limits: Limits) -> Plan:

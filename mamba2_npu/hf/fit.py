@@ -1,4 +1,4 @@
-"""Whether a checkpoint fits on a device, from its config alone."""
+"""Whether a checkpoint fits on a device, before its weights are read."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,11 @@ from torch import nn
 from transformers import AutoConfig
 
 from ..backends.memory import DoesNotFit, free_bytes, size_text
-from ..backends.packing import GROUP
+from ..backends.packing import bytes_on
 from ..families import HYBRIDS
-from ..quantization import bits_for
+from ..quantization import bits_for, kind_on
 from ..utils.dtypes import FOR_NPU, QUANTIZED_BITS
-from .checkpoints.compressed import is_ours
+from .checkpoints.compressed import has_long_groups, is_ours
 from .checkpoints.sources import read_config
 from .checkpoints.weights import open_weights, weight_files
 from .model.config import Mamba2Config
@@ -21,11 +21,17 @@ from .model.config import Mamba2Config
 Check = Callable[[nn.Module, int], None]
 
 
-def weight_bytes(model: nn.Module, dtype: torch.dtype, quantize: str | None) -> int:
+def weight_bytes(
+    model: nn.Module, dtype: torch.dtype, quantize: str | None, device: torch.device, is_packed: bool
+) -> int:
+    """is_packed: the files are quantised, and so keep their groups on any device."""
+    is_long = quantize is not None and (quantize if is_packed else kind_on(device, quantize)).endswith(FOR_NPU)
     total = 0
     for name, weight in model.named_parameters():
-        bits = None if quantize is None else bits_for(name, weight.shape, quantize)
-        total += weight.numel() * dtype.itemsize if bits is None else weight.numel() * (GROUP * bits + 16) // GROUP // 8
+        if quantize is None or (bits := bits_for(name, weight.shape, quantize)) is None:
+            total += weight.numel() * dtype.itemsize
+        else:
+            total += bytes_on(device, weight.shape, bits, is_long)
     return total
 
 
@@ -43,7 +49,7 @@ def refuse_too_large(
         return
 
     def problem(dtype: torch.dtype, quantize: str | None) -> str | None:
-        size = weight_bytes(model, dtype, quantize)
+        size = weight_bytes(model, dtype, quantize, device, is_packed)
         text = f"its weights take {size_text(size)} in {quantize or str(dtype).removeprefix('torch.')}"
         if size > free:
             return text
@@ -62,7 +68,9 @@ def refuse_too_large(
     if not is_packed:
         smaller |= {f"quantize={kind!r}": (dtype, kind) for kind in QUANTIZED_BITS if not kind.endswith(FOR_NPU)}
     remedies = [
-        f"{name} ({size_text(weight_bytes(model, *form))})" for name, form in smaller.items() if problem(*form) is None
+        f"{name} ({size_text(weight_bytes(model, *form, device, is_packed))})"
+        for name, form in smaller.items()
+        if problem(*form) is None
     ]
     advice = f"The model would fit with {' or '.join(remedies)}" if remedies else "No smaller type of weights would fit"
     raise DoesNotFit(f"{source} does not fit on {device}, which has {size_text(free)} for it: {cause}. {advice}")
@@ -85,6 +93,8 @@ def check_checkpoint(
             return
         groups = (stored_as.get("config_groups") or {}).values()
         quantize = next((f"int{group['weights']['num_bits']}" for group in groups), quantize)
+        if quantize in ("int8", "int4") and has_long_groups(open_weights(weight_files(source, options))):
+            quantize += FOR_NPU
     with torch.device("meta"):
         if values.get("model_type") in HYBRIDS:
             config = AutoConfig.from_pretrained(source, trust_remote_code=False, **options)

@@ -1,16 +1,21 @@
 """The engine and the loader on a simulated NPU that reports little memory."""
 
 import copy
+import dataclasses
 import gc
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from mamba2_npu import Engine, cli, load_model
+from mamba2_npu import Engine, cli, load_model, quantize
+from mamba2_npu.backends.ascend.decoder import attention
 from mamba2_npu.backends.memory import RUNTIME_BYTES, free_bytes
 from mamba2_npu.compat.model import MambaConfig, MambaLMHeadModel
 from mamba2_npu.decoder.decoder import Decoder
 from mamba2_npu.engine.memory import SCRATCH_BYTES, Footprint, Limits, Plan
+from mamba2_npu.hf.fit import check_checkpoint
+from mamba2_npu.hf.small_models import small_model
 from tests.engine.support import WAIT, hybrid, prompt, record_steps, stock_tokens, submit_together, tiny_model
 
 MIB = 2**20
@@ -66,6 +71,40 @@ def test_a_long_prompt_among_short_ones_stays_within_the_plan(monkeypatch):
     assert [len(request.result(0)) for request in requests] == [1] * 8
     assert steps == [(0, [242, 2, 2]), (0, [2] * 5)]
     assert torch.npu.max_memory_allocated() - before <= Footprint.of(model, Decoder(model)).bytes(plan)
+
+
+def test_the_plan_counts_what_attention_holds_for_the_longest_context(monkeypatch):
+    model, held, new_parts = (
+        small_model("Falcon-H1-0.5B", shallow=True, width=64).bfloat16().npu(),
+        [],
+        attention._new_parts,
+    )
+    model.config.max_position_embeddings = 2**17
+    footprint = Footprint.of(model, Decoder(model))
+    plan = Plan(2, 256, 0, 19 * footprint.page)
+    monkeypatch.setattr(attention, "_new_parts", lambda *args: held.append(new_parts(*args)) or held[-1])
+    monkeypatch.setattr(attention.runtime, "launch", lambda *_: None)
+    query, key, cache = (torch.empty(shape).bfloat16().npu() for shape in ((2, 2, 64), (2, 1, 64), (19, 1, 64, 64)))
+    tables, lengths = torch.zeros(2, 32, dtype=torch.int32).npu(), torch.zeros(3, dtype=torch.int32).npu()
+    attention.paged_attention(query, key, key, cache, cache, tables, lengths[:2], lengths, 1.0, 2, 1)
+    assert sum(part.nbytes for part in held[0]) == footprint.attention_bytes(plan)
+
+    largest = plan._replace(max_batch=64, kv_cache_bytes=2**40)
+    assert footprint.attention_bytes(largest) == 32 * 64 * footprint.attention_bytes(plan)
+    without = dataclasses.replace(footprint, attended_page=0)
+    assert footprint.bytes(largest) >= without.bytes(largest) + footprint.attention_bytes(largest)
+
+
+@pytest.mark.parametrize("stored", [None, "int8", "int4-npu"])
+def test_quantised_weights_take_what_was_counted_for_them(stored, tmp_path, monkeypatch):
+    model, left = small_model("Granite 4.0-H-Tiny", shallow=True).bfloat16(), []
+    (quantize(model, stored) if stored else model).save_pretrained(tmp_path)
+    monkeypatch.setattr("mamba2_npu.hf.fit.free_bytes", lambda device: 2**30)
+    kind, classes = None if stored else "int4", (None, AutoModelForCausalLM)
+    check_checkpoint(str(tmp_path), None, classes, "auto", kind, torch.device("npu:0"), lambda _, n: left.append(n))
+    weights = load_model(tmp_path, quantize=kind).parameters()
+    sizes = (w.packed.nbytes + w.scales.nbytes if hasattr(w, "packed") else 2 * w.numel() for w in weights)
+    assert left == [2**30 - sum(sizes)]
 
 
 def test_what_cannot_fit_is_refused_before_its_weights_are_read(leave_free, tmp_path, capsys):

@@ -1,7 +1,9 @@
 """The memory plan's arithmetic, which needs no device."""
 
+import copy
 import random
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.hf.tiny import save_state_spaces
 from .support import HYBRIDS, hybrid, tiny_model
 
 GIB = 2**30
+NPU = SimpleNamespace(type="npu")  # torch knows the device only with torch_npu
 CLASSES = Mamba2ForCausalLM, AutoModelForCausalLM
 NEMOTRON_3_NANO = {
     "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
@@ -39,7 +42,7 @@ def checked(monkeypatch):
 
         seen = []
         monkeypatch.setattr(fit, "free_bytes", lambda device: int(free))
-        fit.check_checkpoint(str(folder), None, CLASSES, dtype, kind, "npu:0", check)
+        fit.check_checkpoint(str(folder), None, CLASSES, dtype, kind, NPU, check)
         return seen[0]
 
     return run
@@ -88,18 +91,20 @@ def test_a_config_gives_the_sizes_of_the_loaded_model(checked, tmp_path, family)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_quantised_weights_count_as_they_are_packed(checked, tmp_path, kind):
-    model = tiny_model(torch.float32, hidden_size=64)
+def test_quantised_weights_count_in_the_groups_that_they_will_have(checked, tmp_path, kind):
+    model = tiny_model(torch.float32, hidden_size=256)
     model.save_pretrained(tmp_path / "float")
-    quantize(model, kind).save_pretrained(tmp_path / "packed")
-    weights = sum(w.packed.nbytes + w.scales.nbytes if hasattr(w, "packed") else w.nbytes for w in model.parameters())
-    assert checked(tmp_path / "float", GIB, kind=kind)[1] == checked(tmp_path / "packed", GIB)[1] == GIB - weights
+    quantize(copy.deepcopy(model), kind).save_pretrained(tmp_path / "short")
+    quantize(model, f"{kind}-npu").save_pretrained(tmp_path / "long")
+    left = checked(tmp_path / "float", GIB, kind=kind)[1]
+    assert checked(tmp_path / "float", GIB, kind=f"{kind}-npu")[1] == checked(tmp_path / "long", GIB)[1] == left
+    assert checked(tmp_path / "short", GIB, kind=kind)[1] == checked(tmp_path / "short", GIB)[1] < left
 
 
 @pytest.mark.parametrize(("page", "max_positions"), [(0, None), (2**16, None), (2**16, 100), (2**16, 2**17)])
 def test_each_limit_is_obeyed_or_refused_and_a_plan_never_exceeds_the_free_memory(page, max_positions):
-    footprint, chance = Footprint(2**20, page, 2**20 + 99, 2**18, page // 4, 512, 999, max_positions), random.Random(0)
-    refused = 0
+    footprint = Footprint(2**20, page, 2**20 + 99, 2**18, page // 4, 512, 999, max_positions, page // 64)
+    chance, refused = random.Random(0), 0
     for _ in range(200):
         given = (chance.choice([None, None, int(2 ** chance.uniform(*bits))]) for bits in ((0, 13), (0, 30), (16, 30)))
         limits, free = Limits(chance.randint(1, 32), *given), int(2 ** chance.uniform(22, 34))

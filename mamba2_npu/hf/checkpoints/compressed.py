@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...backends.packing import GROUP, dequantize, slabs, to_rows
+from ...backends.packing import GROUP, dequantize, has_npu_groups, slabs, to_panels, to_rows
 from ...quantization import QuantizedWeight, bits_for, is_vocabulary
 from ...quantization.rounding import check_range, round_again, round_rows
 from ...utils.dtypes import FOR_NPU
@@ -145,6 +145,15 @@ def _packed_weight(name: str, stored: dict[str, Any], dtype: torch.dtype) -> Sto
     if scales.dtype != torch.float16:
         raise ValueError(f"{name}_scale is {scales.dtype}; expected torch.float16")
     return StoredWeight(name, shape, bits, dtype, partial(_read_packed, words, scales))
+
+
+def has_long_groups(stored: Mapping[str, StoredTensor]) -> bool:
+    """Whether the files hold a type for an NPU, which their config does not tell. It reads one row of each weight."""
+    rest = dict(stored)
+    names = (name.removesuffix("_packed") for name in stored if name.endswith("_packed"))
+    weights = (_packed_weight(name, rest, torch.float16) for name in names)
+    first_rows = (weight.read((*[0] * (len(weight.shape) - 2), slice(0, 1))) for weight in weights)
+    return all(has_npu_groups(*map(to_panels, row)) for row in first_rows)
 
 
 def _round(
