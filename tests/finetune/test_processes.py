@@ -80,6 +80,7 @@ def runs(corpus, trained, tmp_path_factory):
         "fsdp-unsharded-backward": {"fsdp": True, "trainer": {"fsdp_config": {"reshard_after_forward": False}}},
         "fsdp-bf16": {"fsdp": True, "precision": "bf16"},
         "fsdp-experts-bf16": {"fsdp": True, "model": save_hybrid("granite", root / "granite"), **BF16_STEP},
+        "ddp-experts-bf16": {"model": root / "granite", **BF16_STEP},
         "fsdp-lora-bf16": lora | {"precision": "bf16"},
         "fsdp-lora-broken": lora | {"interrupt_at": 3},
         "fsdp-lora": lora | {"output_dir": root / "fsdp-lora-broken", "merge": True},
@@ -144,11 +145,11 @@ def test_fsdp_keeps_the_recurrence_in_fp32(runs, name):
     assert seen(runs, name, "dtypes") == [["torch.float32 torch.float32 torch.float32 torch.bfloat16"]] * 2
 
 
-def test_gathering_in_16_bits_gives_one_processs_step(runs, corpus, tmp_path):
-    train(corpus, tmp_path, model=runs / "granite", **BF16_STEP)
+def test_gathering_in_16_bits_gives_the_step_of_unsharded_weights(runs):
+    sharded, whole = runs / "fsdp-experts-bf16", runs / "ddp-experts-bf16"
     for key in ("loss", "grad_norm"):
-        assert losses(runs / "fsdp-experts-bf16", key) == pytest.approx(losses(tmp_path, key), rel=1e-2)
-    assert_same_weights(runs / "fsdp-experts-bf16", tmp_path, 1e-2)
+        assert losses(sharded, key) == pytest.approx(losses(whole, key), rel=1e-5)
+    assert_same_weights(sharded, whole, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp"])

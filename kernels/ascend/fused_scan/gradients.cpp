@@ -240,6 +240,11 @@ class GradientTiles : HeadTensors {
   __aicore__ inline Tile term(int64_t index) const { return terms_.part(index * kChunk, kChunk); }
   __aicore__ inline Tile row(int64_t index, int64_t count) const { return rows_.part(index * kChunk, count); }
 
+  // Told the width's bounds, the compiler drops the code for wide tiles, and the kernel fits the instruction cache.
+  __aicore__ inline Tile of_slice(const Tile& room, const Slice& slice) const {
+    return room.shaped(kSide, clamp(slice.width, 1, kSide));
+  }
+
   // Weighs x, replaces G by M, and sums G * M along both axes.
   __aicore__ inline void weigh_pairs(const Task& task, int64_t parity) {
     const Range heads = v_.heads_of(task);
@@ -253,7 +258,7 @@ class GradientTiles : HeadTensors {
     for (int64_t head = heads.begin; head < heads.end; ++head) {
       v_.reader.load(term(kWritten), v_.terms, term_offset(task.chunk.of_head(head), kWritten));
       for (Slice slice(v_.shape, head); slice.exists(); slice.advance()) {
-        const Tile weighted = pairs.shaped(kSide, slice.width);
+        const Tile weighted = of_slice(pairs, slice);
         for (int32_t first = 0; first < kChunk; first += kSide) {
           v_.x.load(v_.reader, weighted, task.chunk, slice, first);
           mul(weighted, weighted, spread(v_.room, term(kWritten).part(first, kSide)));
@@ -300,7 +305,7 @@ class GradientTiles : HeadTensors {
                                       const Tile& of_dacs, const Tile& d_skip) {
     const Chunk& chunk = task.chunk;
     const Geometry& shape = v_.shape;
-    const Tile values = tile(0).shaped(kSide, slice.width), total = tile(1).like(values), part = tile(2).like(values);
+    const Tile values = of_slice(tile(0), slice), total = tile(1).like(values), part = tile(2).like(values);
     const View skip_weight = v_.skip.load(v_.reader, slice.head, slice.first, slice.width);
     for (int32_t first = 0; first < kChunk; first += kSide) {
       v_.x.load(v_.reader, values, chunk, slice, first);

@@ -419,7 +419,7 @@ def test_the_staged_scan_takes_what_the_fused_one_refuses_failed_or_lost(cache, 
 
     plant()
     assert scan_kernels(backend) == scan_kernels(backend, torch.float16) == ["fused", "fused"]
-    assert scan_kernels(backend, headdim=32) == scan_kernels(backend, torch.float32) == ["staged", "staged"]
+    assert scan_kernels(backend, headdim=16) == scan_kernels(backend, torch.float32) == ["staged", "staged"]
     assert scan_kernels(backend, torch.float32, trains=False) == ["staged"]
     plant(failed="fused_scan_bwd_float32")
     assert scan_kernels(backend, torch.float16) == ["staged", "staged"]

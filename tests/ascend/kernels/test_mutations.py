@@ -91,6 +91,6 @@ def test_every_synchronisation_is_needed(chip, monkeypatch):
         for number, line in enumerate(source.read_text().splitlines(), start=1)
         if re.search(r"PipeBarrier<|SetFlag<", line)
     }
-    # Every helper ends with a barrier. In three, all callers happen to pass another before they use the result.
+    # Every helper ends with a barrier. In two, all callers happen to pass another before they use the result.
     never_needed = sorted(Path(line.rpartition(":")[0]).name for line in written_lines - needed_lines)
-    assert never_needed == ["convolution.h", "convolution.h", "transpose.h"]
+    assert never_needed == ["convolution.h", "transpose.h"]
