@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from ..utils.model_libraries import require_model_libraries
+
 COMMANDS = {
     "info": "show versions, devices and which back ends can run",
     "finetune": "train or fine-tune a model from a recipe",
@@ -16,6 +18,7 @@ COMMANDS = {
     "quantize": "save a copy of a model with int8 or int4 weights",
     "build-ascend": "build the Ascend kernels and check them on the device",
 }
+_WITHOUT_MODELS = ("info", "build-ascend")
 # The packages of the `finetune` extra. A missing one is reported with what to install.
 _EXTRA_PACKAGES = ("accelerate", "datasets", "matplotlib", "openpyxl", "peft", "pyarrow", "pydantic", "yaml")
 _SERVE_PACKAGES = ("fastapi", "llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
@@ -34,6 +37,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if name in argv[:1]:  # the others' imports would only slow the start
+            if name not in _WITHOUT_MODELS:
+                require_model_libraries()
             module = import_module(f".{name.replace('-', '_')}", __name__)
             command.description = module.__doc__
             module.add_arguments(command)

@@ -5,6 +5,8 @@
 
 import argparse
 
+from ..utils.model_libraries import require_model_libraries
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=int, default=0, metavar="INDEX", help="the NPU to check on (default: 0)")
@@ -17,7 +19,10 @@ def run(args: argparse.Namespace) -> int:
 
     from .. import backends
     from ..nn.block import Mamba2Block
-    from . import model_report
+
+    if args.report:  # only that runs models
+        require_model_libraries()
+        from . import model_report
 
     if not 0 < args.timeout < 1e6:
         raise ValueError(f"--timeout is {args.timeout:g}; expected a positive number of seconds, below a million")
