@@ -1,6 +1,6 @@
 """A request's settings: the caller's, else the generation config's, else ours. They are checked here and only here."""
 
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import NamedTuple, TypeVar
 
 from transformers import GenerationConfig
@@ -45,6 +45,8 @@ class SamplingParams:
         *,
         stop_tokens: Collection[int] | None = None,
         stop_strings: str | Collection[str] | None = None,
+        stop_when: Callable[[int], bool] | None = None,
+        min_new_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -72,7 +74,12 @@ class SamplingParams:
             listed = list(stop_tokens) if isinstance(stop_tokens, Set) else stop_tokens
             self.stop_tokens = frozenset(checked_tokens("stop_tokens", listed, vocab_size).tolist())
         self.stop_strings = checked_strings("stop_strings", _first(stop_strings, config.stop_strings, ()))
-        self.min_new_tokens: int | None = config.min_new_tokens
+        if stop_when is not None and not callable(stop_when):
+            raise TypeError(f"stop_when is {stop_when!r}; expected a function that takes a token id")
+        self.stop_when = stop_when
+        self.min_new_tokens: int | None = (
+            config.min_new_tokens if min_new_tokens is None else checked_integer("min_new_tokens", min_new_tokens, 0)
+        )
         self.min_length: int = config.min_length or 0
 
         self.top_k = checked_integer("top_k", _first(top_k, config.top_k, 0), 0)

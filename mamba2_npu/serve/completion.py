@@ -46,7 +46,7 @@ class Completion:
         self._n, self._prompt_tokens = fields.n, prompt_tokens
         prefix = "chatcmpl" if kinds[0].startswith("chat") else "cmpl"
         self._head = {"id": f"{prefix}-{uuid4().hex}", "object": kinds[fields.stream], "created": int(time.time())}
-        self._head["model"] = model
+        self._head["model"] = fields.model or model
 
     def cancel(self) -> None:
         for choice in self.choices:

@@ -115,8 +115,20 @@ class ToolChoice(Strict):
         return self
 
 
-class CommonFields(Strict):
+class CallerFields(Strict):
+    """Who asks, and which model or adapter. Each of the labels divides the prefix cache."""
+
     model: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
+
+    def cache_labels(self) -> tuple[str | None, ...]:
+        return self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt
+
+
+class CommonFields(CallerFields):
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: int | None = None
@@ -132,7 +144,6 @@ class CommonFields(Strict):
     frequency_penalty: Penalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
-    user: str | None = None  # only labels the caller
 
 
 class CompletionFields(CommonFields):
