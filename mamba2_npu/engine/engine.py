@@ -118,6 +118,8 @@ class Engine:
         max_new_tokens: int | None = None,
         stop_tokens: Collection[int] | None = None,
         stop_strings: str | Collection[str] | None = None,
+        stop_when: Callable[[int], bool] | None = None,
+        min_new_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -142,6 +144,8 @@ class Engine:
         max_new_tokens: 64 by default. 0 only prefills the prompt, to score it or to cache it.
         stop_tokens: each ends the answer, as its last token. By default the model's end-of-sequence tokens.
         stop_strings: the answer ends with the token that completes one of them.
+        stop_when: called on the worker with each new token; the answer ends with the first for which it is true.
+        min_new_tokens: no stop token is chosen until the answer has this many.
         temperature: 0 is greedy; that is the default, or 1 if top_k, top_p or min_p is set. top_k: 0 keeps all.
         seed: by default drawn from torch's global generator.
         repetition_penalty: as in transformers, on the tokens of the prompt and the answer.
@@ -168,6 +172,8 @@ class Engine:
             own_config.eos_token_id,
             stop_tokens=stop_tokens,
             stop_strings=stop_strings,
+            stop_when=stop_when,
+            min_new_tokens=min_new_tokens,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,

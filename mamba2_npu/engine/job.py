@@ -38,6 +38,7 @@ class Job:
         self.generated.append(token)
         grammar = self.sampler.grammar
         stopped = token in self.params.stop_tokens or (grammar is not None and grammar.advance(token))
+        stopped = stopped or (self.params.stop_when is not None and self.params.stop_when(token))
         is_last = stopped or len(self.generated) == self.max_new_tokens
         if self.text is not None:
             self.text.add(token)

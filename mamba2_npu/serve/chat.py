@@ -142,7 +142,7 @@ def start(service: Service, fields: ChatFields) -> Completion:
     new_parser = partial(AnswerParser, template, prompt, stops.tokens, stops.strings, tools, opening)
     options: dict[str, Any] = {"json_schema": enforced, "logprobs": fields.top_logprobs if fields.logprobs else None}
     if tools and stops.tokens and not (fields.parallel_tool_calls or enforced):  # a grammar ends the answer by itself
-        options["new_processor"] = lambda: _one_call_only(new_parser(), len(prompt), stops.tokens[0])
+        options["per_choice"] = lambda: {"logits_processor": _one_call_only(new_parser(), len(prompt), stops.tokens[0])}
     requests = service.submit(fields, [(prompt, limit)], stops, **options)
     choices = [ChatChoice(request, service, fields, new_parser(), stops) for request in requests]
     return Completion(fields, service.name, ("chat.completion", "chat.completion.chunk"), choices, len(prompt))

@@ -15,7 +15,6 @@ from ..engine import Engine, Request
 from ..engine.arguments import checked_tokens
 from ..engine.grammar import Calls
 from ..engine.params import ContextLengthError, MaxLength, SamplingParams, token_limit
-from ..engine.processors import LogitsProcessor
 from ..hf.tokenizers.streaming import token_stream
 from ..hf.tokenizers.tokenizer import stop_strings, stop_token_ids, turn_off_word_cache
 from .body import check_schema_size
@@ -110,10 +109,13 @@ class Service:
         fields: CommonFields,
         prompts: list[tuple[list[int], int]],
         stops: Stops,
-        new_processor: Callable[[], LogitsProcessor | None] = lambda: None,
+        per_choice: Callable[[], dict[str, Any]] = dict,
         **options: Any,
     ) -> list[Request]:
-        """`fields.n` requests for each prompt and its token limit. Either all are queued, or none is."""
+        """`fields.n` requests for each prompt and its token limit. Either all are queued, or none is.
+
+        per_choice: makes the options that have a state, which each request needs for itself.
+        """
         if (top := options["logprobs"]) is not None:
             scored = sum(limit + len(ids) * (options.get("prompt_logprobs") is not None) for ids, limit in prompts)
             if (count := fields.n * scored * (top + 1)) > MAX_LOGPROBS:
@@ -133,10 +135,7 @@ class Service:
                 for ids, limit in prompts:
                     first_seed = secrets.randbits(62) if fields.seed is None else fields.seed % 2**64
                     for seed in range(first_seed, first_seed + fields.n):
-                        own: dict[str, Any] = self.metrics.callbacks() | {
-                            "seed": seed,
-                            "logits_processor": new_processor(),
-                        }
+                        own: dict[str, Any] = self.metrics.callbacks() | per_choice() | {"seed": seed}
                         requests.append(self.engine.submit(ids, max_new_tokens=limit, **own, **options))
         except BaseException:
             for request in requests:

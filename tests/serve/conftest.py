@@ -72,7 +72,7 @@ class Server:
         self.prompts.append(ids)
         if self.script is not None:
             tokens = self.tokenizer.encode(self.script) if isinstance(self.script, str) else self.script
-            processors = scripted(tokens, len(ids)), options["logits_processor"]
+            processors = scripted(tokens, len(ids)), options.get("logits_processor")
             options["logits_processor"] = LogitsProcessorList(filter(None, processors))
         return self._submit(ids, **options)
 
