@@ -1,10 +1,5 @@
 """A batch's next tokens, in tensor ops alone: their number does not grow with the batch, and a graph can hold them.
 
-A draw is two races. Groups of tokens race with their summed weights, and then the winner's tokens with their own: the
-highest weight over an exponential number wins. That is exact, and needs few enough random numbers for the host to
-draw. One number against the cumulative sum would be cheaper still, but then the rounding of every other token's logit,
-which varies with the batch, could move the choice.
-
 These ops all run on an NPU's AI cores. Shifts and sorts of integers do not, and `where` copies a scalar from the host.
 """
 
@@ -14,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-GROUP_SIZE = 256
+from ..backends import checked_name, select
+from ..backends.portable.race import GROUP_SIZE
+
 NO_TOKEN = -1
 
 
@@ -33,7 +29,7 @@ class Method(IntEnum):
 class Settings(NamedTuple):
     """The first columns of a row's settings. Its noise follows them. The defaults are those of a greedy row.
 
-    below_top_k: how many tokens top_k cuts. cut_share: 1 - top_p. floor: min_p, as a logit less the highest.
+    below_top_k: how many tokens top_k cuts. cut_share: 1 - top_p. floor: the logarithm of min_p.
     """
 
     samples: float = 0
@@ -46,33 +42,39 @@ class Settings(NamedTuple):
 COLUMNS = len(Settings._fields)
 
 
-def noise_size(vocab_size: int) -> int:
-    return GROUP_SIZE + -(-vocab_size // GROUP_SIZE)
+class Edit(NamedTuple):
+    """What a request does to one token's logit, in this order. The defaults change nothing.
+
+    repetition_penalty: divides a positive logit, and multiplies a negative one.
+    """
+
+    token: float = 0
+    bias: float = 0
+    repetition_penalty: float = 1
+    addend: float = 0
 
 
-def _race(weights: Tensor, noise: Tensor) -> Tensor:
-    """Tokens [B, 1], drawn in proportion to weights [B, V]. noise: [B, noise_size(V)], exponential and above 0."""
-    if padding := -weights.shape[1] % GROUP_SIZE:
-        weights = F.pad(weights, (0, padding))
-    groups = weights.unflatten(1, (-1, GROUP_SIZE))
-    group = (groups.sum(2) / noise[:, GROUP_SIZE:]).argmax(1, keepdim=True)
-    members = groups.gather(1, group[..., None].expand(-1, 1, GROUP_SIZE))[:, 0]
-    return (members / noise[:, :GROUP_SIZE]).argmax(1, keepdim=True).add(group, alpha=GROUP_SIZE)
+def edited(logits: Tensor, edits: Tensor) -> Tensor:
+    """logits [B, V] after edits [B, the fields of `Edit`, K]. A token may come again, with the same edit."""
+    tokens, bias, penalty, addend = edits.unbind(1)
+    tokens = tokens.long()
+    values = logits.gather(1, tokens) + bias
+    return logits.scatter(1, tokens, torch.where(values < 0, values * penalty, values / penalty) + addend)
 
 
 def race_on_host(weights: NDArray[np.float32], noise: NDArray[np.float32]) -> int:
-    """`_race` for one row, without the time that torch takes to start each op."""
+    """`portable.race` for one row's weights, without the time that torch takes to start each op."""
     starts = np.arange(0, len(weights), GROUP_SIZE)
     start = starts[(np.add.reduceat(weights, starts) / noise[GROUP_SIZE:]).argmax()]
     members = weights[start : start + GROUP_SIZE]
     return int(start + (members / noise[: len(members)]).argmax())
 
 
-def _lowest_kept(logits: Tensor, temperature: Tensor, below_top_k: Tensor, cut_share: Tensor) -> Tensor:
-    """[B, 1], of logits [B, V] whose highest is 0. The sums start from the lightest, or rounding would lose those."""
-    ascending = logits.sort(dim=1).values
+def _lowest_kept(scores: Tensor, below_top_k: Tensor, cut_share: Tensor) -> Tensor:
+    """[B, 1], of scores [B, V] whose highest is 0. The sums start from the lightest, or rounding would lose those."""
+    ascending = scores.sort(dim=1).values
     is_cut = ascending < ascending.gather(1, below_top_k.long())
-    sums = (ascending / temperature).exp().masked_fill_(is_cut, 0).cumsum(1)
+    sums = ascending.exp().masked_fill_(is_cut, 0).cumsum(1)
     return ascending.gather(1, (sums[:, :-1] <= cut_share * sums[:, -1:]).sum(1, keepdim=True))
 
 
@@ -82,7 +84,7 @@ def choose(
     """logits [B, V] -> tokens [B], with NO_TOKEN where a row's are not finite. Ties with the last kept are kept too.
 
     settings: [B, COLUMNS + noise_size(V)] in fp32, unless the method is greedy.
-    refine: may change the weights [B, V] that are about to race.
+    refine: may change the scores [B, V] that are about to race, which are the logarithms of their weights.
     """
     logits = logits if settings is None else logits.float()
     highest, tokens = logits.max(1, keepdim=True)
@@ -90,11 +92,14 @@ def choose(
     is_broken = logits.sum(1, keepdim=True).isnan()  # whatever the device's max makes of a NaN
     if settings is not None:
         samples, temperature, below_top_k, cut_share, floor = settings[:, :COLUMNS].split(1, dim=1)
-        logits.masked_fill_(is_broken, 0)  # an index made from NaN could fault the whole batch
+        scores = logits.masked_fill_(is_broken, 0).div_(temperature)  # an index made from NaN could fault the batch
         if method == Method.SORT:
-            floor = torch.maximum(floor, _lowest_kept(logits, temperature, below_top_k, cut_share))
-        weights = (logits / temperature).exp().masked_fill_(logits < floor, 0)
+            floor = torch.maximum(floor, _lowest_kept(scores, below_top_k, cut_share))
         if refine is not None:
-            refine(weights)
-        tokens = torch.where(samples > 0, _race(weights, settings[:, COLUMNS:]), tokens)
+            refine(scores.masked_fill_(scores < floor, -torch.inf))
+        args, backend = (
+            (scores, floor, settings[:, COLUMNS:]),
+            "portable" if checked_name(None) == "portable" else "auto",
+        )
+        tokens = torch.where(samples > 0, select("race", args, scores.device.type, backend)(*args), tokens)
     return tokens.masked_fill_(is_broken, NO_TOKEN)[:, 0]

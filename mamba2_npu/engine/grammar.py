@@ -1,15 +1,13 @@
 """Answers that follow a JSON schema. llguidance says which tokens may come next."""
 
 import json
-import math
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
-from torch import Tensor
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from ..backends.transfer import upload
 from ..chat.tool_calls import CallFormat
 
 if TYPE_CHECKING:
@@ -129,13 +127,13 @@ class Grammar:
     def __init__(self, schema: CompiledSchema, stop_tokens: Collection[int]) -> None:
         self._matcher, self._stop_tokens = schema.matcher.deep_copy(), list(stop_tokens)
 
-    def mask(self, logits: Tensor) -> Tensor:
-        """logits [V], with -inf for the tokens that would break the schema."""
+    def banned(self, vocab_size: int) -> NDArray[np.bool_]:
+        """[vocab_size], true for the tokens that would break the schema."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         _check(self._matcher)
-        banned = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
+        banned = np.unpackbits(~bits, count=vocab_size, bitorder="little").view(bool)
         banned[self._stop_tokens] = not self._matcher.is_accepting()
-        return logits.masked_fill(upload(banned, logits.device), -math.inf)
+        return banned
 
     def advance(self, token: int) -> bool:
         """Take the next token. Returns whether the value is complete, so that nothing can follow."""

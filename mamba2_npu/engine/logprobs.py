@@ -1,13 +1,12 @@
 """How likely the model found a token, and the likeliest ones in its place."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..backends.precision import state_dtype
+from ..backends.transfer import download
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,14 +18,18 @@ class Logprobs:
     top: dict[int, float]  # the likeliest tokens, in that order
 
 
-def token_logprobs(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprobs]:
-    """logits [T, V], and the token that followed each row."""
-    scores = logits.log_softmax(-1, dtype=state_dtype(logits))
-    chosen = scores.gather(1, torch.tensor(tokens, device=scores.device)[:, None])[:, 0].tolist()
-    if any(map(math.isnan, chosen)):
-        raise FloatingPointError("the logits are not finite, so they give no logprobs")
-    values, ids = scores.topk(top)
-    return [
-        Logprobs(token, logprob, dict(zip(top_ids, top_values, strict=True)))
-        for token, logprob, top_ids, top_values in zip(tokens, chosen, ids.tolist(), values.tolist(), strict=True)
-    ]
+class Scores:
+    """The logprobs of tokens [T] under logits [T, V]. They reach the host by its next wait for the device."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, top: int) -> None:
+        scores = logits.log_softmax(-1, dtype=state_dtype(logits))
+        chosen = scores.gather(1, tokens.clamp(min=0)[:, None])[:, 0]  # a row may have no token
+        self._chosen = download(chosen)
+        self._top = [download(each) for each in scores.topk(top)] if top else []
+
+    def logprobs(self, row: int, token: int, top: int) -> Logprobs:
+        """top: at most that of the whole."""
+        if math.isnan(logprob := self._chosen[row].item()):
+            raise FloatingPointError("the logits are not finite, so they give no logprobs")
+        values, ids = [each[row, :top].tolist() for each in self._top] or ([], [])
+        return Logprobs(token, logprob, dict(zip(ids, values, strict=True)))

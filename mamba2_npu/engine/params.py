@@ -95,7 +95,7 @@ class SamplingParams:
         settings = {key: getattr(config, key, None) for key in BEFORE_TEMPERATURE | AFTER_MIN_P}
         self.min_p = checked_number("min_p", _first(min_p, config.min_p, 0), 0, 1)
         repetition_penalty = _first(repetition_penalty, config.repetition_penalty, 1)
-        settings["repetition_penalty"] = checked_number("repetition_penalty", repetition_penalty)
+        self.repetition_penalty = checked_number("repetition_penalty", repetition_penalty)
         if not repetition_penalty:
             raise ValueError("repetition_penalty is 0; expected more than 0, where 1 means none")
         self.processors = stock_processors(BEFORE_TEMPERATURE, settings, list(self.stop_tokens) or None)

@@ -1,6 +1,6 @@
 """Logits processors, in transformers' form: (input_ids [1, T], scores [1, V]) -> scores."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..backends.transfer import upload
 from .arguments import checked_integer, checked_number
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 
 # transformers' own that need only one setting, with its neutral value, in the order that it runs them.
+# The first kind only add to the scores, by amounts that follow from the text.
 BEFORE_TEMPERATURE = {
     "sequence_bias": ("SequenceBiasLogitsProcessor", None),
-    "repetition_penalty": ("RepetitionPenaltyLogitsProcessor", 1),
     "no_repeat_ngram_size": ("NoRepeatNGramLogitsProcessor", 0),
     "bad_words_ids": ("NoBadWordsLogitsProcessor", None),
 }
@@ -39,32 +38,17 @@ def stock_processors(
     ]
 
 
-def _added(scores: Tensor, tokens: np.ndarray, amounts: np.ndarray) -> Tensor:
-    values = torch.as_tensor(amounts, dtype=scores.dtype, device="cpu").numpy()
-    return scores.index_add(0, upload(tokens, scores.device), upload(values, scores.device))
-
-
-def penalized(logits: Tensor, generated: Sequence[int], presence: float, frequency: float) -> Tensor:
-    """logits [V], less `presence` once and `frequency` for each time that a token is in the answer so far."""
-    tokens, counts = np.unique(generated, return_counts=True)
-    return _added(logits, tokens, -(presence + frequency * counts))
-
-
 class LogitBias:
     def __init__(self, biases: Mapping[int, float], vocab_size: int) -> None:
         if not isinstance(biases, Mapping):
             raise TypeError(f"logit_bias is of type {type(biases).__name__}; expected a dict from token ids to numbers")
-        self._tokens = np.array([checked_integer("a key of logit_bias", key, 0, vocab_size - 1) for key in biases])
-        self._amounts = np.array(
+        self.tokens = np.array([checked_integer("a key of logit_bias", key, 0, vocab_size - 1) for key in biases])
+        self.amounts = np.array(
             [
                 value if value == -np.inf else checked_number(f"logit_bias[{key}]", value, -_LARGEST, _LARGEST)
                 for key, value in biases.items()
             ]
         )
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        """[V] -> [V]"""
-        return _added(logits, self._tokens, self._amounts) if len(self._tokens) else logits
 
 
 def call_processor(processor: LogitsProcessor, input_ids: Tensor, logits: Tensor) -> Tensor:

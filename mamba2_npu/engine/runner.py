@@ -16,7 +16,7 @@ from ..decoder.cache import Cache
 from ..decoder.decoder import Decoder
 from ..decoder.models import vocab_size
 from .graphs import DecodeGraphs, Outputs
-from .sampling import Sampler
+from .job import Job
 from .sampling_graphs import SamplingGraphs
 
 logger = logging.getLogger(__name__)
@@ -85,25 +85,25 @@ class Runner:
         self._graphs, self._use_graphs = None, False  # or it would fail and warn again after every idle period
         logger.warning("The decode step cannot be captured, so it runs without graphs: %s", error)
 
-    def step(self, chunks: Sequence[Chunk], decodes: int, samplers: Sequence[Sampler] = ()) -> Outputs:
+    def step(self, chunks: Sequence[Chunk], decodes: int, jobs: Sequence[Job] = ()) -> Outputs:
         """Advance each chunk's sequence. The first `decodes` chunks are decoded tokens, and the rest are of prompts.
 
         Returns the hidden states [T, d] and the decoded tokens' logits [decodes, V], valid until the next step.
-        Given a plain sampler for each chunk, a device's graph also chooses the tokens [decodes], which then follow.
+        Given each chunk's job, a device's graph may also choose the tokens [decodes], which then follow.
         """
         if self._graphs is not None and decodes == len(chunks):
             if self._graph_pages != self.cache.pages:  # they have moved
                 self._make_graphs()
             try:
-                if (outputs := self._replay(chunks, samplers)) is not None:
+                if (outputs := self._replay(chunks, jobs)) is not None:
                     return outputs
             except CannotCapture as error:
                 self._give_up_graphs(error)
         return self._run(partial(_step, self._decoder, self.cache, Batch.of(chunks, self.device), decodes))
 
-    def _replay(self, chunks: Sequence[Chunk], samplers: Sequence[Sampler]) -> Outputs | None:
+    def _replay(self, chunks: Sequence[Chunk], jobs: Sequence[Job]) -> Outputs | None:
         if isinstance(self._graphs, SamplingGraphs):
-            return self._graphs.replay(chunks, samplers)
+            return self._graphs.replay(chunks, jobs)
         return None if self._graphs is None else self._graphs.replay(chunks)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -6,18 +6,20 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from ..backends.portable.race import noise_size
 from ..backends.precision import cast, state_dtype
 from ..backends.transfer import upload
 from .arguments import TokenIds
-from .draws import COLUMNS, NO_TOKEN, Method, Settings, choose, noise_size, race_on_host
+from .draws import COLUMNS, NO_TOKEN, Edit, Method, Settings, choose, edited, race_on_host
 from .grammar import Grammar
 from .params import SamplingParams
-from .processors import call_processor, penalized
+from .processors import call_processor
 
 _FLOAT = torch.finfo(torch.float32)
+_HIGHEST_TEMPERATURE = 1e20  # all weights are equal there, and top_k can still tell the scores apart
 _LEAST_NOISE = 1e-30  # a weight of 0 over noise of 0 would be NaN
 _LOWEST_SCORE = -80.0  # no token below it can win, and a CPU's exp is ten times as slow where it underflows
 
@@ -27,22 +29,16 @@ class Sampler:
 
     def __init__(self, params: SamplingParams, prompt: TokenIds, grammar: Grammar | None = None) -> None:
         self.params, self.grammar, self._prompt = params, grammar, prompt
+        self._prompt_tokens = np.unique(prompt if params.repetition_penalty != 1 else [])
         fewest = params.min_new_tokens
         self._fewest_new_tokens = params.min_length - len(prompt) if fewest is None else fewest
-        # Rounded to 0 or to infinity, the temperature would give NaN for the likeliest token or for a banned one.
-        self._temperature = min(max(params.temperature, _FLOAT.tiny), _FLOAT.max)
+        # Rounded to 0, the temperature would give NaN for the likeliest token.
+        self._temperature = min(max(params.temperature, _FLOAT.tiny), _HIGHEST_TEMPERATURE)
         self.method, self._reuses_noise = Method.GREEDY, False
         if not params.greedy:
             self.method = Method.SORT if params.top_k or params.top_p < 1 else Method.RACE
             seed = int(torch.randint(2**62, (), device="cpu")) if params.seed is None else params.seed
             self._random = np.random.default_rng(seed)
-
-    def is_plain(self, generated: Sequence[int]) -> bool:
-        """Whether `draws.choose` needs only the model's own logits for the next token."""
-        params = self.params
-        penalizes = generated and (params.presence_penalty or params.frequency_penalty)
-        calls = params.processors or params.filters or params.logits_processor is not None
-        return not (penalizes or calls or params.logit_bias or self.grammar or self._banned(generated))
 
     def _banned(self, generated: Sequence[int]) -> list[int]:
         params = self.params
@@ -51,23 +47,42 @@ class Sampler:
             banned += params.stop_tokens
         return banned
 
+    def _text(self, generated: Sequence[int]) -> NDArray[np.int64]:
+        return np.append(self._prompt, generated).astype(np.int64)[None]
+
+    def edits(self, generated: Sequence[int], vocab_size: int) -> Tensor | None:
+        """The next token's penalties, biases and bans, for `draws.edited`: fp64 [fields, K], on the host.
+
+        They follow from the text alone, so a device need not be waited for.
+        """
+        params = self.params
+        parts: list[tuple[str, ArrayLike, ArrayLike]] = []  # a field of `Edit`, some tokens, and their values
+        if params.processors:
+            text, bias = torch.from_numpy(self._text(generated)), torch.zeros(1, vocab_size, device="cpu")
+            for processor in params.processors:
+                bias = processor(text, bias)
+            biases = bias[0].double().numpy()
+            parts.append(("bias", np.flatnonzero(biases), biases[biases != 0]))
+        if params.repetition_penalty != 1:
+            parts.append(("repetition_penalty", np.union1d(self._prompt_tokens, generated), params.repetition_penalty))
+        if generated and (params.presence_penalty or params.frequency_penalty):
+            said, counts = np.unique(generated, return_counts=True)
+            parts.append(("addend", said, -(params.presence_penalty + params.frequency_penalty * counts)))
+        if params.logit_bias is not None:
+            parts.append(("addend", params.logit_bias.tokens, params.logit_bias.amounts))
+        if banned := self._banned(generated):
+            parts.append(("addend", banned, -math.inf))
+        return _joined(parts, vocab_size) if parts else None
+
     def process(self, logits: Tensor, generated: Sequence[int]) -> Tensor:
         """logits [V], in at least fp32 -> those after the penalties, biases and bans. `logits` is left unchanged."""
-        params = self.params
-        if params.processors or params.logits_processor is not None:
-            text = upload(np.append(self._prompt, generated).astype(np.int64), logits.device)[None]
-        for processor in params.processors:
-            logits = processor(text, logits[None])[0]
-        if generated and (params.presence_penalty or params.frequency_penalty):
-            logits = penalized(logits, generated, params.presence_penalty, params.frequency_penalty)
-        if params.logit_bias is not None:
-            logits = params.logit_bias(logits)
-        if (banned := self._banned(generated)) and (banned := [token for token in banned if token < len(logits)]):
-            # An NPU's index_fill would read each index back.
-            logits = logits.scatter(0, upload(np.array(banned, np.int64), logits.device), -math.inf)
-        if params.logits_processor is not None:
-            logits = call_processor(params.logits_processor, text, logits)
-        return logits if self.grammar is None else self.grammar.mask(logits)  # last, so that nothing can undo it
+        if (edits := self.edits(generated, len(logits))) is not None:
+            logits = edited(logits[None], upload(edits.to(logits.dtype).numpy(), logits.device)[None])[0]
+        if (processor := self.params.logits_processor) is not None:
+            logits = call_processor(processor, upload(self._text(generated), logits.device), logits)
+        if self.grammar is not None:  # last, so that nothing can undo it
+            logits = logits.masked_fill(upload(self.grammar.banned(len(logits)), logits.device), -math.inf)
+        return logits
 
     def _noise(self, vocab_size: int) -> NDArray[np.float32]:
         """The next token's share of the stream."""
@@ -85,16 +100,15 @@ class Sampler:
     def next_settings(self, vocab_size: int) -> NDArray[np.float32]:
         """A sampled row of `draws.choose`'s settings, for one token."""
         top_k, min_p = self.params.top_k or vocab_size, self.params.min_p
-        floor = max(self._temperature * math.log(min_p), _FLOAT.min) if min_p else _FLOAT.min
+        floor = math.log(min_p) if min_p else _FLOAT.min
         settings = Settings(1, self._temperature, max(vocab_size - top_k, 0), 1 - self.params.top_p, floor)
         return np.concatenate([settings, self._noise(vocab_size)], dtype=np.float32)
 
-    def filter(self, weights: Tensor) -> Tensor:
-        """weights [V], with 0 for the tokens that the generation config's further filters drop."""
-        scores = weights.log()[None]
+    def filter(self, scores: Tensor) -> Tensor:
+        """scores [V], with -inf for the tokens that the generation config's further filters drop."""
         for keep_likely in self.params.filters:
-            scores = keep_likely(None, scores)
-        return scores[0].exp()
+            scores = keep_likely(None, scores[None])[0]
+        return scores
 
     def draw(self, logits: Tensor) -> int:
         """`draws.choose` for finite logits [V] on a CPU, where sorting all of them would take too long."""
@@ -112,8 +126,19 @@ class Sampler:
         if params.min_p:
             weights.masked_fill_(weights < params.min_p, 0)
         if params.filters:
-            weights = self.filter(weights)
+            weights = self.filter(weights.log()).exp()
         return race_on_host(weights.detach().numpy(), self._noise(len(weights)))
+
+
+def _joined(parts: Sequence[tuple[str, ArrayLike, ArrayLike]], vocab_size: int) -> Tensor | None:
+    """One `Edit` for each of the parts' tokens that the head has, as columns."""
+    tokens = np.unique(np.concatenate([some for _, some, _ in parts]))
+    fields = {name: np.full(len(tokens), float(value)) for name, value in Edit()._asdict().items()} | {"token": tokens}
+    for name, some, values in parts:
+        places = tokens.searchsorted(some)
+        fields[name][places] = fields[name][places] + values if name == "addend" else values
+    edits = np.stack(list(fields.values()))[:, tokens < vocab_size]
+    return torch.from_numpy(edits) if edits.size else None
 
 
 def batch_method(samplers: Sequence[Sampler]) -> Method:
@@ -131,7 +156,7 @@ def batch_settings(samplers: Sequence[Sampler], rows: int, vocab_size: int) -> N
 
 
 def read_tokens(tokens: Tensor) -> list[int | None]:
-    """What `draws.choose` gave. This waits for the device."""
+    """What `choose_tokens` or `draws.choose` gave. This waits for the device."""
     return [None if token == NO_TOKEN else token for token in tokens.tolist()]
 
 
@@ -139,37 +164,37 @@ def next_tokens(logits: Tensor, samplers: Sequence[Sampler], generated: Sequence
     """logits [B, V] -> a token for each row, or None where the row's logits are not finite."""
     logits = cast(logits, state_dtype(logits))
     rows = [sampler.process(row, tokens) for sampler, row, tokens in zip(samplers, logits, generated, strict=True)]
-    return choose_tokens(rows, samplers)
+    return read_tokens(choose_tokens(rows, samplers))
 
 
 def choose_tokens(
     rows: Sequence[Tensor],
     samplers: Sequence[Sampler],
     drawing: Callable[[int], AbstractContextManager[object]] = nullcontext,
-) -> list[int | None]:
-    """`next_tokens`, from the logits [V] that each sampler has processed. A row's own work runs in `drawing(row)`."""
+) -> Tensor:
+    """As `draws.choose`, from the logits [V] that each sampler has processed. A row's work runs in `drawing(row)`."""
     if not rows[0].is_cpu:
         return _choose_on_device(torch.stack(list(rows)), samplers, drawing)
-    tokens: list[int | None] = []
+    tokens = np.full(len(samplers), NO_TOKEN)
     for row, sampler in enumerate(samplers):
         array = rows[row].detach().numpy()
         token = int(array.argmax())  # NumPy's is vectorised, and torch's is not. Both stop at a NaN.
-        tokens.append(token if math.isfinite(array[token]) else None)
-        if tokens[row] is not None and not sampler.params.greedy:
+        tokens[row] = token if math.isfinite(array[token]) else NO_TOKEN
+        if tokens[row] != NO_TOKEN and not sampler.params.greedy:
             with drawing(row):
                 tokens[row] = sampler.draw(rows[row])
-    return tokens
+    return torch.from_numpy(tokens)
 
 
 def _choose_on_device(
     logits: Tensor, samplers: Sequence[Sampler], drawing: Callable[[int], AbstractContextManager[object]]
-) -> list[int | None]:
-    def refine(weights: Tensor) -> None:
+) -> Tensor:
+    def refine(scores: Tensor) -> None:
         for row, sampler in enumerate(samplers):
             if sampler.params.filters and not sampler.params.greedy:
                 with drawing(row):
-                    weights[row] = sampler.filter(weights[row])
+                    scores[row] = sampler.filter(scores[row])
 
     method = batch_method(samplers)
     settings = None if method == Method.GREEDY else upload(batch_settings(samplers, *logits.shape), logits.device)
-    return read_tokens(choose(logits, settings, method, refine))
+    return choose(logits, settings, method, refine if any(each.params.filters for each in samplers) else None)

@@ -1,19 +1,21 @@
 """Continuous batching: what the worker does in one step."""
 
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..backends.precision import cast, state_dtype
+from ..backends.transfer import upload, wait_for
 from ..decoder.batch import Chunk
 from .eval_mode import EvalMode
 from .inbox import Inbox
 from .job import Job
-from .logprobs import token_logprobs
+from .logprobs import Logprobs, Scores
 from .memory import MOST_PADDED_CHUNKS, MOST_SCORED_ROWS, Plan
 from .pages import BlockTables, PagePool
 from .params import MaxLength
@@ -41,6 +43,11 @@ def fail(jobs: Sequence[Job], error: BaseException) -> None:
         job.request._end("error", error)
 
 
+def _not_finite(job: Job, logits: Tensor) -> FloatingPointError:
+    cause = " after the request's biases, bans and processors" if logits.max().isfinite() else ""
+    return FloatingPointError(f"the logits for new token {len(job.generated) + 1} are not finite{cause}")
+
+
 @contextmanager
 def _failing_only(jobs: Sequence[Job]) -> Iterator[None]:
     """A failure inside ends these jobs and no others."""
@@ -64,6 +71,7 @@ class Scheduler:
         self._chunk_length = plan.piece_length
         self._jobs: list[Job] = []  # those whose prompts were last prefilled longest ago come first
         self._waiting_for_memory = False
+        self._unread: list[tuple[Job, Scores, list[int]]] = []  # of prompts' tokens, on their way from the device
         self._frozen = frozen
         self._idle_periods = 0
         self._eval_mode = EvalMode(runner.model)
@@ -182,14 +190,12 @@ class Scheduler:
 
     def _run(self, decodes: dict[Job, Chunk], prompts: dict[Job, Chunk]) -> None:
         jobs = list(decodes)
-        is_plain = self._on_device and not prompts and all(job.sampler.is_plain(job.generated) for job in jobs)
-        samplers = [job.sampler for job in jobs] if is_plain else ()
-        hidden, logits, *chosen = self._runner.step([*decodes.values(), *prompts.values()], len(jobs), samplers)
+        hidden, logits, *chosen = self._runner.step([*decodes.values(), *prompts.values()], len(jobs), jobs)
         self._count_graphs()
         for job in jobs:
             job.position += 1
         if chosen:
-            self._add_tokens(jobs, range(len(jobs)), read_tokens(chosen[0]), hidden, logits)
+            self._add_tokens(jobs, range(len(jobs)), chosen[0], hidden, logits)
         elif not prompts:
             self._extend(jobs, hidden, logits)
         else:
@@ -211,26 +217,31 @@ class Scheduler:
         return finished
 
     def _score(self, job: Job, hidden: Tensor) -> None:
-        """Add the logprobs of the prompt tokens that follow a chunk's hidden states [T, d], if they are wanted."""
+        """Ask for the logprobs of the prompt tokens that follow a chunk's hidden states [T, d], if they are wanted."""
         if job.params.prompt_logprobs is None:
             return
-        scores = job.request.prompt_logprobs
-        if not scores:
-            scores.append(None)
+        if not job.request.prompt_logprobs:
+            job.request.prompt_logprobs.append(None)
         following = job.prompt[job.position + 1 : job.position + 1 + len(hidden)].tolist()
         for start in range(0, len(following), MOST_SCORED_ROWS):
             tokens = following[start : start + MOST_SCORED_ROWS]
             logits = self._runner.logits(hidden[start : start + len(tokens)])
-            scores += token_logprobs(logits, tokens, job.params.prompt_logprobs)
+            scores = Scores(logits, upload(np.array(tokens, np.int64), logits.device), job.params.prompt_logprobs)
+            self._unread.append((job, scores, tokens))
+
+    def _add_prompt_logprobs(self) -> None:
+        """The host must have waited for the device since `_score`."""
+        unread, self._unread = self._unread, []
+        for job, scores, tokens in unread:
+            with _failing_only([job]):
+                top = job.params.prompt_logprobs or 0
+                job.request.prompt_logprobs.extend([scores.logprobs(*each, top) for each in enumerate(tokens)])
 
     def _answer(self, last_hidden: dict[Job, Tensor], decoded: _Rows | None = None) -> None:
         """Start the answers to whole prompts, from the hidden states [d] of their last tokens.
 
         The step's `decoded` rows get their tokens with them, since each choice waits for the device.
         """
-        for job in last_hidden:
-            if not job.max_new_tokens:
-                self._finish(job, "length")
         rows = decoded if decoded is not None and decoded.jobs else None
         if jobs := [job for job in last_hidden if job.max_new_tokens]:
             with _failing_only(jobs):
@@ -242,6 +253,12 @@ class Scheduler:
         if rows is not None:
             with _failing_only(rows.jobs):
                 self._extend(*rows)
+        if self._unread:  # no token was read
+            wait_for(self._runner.device)
+            self._add_prompt_logprobs()
+        for job in last_hidden:
+            if not job.max_new_tokens:
+                self._finish(job, "length")
 
     def _extend(self, jobs: Sequence[Job], hidden: Tensor, logits: Tensor) -> None:
         """Give each job its next token, from its row of hidden [B, d] and of logits [B, V]."""
@@ -254,32 +271,36 @@ class Scheduler:
         if scored := [jobs[row] for row in scores]:
             samplers = [job.sampler for job in scored]
             tokens = choose_tokens(list(scores.values()), samplers, lambda at: _failing_only([scored[at]]))
-            self._add_tokens(scored, scores, tokens, hidden, rows)
+            self._add_tokens(scored, list(scores), tokens, hidden, rows)
 
     def _add_tokens(
         self,
         jobs: Sequence[Job],
-        rows: Iterable[int],
-        tokens: Sequence[int | None],
+        rows: Sequence[int],
+        chosen: Tensor,
         hidden: Tensor,
         logits: Tensor | Sequence[Tensor],
     ) -> None:
-        """rows: each job's place in hidden [B, d] and in logits [B, V]."""
-        for job, row, token in zip(jobs, rows, tokens, strict=True):
+        """rows: each job's place in hidden [B, d] and in logits [B, V]. Reading `chosen` is the step's one wait."""
+        tops = {at: job.params.logprobs for at, job in enumerate(jobs) if job.params.logprobs is not None}
+        if tops:
+            wanted = torch.stack([logits[rows[at]] for at in tops]), torch.stack([chosen[at] for at in tops])
+            scores, places = Scores(*wanted, max(tops.values())), list(tops)
+        tokens = read_tokens(chosen)
+        self._add_prompt_logprobs()
+        for at, (job, row, token) in enumerate(zip(jobs, rows, tokens, strict=True)):
             try:
-                if (reason := self._add_token(job, token, logits[row])) is not None:
+                if token is None:
+                    raise _not_finite(job, logits[row])
+                logprobs = scores.logprobs(places.index(at), token, tops[at]) if at in tops else None
+                if (reason := self._add_token(job, token, logprobs)) is not None:
                     self.prefixes.after_answer(job, hidden[row])
                     self._finish(job, reason)
             except BaseException as error:
                 fail([job], error)
 
-    def _add_token(self, job: Job, token: int | None, logits: Tensor) -> str | None:
-        """logits [V] are those that gave the token. Returns the finish reason if the answer ends with it."""
-        if token is None:
-            cause = " after the request's biases, bans and processors" if logits.max().isfinite() else ""
-            raise FloatingPointError(f"the logits for new token {len(job.generated) + 1} are not finite{cause}")
-        top = job.params.logprobs
-        logprobs = None if top is None else token_logprobs(logits[None], [token], top)[0]
+    def _add_token(self, job: Job, token: int, logprobs: Logprobs | None) -> str | None:
+        """Returns the finish reason if the answer ends with the token."""
         if not job.request._add_token(token, logprobs):
             return None
         reason = job.advance(token)

@@ -9,6 +9,7 @@ from mamba2_npu.cli import model_report
 from mamba2_npu.cli.model_report import error, on_device, prompt
 from mamba2_npu.hf.loading import byte_tokenizer, load_model
 from mamba2_npu.hf.small_models import MODELS, small_model
+from tests.ascend.standin.releases import OLDER, as_release
 from tests.finetune.runs import PLAIN_DESCENT, losses, sentences, train, weights, write_jsonl
 
 DEVICE = torch.device("npu", 0)
@@ -29,7 +30,7 @@ def tracebacks(monkeypatch):
         (GRANITE, "int8", 760),
         (FALCON, "bf16", 650),
         (FALCON, "int8", 650),
-        (FALCON, "int4", 657),  # 30 of them are top_p's
+        (FALCON, "int4", 650),
     ],
 )
 def test_a_token_is_one_replay_and_one_wait(name, kind, most):
@@ -37,6 +38,12 @@ def test_a_token_is_one_replay_and_one_wait(name, kind, most):
         step = count_step(engine, 1 if kind == "bf16" else 8, **SAMPLED)
     assert (step.replays, step.waits) == (1, 1) and step.launches <= most
     assert {launch.name for launch in step.outside_graphs} == {"aten.copy_.default"}
+
+
+@pytest.mark.parametrize(("name", "kind", "most"), [(NEMOTRON, "int8", 500), (GRANITE, "int4", 760)])
+def test_the_oldest_release_keeps_to_the_launches(name, kind, most):
+    with as_release(OLDER[0]):
+        test_a_token_is_one_replay_and_one_wait(name, kind, most)
 
 
 def save(name, folder):
@@ -57,6 +64,12 @@ def test_answers_are_the_cpus_and_no_count_follows_the_batch(name, kind):
         assert error(on_cpu, prompts, requests) <= model_report.TOLERANCE / 2
         one, three, mixed = count_step(engine, 1), count_step(engine, 3), count_step(engine, 1, prompt(3))
     assert one.launches == three.launches and (one.waits, three.waits, mixed.waits) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(("name", "kind"), [(NEMOTRON, "int8"), (GRANITE, "int4")])
+def test_the_oldest_release_gives_the_cpus_answers(name, kind):
+    with as_release(OLDER[0]):
+        test_answers_are_the_cpus_and_no_count_follows_the_batch(name, kind)
 
 
 @pytest.mark.parametrize(("name", "kind"), [(NEMOTRON, "int8"), (GRANITE, None)])

@@ -1,4 +1,4 @@
-// The convolution of bf16 activations with four taps and SiLU, on cube and vector cores together.
+// The convolution of bf16 or fp16 activations with four taps and SiLU, on cube and vector cores together.
 //
 // For 16 channels, a tap is a diagonal matrix. The cube core lays the four shifted copies of some tokens side by side,
 // and multiplies them by the four diagonals one above the other. With g, the gradient before the activation:
@@ -8,7 +8,7 @@
 //   d_weight[k] = the diagonal of the sum over s of g[s + 3 - k]^T x[s]
 //
 // The vector cores turn the sums into y or g, half of a tile's tokens each. g is the sum of a high and a low part in
-// bf16, and weights in another dtype are that of three parts, so that neither is rounded to 8 bits.
+// the activations' type T, and weights in another dtype are that of three parts, so that neither is rounded to T.
 #include "causal_conv/window.h"
 #include "common/cube.h"
 
@@ -19,12 +19,10 @@ struct CubeConvTiling {
   int64_t weight_parts, block_scratch;
 };
 
-using Factor = Matrix<bfloat16_t>;
-
 // The launcher mirrors these.
 constexpr int32_t kTaps = 4, kHistory = kTaps - 1;
 constexpr int32_t kRows = 192, kWidth = 64;  // of a tile, at most
-constexpr int32_t kStrip = Factor::kStrip, kDepth = kTaps * kStrip;
+constexpr int32_t kStrip = Matrix<half>::kStrip, kDepth = kTaps * kStrip;
 constexpr int32_t kSlots = 4;  // tiles under way
 
 constexpr uint16_t kDiagonalsReady = 0, kSumsReady = 1, kTileDone = 2;
@@ -59,7 +57,7 @@ class Tiles {
   __aicore__ inline bool ends_cell() const { return tokens.end == span.tokens.end && span.is_last(); }
   __aicore__ inline int64_t width() const { return cell.columns.size(); }
 
-  // Offsets in the scratch, which count bf16 elements. A slot has the fp32 sums, and then the two parts of g.
+  // Offsets in the scratch, which count 16-bit elements. A slot has the fp32 sums, and then the two parts of g.
   __aicore__ inline int64_t sums(int64_t token) const { return slot() + 2 * (token - tokens.begin) * width(); }
   __aicore__ inline int64_t gradient(int32_t part, int64_t token) const {
     return slot() + (2 + part) * kRows * kWidth + (token - tokens.begin) * width();
@@ -83,7 +81,10 @@ class Tiles {
 };
 
 // The cube core's work.
+template <class T>
 class TapProducts {
+  using Factor = Matrix<T>;
+
  public:
   __aicore__ inline TapProducts(GM_ADDR x, GM_ADDR scratch, const CubeConvTiling& t)
       : t_(t.conv),
@@ -93,8 +94,8 @@ class TapProducts {
         operands_(4 * (kRows + kHistory) * kWidth, 3),
         product_(2, kRows * kWidth),
         factors_(2),
-        left_(allocate_at<AscendC::TPosition::A2, bfloat16_t>(2 * kFactor)),
-        right_(allocate_at<AscendC::TPosition::B2, bfloat16_t>(2 * kFactor)) {}
+        left_(allocate_at<AscendC::TPosition::A2, T>(2 * kFactor)),
+        right_(allocate_at<AscendC::TPosition::B2, T>(2 * kFactor)) {}
 
   // Of the next tile, if there is one.
   __aicore__ inline void find_sums(Tiles& tile) {
@@ -136,8 +137,8 @@ class TapProducts {
     product_.hand_over();
     if (tile.tokens.size() > 0) {
       const int64_t token = tile.span.batch * t_.length + tile.tokens.begin;
-      product_.store<bfloat16_t>(dx, token * t_.grid.columns + tile.cell.columns.begin, t_.grid.columns,
-                                 {0, tile.tokens.size()}, columns);
+      product_.store<T>(dx, token * t_.grid.columns + tile.cell.columns.begin, t_.grid.columns, {0, tile.tokens.size()},
+                        columns);
     }
     product_.close();
 
@@ -205,8 +206,8 @@ class TapProducts {
   }
 
   // The fractals of `rows` rows of one strip, with `gap` others between them. They may start at any row.
-  __aicore__ inline static void move(const AscendC::LocalTensor<bfloat16_t>& to, const Factor& from, int32_t row,
-                                     int32_t col, int32_t rows, uint16_t gap, bool transposes) {
+  __aicore__ inline static void move(const AscendC::LocalTensor<T>& to, const Factor& from, int32_t row, int32_t col,
+                                     int32_t rows, uint16_t gap, bool transposes) {
     AscendC::LoadData2DParams fractals;
     fractals.repeatTimes = static_cast<uint8_t>(rows >> 4);
     fractals.srcStride = 1;
@@ -219,13 +220,14 @@ class TapProducts {
   int32_t weight_parts_;
   GM_ADDR x_;
   GM_ADDR scratch_;
-  Operands<bfloat16_t> operands_;
+  Operands<T> operands_;
   Sums product_;
   Ring<AscendC::HardEvent::MTE1_M, AscendC::HardEvent::M_MTE1> factors_;
-  AscendC::LocalTensor<bfloat16_t> left_, right_;
+  AscendC::LocalTensor<T> left_, right_;
 };
 
 // What a vector core has in both directions. Its window is also a working tile.
+template <class T>
 struct TapTiles : Convolution {
   Global scratch;
   Tile first, second;
@@ -233,7 +235,7 @@ struct TapTiles : Convolution {
   __aicore__ inline TapTiles(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR state, GM_ADDR scratch_data,
                              const CubeConvTiling& tiling)
       : Convolution(x, weight, bias, state, tiling.conv),
-        scratch{scratch_data, kBFloat16},
+        scratch{scratch_data, Stored<T>::kDtype},
         first(allocate(kRows / 2, kWidth)),
         second(allocate(kRows / 2, kWidth)) {
     store_diagonals(tiling);
@@ -254,7 +256,8 @@ struct TapTiles : Convolution {
       Tile diagonals = first.shaped(kDepth, cell.columns.size()), rest = second.like(diagonals);
       for (int32_t k = 0; k < kTaps; ++k) mul(diagonals.slice(k * kStrip, kStrip), View{identities}, filter.tap(k));
       for (int64_t part = 0; part < tiling.weight_parts; ++part) {
-        writer.store_high(diagonals, rest, scratch.address, Tiles::diagonals_of(tiling, turn) + part * rest.extent());
+        writer.store_high<T>(diagonals, rest, scratch.address,
+                             Tiles::diagonals_of(tiling, turn) + part * rest.extent());
         const Tile spare = diagonals;
         diagonals = rest;
         rest = spare;
@@ -271,14 +274,13 @@ struct TapTiles : Convolution {
   }
 };
 
-extern "C" __global__ __aicore__ void cube_conv_fwd(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR state,
-                                                    GM_ADDR seq_idx, GM_ADDR lengths, GM_ADDR y, GM_ADDR final_state,
-                                                    GM_ADDR scratch, CubeConvTiling t) {
-  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+template <class T>
+__aicore__ inline void forward(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR state, GM_ADDR seq_idx, GM_ADDR lengths,
+                               GM_ADDR y, GM_ADDR final_state, GM_ADDR scratch, const CubeConvTiling& t) {
   AscendC::TPipe pipe;
   Tiles tile(t, seq_idx, lengths, 0);
   if ASCEND_IS_AIC {
-    TapProducts products(x, scratch, t);
+    TapProducts<T> products(x, scratch, t);
     Tiles ahead = tile;
     AscendC::CrossCoreWaitFlag(kDiagonalsReady);
     for (int64_t turn = -kSlots; turn < 0 || tile.next(); ++turn) {
@@ -286,7 +288,7 @@ extern "C" __global__ __aicore__ void cube_conv_fwd(GM_ADDR x, GM_ADDR weight, G
       products.find_sums(ahead);
     }
   } else {
-    TapTiles v(x, weight, bias, state, scratch, t);
+    TapTiles<T> v(x, weight, bias, state, scratch, t);
     const int64_t width = t.conv.grid.columns;
     while (tile.next()) {
       const Spans& span = tile.span;
@@ -300,11 +302,12 @@ extern "C" __global__ __aicore__ void cube_conv_fwd(GM_ADDR x, GM_ADDR weight, G
         if (state != nullptr && own.begin < kHistory) {  // the state is fp32, and so no operand of the cube core's
           const int64_t count = least(own.end, kHistory) - own.begin;
           v.load_history(span, own.begin);
-          v.load_tokens(v.window.slice(kHistory, count), {x, kBFloat16}, t.conv.x_strides, span.batch, own.begin);
+          v.load_tokens(v.window.slice(kHistory, count), {x, Stored<T>::kDtype}, t.conv.x_strides, span.batch,
+                        own.begin);
           v.filter.convolve(output.slice(0, count), v.window);
         }
         silu(output, v.second.like(output));
-        v.writer.store(output, {y, kBFloat16}, v.token_offset(span.batch, own.begin), width);
+        v.writer.store(output, {y, Stored<T>::kDtype}, v.token_offset(span.batch, own.begin), width);
       }
       AscendC::CrossCoreSetFlag<kInBlock, PIPE_MTE3>(kTileDone);
       if (!span.padding && tile.tokens.end == span.length && AscendC::GetSubBlockIdx() == 1) {
@@ -315,14 +318,14 @@ extern "C" __global__ __aicore__ void cube_conv_fwd(GM_ADDR x, GM_ADDR weight, G
 }
 
 // d_bias is [parts, 2, W].
-extern "C" __global__ __aicore__ void cube_conv_bwd(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR seq_idx,
-                                                    GM_ADDR lengths, GM_ADDR dy, GM_ADDR dx, GM_ADDR d_weight,
-                                                    GM_ADDR d_bias, GM_ADDR scratch, CubeConvTiling t) {
-  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+template <class T>
+__aicore__ inline void backward(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR seq_idx, GM_ADDR lengths, GM_ADDR dy,
+                                GM_ADDR dx, GM_ADDR d_weight, GM_ADDR d_bias, GM_ADDR scratch,
+                                const CubeConvTiling& t) {
   AscendC::TPipe pipe;
   Tiles tile(t, seq_idx, lengths, kHistory);
   if ASCEND_IS_AIC {
-    TapProducts products(x, scratch, t);
+    TapProducts<T> products(x, scratch, t);
     Sums squares(1, kDepth * kWidth);
     Tiles ahead = tile;
     AscendC::CrossCoreWaitFlag(kDiagonalsReady);
@@ -334,7 +337,7 @@ extern "C" __global__ __aicore__ void cube_conv_bwd(GM_ADDR x, GM_ADDR weight, G
       products.find_sums(ahead);
     }
   } else {
-    TapTiles v(x, weight, bias, nullptr, scratch, t);
+    TapTiles<T> v(x, weight, bias, nullptr, scratch, t);
     const Tile total = allocate(1, kWidth);
     while (tile.next()) {
       const Range own = half_of(tile.outputs, AscendC::GetSubBlockIdx());
@@ -347,9 +350,9 @@ extern "C" __global__ __aicore__ void cube_conv_bwd(GM_ADDR x, GM_ADDR weight, G
       if (own.size() > 0) {
         const Tile slope = v.load_sums(tile, own), low = slope;
         silu_with_slope(gradient, slope, v.window.like(slope));
-        v.load_tokens(gradient, {dy, kBFloat16}, t.conv.dy_strides, tile.span.batch, own.begin);
+        v.load_tokens(gradient, {dy, Stored<T>::kDtype}, t.conv.dy_strides, tile.span.batch, own.begin);
         mul(gradient, gradient, slope);
-        v.writer.store_high(gradient, low, scratch, tile.gradient(0, own.begin));
+        v.writer.template store_high<T>(gradient, low, scratch, tile.gradient(0, own.begin));
         v.writer.store(low.part(0, low.extent()), v.scratch, tile.gradient(1, own.begin));
       }
       AscendC::CrossCoreSetFlag<kInBlock, PIPE_MTE3>(kTileDone);
@@ -362,4 +365,32 @@ extern "C" __global__ __aicore__ void cube_conv_bwd(GM_ADDR x, GM_ADDR weight, G
       }
     }
   }
+}
+
+extern "C" __global__ __aicore__ void cube_conv_fwd_bf16(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR state,
+                                                         GM_ADDR seq_idx, GM_ADDR lengths, GM_ADDR y,
+                                                         GM_ADDR final_state, GM_ADDR scratch, CubeConvTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+  forward<bfloat16_t>(x, weight, bias, state, seq_idx, lengths, y, final_state, scratch, t);
+}
+
+extern "C" __global__ __aicore__ void cube_conv_fwd_fp16(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR state,
+                                                         GM_ADDR seq_idx, GM_ADDR lengths, GM_ADDR y,
+                                                         GM_ADDR final_state, GM_ADDR scratch, CubeConvTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+  forward<half>(x, weight, bias, state, seq_idx, lengths, y, final_state, scratch, t);
+}
+
+extern "C" __global__ __aicore__ void cube_conv_bwd_bf16(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR seq_idx,
+                                                         GM_ADDR lengths, GM_ADDR dy, GM_ADDR dx, GM_ADDR d_weight,
+                                                         GM_ADDR d_bias, GM_ADDR scratch, CubeConvTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+  backward<bfloat16_t>(x, weight, bias, seq_idx, lengths, dy, dx, d_weight, d_bias, scratch, t);
+}
+
+extern "C" __global__ __aicore__ void cube_conv_bwd_fp16(GM_ADDR x, GM_ADDR weight, GM_ADDR bias, GM_ADDR seq_idx,
+                                                         GM_ADDR lengths, GM_ADDR dy, GM_ADDR dx, GM_ADDR d_weight,
+                                                         GM_ADDR d_bias, GM_ADDR scratch, CubeConvTiling t) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+  backward<half>(x, weight, bias, seq_idx, lengths, dy, dx, d_weight, d_bias, scratch, t);
 }

@@ -22,18 +22,15 @@ constexpr uint8_t kInBlock = 2;
 template <class T>
 struct Operand;
 template <>
-struct Operand<float> {
-  static constexpr int64_t kDtype = kFloat32;
+struct Operand<float> : Stored<float> {
   static constexpr QuantMode_t kRounding = QuantMode_t::NoQuant;
 };
 template <>
-struct Operand<half> {
-  static constexpr int64_t kDtype = kFloat16;
+struct Operand<half> : Stored<half> {
   static constexpr QuantMode_t kRounding = QuantMode_t::F322F16;
 };
 template <>
-struct Operand<bfloat16_t> {
-  static constexpr int64_t kDtype = kBFloat16;
+struct Operand<bfloat16_t> : Stored<bfloat16_t> {
   static constexpr QuantMode_t kRounding = QuantMode_t::F322BF16;
 };
 

@@ -13,6 +13,21 @@ namespace mamba2 {
 
 constexpr int64_t kFloat32 = 0, kFloat16 = 1, kBFloat16 = 2;
 
+template <class T>
+struct Stored;
+template <>
+struct Stored<float> {
+  static constexpr int64_t kDtype = kFloat32;
+};
+template <>
+struct Stored<half> {
+  static constexpr int64_t kDtype = kFloat16;
+};
+template <>
+struct Stored<bfloat16_t> {
+  static constexpr int64_t kDtype = kBFloat16;
+};
+
 // A tensor in global memory. Offsets and strides count elements.
 struct Global {
   GM_ADDR address;
@@ -164,12 +179,23 @@ class Writer {
     ring_.release();
   }
 
-  // Stores a tile without padding as bf16, contiguously. `rest` becomes what that rounding lost.
-  __aicore__ inline void store_high(const Tile& tile, const Tile& rest, GM_ADDR to, int64_t offset) {
-    const detail::Words staged = stage(tile, kBFloat16);
-    detail::copy_rows<true>(staged, tile.part(0, tile.extent()), {to, kBFloat16}, offset, 0);
+  // to[offset + c] = row[c], as int32
+  __aicore__ inline void store_integers(const Tile& row, GM_ADDR to, int64_t offset) {
+    const detail::Words staged = staging_[ring_.acquire() * words_];
+    AscendC::Cast(staged.ReinterpretCast<int32_t>(), row.data, AscendC::RoundMode::CAST_RINT, row.cols);
+    AscendC::PipeBarrier<PIPE_V>();
+    ring_.hand_over();
+    detail::copy_rows<true>(staged, row, {to, kFloat32}, offset, 0);
     ring_.release();
-    AscendC::Cast(rest.data, staged.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, tile.extent());
+  }
+
+  // Stores a tile without padding in the 16-bit type T, contiguously. `rest` becomes what that rounding lost.
+  template <class T>
+  __aicore__ inline void store_high(const Tile& tile, const Tile& rest, GM_ADDR to, int64_t offset) {
+    const detail::Words staged = stage(tile, Stored<T>::kDtype);
+    detail::copy_rows<true>(staged, tile.part(0, tile.extent()), {to, Stored<T>::kDtype}, offset, 0);
+    ring_.release();
+    AscendC::Cast(rest.data, staged.ReinterpretCast<T>(), AscendC::RoundMode::CAST_NONE, tile.extent());
     AscendC::PipeBarrier<PIPE_V>();
     sub(rest, tile, rest);
   }

@@ -32,6 +32,7 @@ from .samples import (
     Samples,
     Sizes,
 )
+from .tiling import SUFFIXES
 from .timing import REPLAYED, Timing, median_milliseconds, replayed_milliseconds
 
 # Of an output's largest magnitude: a few roundings of the dtype, or for fp32 the error of a long sum.
@@ -131,7 +132,10 @@ CHECKS: dict[str, list[Case]] = {
 # These come last: if their cores deadlocked, a driver that is slow to free them would fail the later checks too.
 CHECKS |= {check: CHECKS.pop(check) for check in OFFERED if check.startswith("paged_attention")}
 CHECKS |= {
-    name: [Case(getattr(launcher, name), getattr(portable, kernel_of(name)), getattr(Samples, name), torch.bfloat16)]
+    name: [
+        Case(getattr(launcher, name), getattr(portable, kernel_of(name)), getattr(Samples, name), dtype)
+        for dtype in SUFFIXES
+    ]
     for name, launcher in LAUNCHERS.items()
     if name.startswith("cube")
 }

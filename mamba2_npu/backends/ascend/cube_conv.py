@@ -1,4 +1,4 @@
-"""Launches kernels/ascend/causal_conv/cube_conv.cpp: the convolution of a bf16 model, with its taps on the cube cores.
+"""Launches kernels/ascend/causal_conv/cube_conv.cpp: the convolution of a 16-bit model, with its taps on the cube.
 
 It takes what a prefill or a training step usually asks for, and `causal_conv` takes the rest. `blocks` keeps a call
 to that many of the chip's.
@@ -7,13 +7,23 @@ to that many of the chip's.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import runtime
 from .causal_conv import conv_tiling
 from .sum_parts import sum_parts
-from .tiling import MOST_PITCH, Grid, as_matrix, ceil_div, contiguous, dtype_refusal, empty_fp32, grid, with_dense_rows
+from .tiling import (
+    MOST_PITCH,
+    SUFFIXES,
+    Grid,
+    as_matrix,
+    ceil_div,
+    contiguous,
+    dtype_refusal,
+    empty_fp32,
+    grid,
+    with_dense_rows,
+)
 
 # These mirror the kernel's.
 TAPS, _ROWS, _WIDTH, _STRIP, _SLOTS = 4, 192, 64, 16, 4
@@ -24,8 +34,8 @@ _SETUP_ROWS = 32  # what a cell's diagonals cost
 
 def refusal(kernel: str, args: Sequence[Any]) -> str | None:
     x, weight, _, state, _, _, silu = args[-7:]
-    if x.dtype != torch.bfloat16 or weight.shape[1] != TAPS or not silu:
-        return f"the cube cores convolve only bf16, with {TAPS} taps and SiLU"
+    if x.dtype not in SUFFIXES or weight.shape[1] != TAPS or not silu:
+        return f"the cube cores convolve only bf16 and fp16, with {TAPS} taps and SiLU"
     if x.shape[2] % _STRIP or x.shape[2] > MOST_PITCH or x.shape[1] < LEAST_LENGTH:
         return (
             f"the cube cores take up to {MOST_PITCH} channels in {_STRIP}s, and rows of {LEAST_LENGTH} tokens or more"
@@ -52,11 +62,12 @@ def _launch(
     dy: Tensor | None = None,
 ) -> None:
     x, weight, bias = inputs
-    x, weight_parts = as_matrix(x), 1 if weight.dtype == torch.bfloat16 else 3
+    x, weight_parts = as_matrix(x), 1 if weight.dtype == x.dtype else 3
     diagonals = ceil_div(cells.cells, blocks) * weight_parts * TAPS * _STRIP * _WIDTH
     scratch = x.new_empty(blocks, _SLOTS * 4 * _ROWS * _WIDTH + diagonals)
     tiling = conv_tiling(cells, _ROWS // 2, x, weight, bias, dy, True)
     tensors = [x, weight.contiguous(), contiguous(bias), *others, scratch]
+    entry = f"{entry}_{SUFFIXES[x.dtype]}"
     runtime.launch("causal_conv/cube_conv", entry, blocks, tensors, [*tiling, weight_parts, scratch.shape[1]])
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 # 16 KiB of fp32, the size from which copies use the memory's bandwidth well. The 183 KiB of unified buffer hold 11.
 TILE_ELEMENTS = 4096
 MOST_PITCH = 65535  # of the rows that a cube core loads
+SUFFIXES = {torch.bfloat16: "bf16", torch.float16: "fp16"}  # of the kernels that have an entry for each
 
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in kernels/ascend/common/transfer.h
 

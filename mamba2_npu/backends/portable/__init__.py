@@ -14,6 +14,7 @@ from .graph import graph_capture
 from .linear import linear_bwd, linear_fwd, lora
 from .pointwise import concat, replace_columns, scaled_add
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
+from .race import race
 from .router import route
 from .scan import scan_bwd, scan_fwd
 from .selective_scan import selective_scan_bwd, selective_scan_fwd
@@ -37,6 +38,7 @@ __all__ = [
     "paged_attention",
     "quantized_linear_bwd",
     "quantized_linear_fwd",
+    "race",
     "replace_columns",
     "rope",
     "route",

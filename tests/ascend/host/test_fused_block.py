@@ -33,7 +33,7 @@ def test_the_widest_head_and_state_are_fused_and_the_cube_cores_convolve():
     with launches.recording() as log:
         y = block(x)
         y.backward(torch.ones_like(y))
-    assert {"cube_conv_fwd", "cube_conv_bwd", "fused_outputs_bf16", "fused_gradients_bf16"} <= set(
+    assert {"cube_conv_fwd_bf16", "cube_conv_bwd_bf16", "fused_outputs_bf16", "fused_gradients_bf16"} <= set(
         names(log, "ascendc")
     )
     check_against_recurrence(block, x, times=2)

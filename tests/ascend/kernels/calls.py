@@ -7,7 +7,7 @@ import torch
 
 from mamba2_npu.backends import CHUNK_LENGTH, ascend
 from mamba2_npu.backends.ascend import causal_conv, cube_conv, fused_scan, gated_norm, padding, pointwise, scan
-from mamba2_npu.backends.ascend.decoder import attention, rope
+from mamba2_npu.backends.ascend.decoder import attention, race, rope, router
 
 
 class Sizes(NamedTuple):
@@ -87,6 +87,12 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
         "padding": lambda: sequences.take_tokens(rows),
         "step": lambda: ascend.step(*token),
     }
+
+
+def choose():
+    """The router's two halves and the sampler's race."""
+    router.chosen_softmax(router.vector_product(*torch.rand(2, 3, 70, dtype=torch.bfloat16)), 2, 1.0)
+    race.race(-torch.rand(3, 4200), -torch.ones(3, 1), torch.rand(3, 273) + 0.1)
 
 
 def attend_and_turn():

@@ -12,8 +12,11 @@ from .compare import DTYPES, check, column_slice, in_fp64
 pytestmark = pytest.mark.usefixtures("chip")
 
 
-def activation(*shape):
-    return column_slice(*shape, dtype=torch.bfloat16)
+HALVES = [torch.bfloat16, torch.float16]
+
+
+def activation(*shape, dtype=torch.bfloat16):
+    return column_slice(*shape, dtype=dtype)
 
 
 def check_both(x, seq_idx=None, lengths=None, parameter_dtype=torch.bfloat16, extras=True):
@@ -24,29 +27,34 @@ def check_both(x, seq_idx=None, lengths=None, parameter_dtype=torch.bfloat16, ex
     lengths = None if lengths is None else torch.tensor(lengths, dtype=torch.int32)
     check(cube_conv_fwd, x, weight, bias, state, seq_idx, lengths, True, reference=portable.causal_conv_fwd)
 
-    args = (activation(*x.shape), None, x, weight, bias, None, seq_idx, lengths, True)
+    args = (activation(*x.shape, dtype=x.dtype), None, x, weight, bias, None, seq_idx, lengths, True)
     gradients = cube_conv_bwd(*args)
     assert [each.dtype for each in gradients] == [each.dtype for each in portable.causal_conv_bwd(*args)]
     for actual, exact in zip(gradients, portable.causal_conv_bwd(*in_fp64(args)), strict=True):
         scale = exact.abs().max().item() if exact.numel() else 0.0
-        # The gradient before the activation is multiplied as two bf16 parts, and so has 16 bits.
-        tolerance = {"rtol": torch.finfo(actual.dtype).eps, "atol": 2.0**-16 * scale}
+        # The gradient before the activation is multiplied as two parts, and so has 16 bits. In fp16, the sums limit it.
+        tolerance = {
+            "rtol": torch.finfo(actual.dtype).eps,
+            "atol": 2.0 ** (-16 if x.dtype == torch.bfloat16 else -18) * scale,
+        }
         torch.testing.assert_close(actual.double(), exact, **tolerance)
 
 
 @pytest.mark.parametrize(
     ("shape", "cores"), [((1, 1000, 16), 2), ((2, 190, 144), 2), ((2, 193, 80), 6), ((1, 130, 64), 40), ((3, 1, 16), 2)]
 )
-def test_shapes(chip, shape, cores):
+@pytest.mark.parametrize("dtype", HALVES)
+def test_shapes(chip, shape, cores, dtype):
     chip.cores = cores
-    check_both(activation(*shape))
+    check_both(activation(*shape, dtype=dtype), parameter_dtype=dtype)
 
 
 @pytest.mark.parametrize("parameter_dtype", DTYPES)
 @pytest.mark.parametrize("extras", [False, True])
-def test_parameters(chip, parameter_dtype, extras):
+@pytest.mark.parametrize("dtype", HALVES)
+def test_parameters(chip, parameter_dtype, extras, dtype):
     chip.cores = 2
-    check_both(activation(1, 200, 32), parameter_dtype=parameter_dtype, extras=extras)
+    check_both(activation(1, 200, 32, dtype=dtype), parameter_dtype=parameter_dtype, extras=extras)
 
 
 def test_documents_and_lengths_wherever_tiles_and_blocks_end(chip):

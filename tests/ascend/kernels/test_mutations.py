@@ -14,7 +14,7 @@ from mamba2_npu.backends.ascend.sum_parts import sum_parts
 from tests.ascend import emulator
 from tests.ascend.emulator.build import KERNELS
 
-from .calls import Sizes, attend_and_turn, launcher_calls
+from .calls import Sizes, attend_and_turn, choose, launcher_calls
 
 SOURCES = [path for path in sorted(KERNELS.glob("*/*")) if path.parent.name not in ("host", "atb")]
 # Several tiles on one core, so that every ring's buffers are used again.
@@ -39,14 +39,15 @@ def record_launches(chip, monkeypatch):
             for call in launcher_calls(sizes, dtype, packed=packed).values():
                 call()
     sum_parts([torch.rand(5, 3 * 4096)])
+    choose()
     chip.cores = 2  # one block
     for dtype in (torch.bfloat16, torch.float16):
         calls = launcher_calls(FUSED_SIZES, dtype, packed=True)
         calls["fused_scan_fwd"](), calls["fused_scan_bwd"]()
+        calls = launcher_calls(CONV_SIZES, dtype, packed=True)
+        calls["cube_conv_fwd"](), calls["cube_conv_bwd"]()
     attend_and_turn()
     launcher_calls(NARROW_SIZES, torch.bfloat16)["fused_scan_fwd"]()
-    calls = launcher_calls(CONV_SIZES, torch.bfloat16, packed=True)
-    calls["cube_conv_fwd"](), calls["cube_conv_bwd"]()
     return launches
 
 

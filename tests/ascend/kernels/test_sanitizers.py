@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 KERNEL_TESTS = [
     "test_chunk_cumsum.py",
     "test_causal_conv.py",
+    "test_choice.py",
     "test_dense.py",
     "test_cube_conv.py::test_shapes",
     "test_gated_norm.py",

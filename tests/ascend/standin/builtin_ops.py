@@ -16,6 +16,7 @@ from torch import Tensor
 from . import vendor
 from .launches import Recorder
 from .ledger import WORK, acl
+from .releases import lacking
 from .vendor.experts import BUILTINS
 
 CPU = torch.device("cpu")
@@ -116,6 +117,8 @@ class Builtin:
         self.returns_written = bool(self.written) and all(result.alias_info for result in schema.returns)
 
     def __call__(self, *args, **kwargs):
+        if lacking and str(self.op) in lacking:
+            raise RuntimeError(f"this release has no {self.op}")
         tensors = _tensors((args, kwargs))
         device = self._device(tensors, kwargs)
         others = [_drained_stream(other) for other in {tensor.device for tensor in tensors} - {device, CPU}]

@@ -13,10 +13,9 @@ from ... import portable
 from .. import runtime
 from ..offers import Offer
 from ..samples import RAGGED, Samples
-from ..tiling import MOST_PITCH, ceil_div, dtype_code, empty_fp32, with_dense_rows
+from ..tiling import MOST_PITCH, SUFFIXES, ceil_div, dtype_code, empty_fp32, with_dense_rows
 
 SPAN, _TASK_ROWS, _KEPT_PARTS = 512, 128, 3  # as in the kernels
-_SUFFIXES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TILE_ROWS = 16
 
 
@@ -60,7 +59,7 @@ def paged_attention(
     def attend(name: str, blocks: int, height: int, *results: Tensor) -> None:
         scores, weights = empty_fp32(query, blocks, 2, height, SPAN), query.new_empty(blocks, 2, height, SPAN)
         tensors, tiling = [query, *paging, scores, weights, *results], [*shape, *query.stride()[:2], float(scale)]
-        runtime.launch(f"attention/{name}", f"attention_{name}_{_SUFFIXES[query.dtype]}", blocks, tensors, tiling)
+        runtime.launch(f"attention/{name}", f"attention_{name}_{SUFFIXES[query.dtype]}", blocks, tensors, tiling)
 
     parts = _new_parts(query, num_decodes * spans * heads)
     if num_decodes:  # a block is a cube core and two vector cores
@@ -117,7 +116,7 @@ OFFERS = {
             portable.paged_attention,
             _SAMPLES,
             takes,
-            tuple(_SUFFIXES),
+            tuple(SUFFIXES),
             updated=(3, 4),
             sizes=(RAGGED,),
         )

@@ -21,7 +21,9 @@ void convert(Core& c, uint64_t dst, uint64_t src, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const uint64_t from = src + i * sizeof(From);
     using Bits = std::conditional_t<sizeof(From) == 4, uint32_t, uint16_t>;
-    put(c, dst + i * sizeof(To), To(widen(get<From>(c.memory + from))), get<Bits>(c.garbage + from));
+    const auto value = widen(get<From>(c.memory + from));
+    put(c, dst + i * sizeof(To), To(std::is_integral_v<To> ? std::nearbyint(value) : value),
+        get<Bits>(c.garbage + from));
   }
 }
 
@@ -71,6 +73,7 @@ void cast(Local dst, Local src, Rounding rounding, int64_t count) {
                            : is(Type::f32, Type::bf16) && rounds  ? convert<bfloat16_t, float>
                            : is(Type::f32, Type::f16)             ? convert<half, float>
                            : is(Type::i32, Type::f32)             ? convert<float, int32_t>
+                           : is(Type::f32, Type::i32) && rounds   ? convert<int32_t, float>
                                                                   : nullptr;
   if (!convert_all) {
     c.fail(std::string("unsupported dtype or rounding: ") + name(src.type) + " to " + name(dst.type));
