@@ -202,6 +202,11 @@ class LoadsItsOwnWeights:
         return model.load_weights(load, state_dict, checkpoint_files, load_config)
 
 
+def has_added_adapter(model: nn.Module) -> bool:
+    """Whether transformers' `add_adapter` gave it one, so that `save_pretrained` writes only that."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
 def accelerate_hook(module: nn.Module) -> object | None:
     """The hook that accelerate has wrapped around the module's `forward`, if any."""
     return vars(module).get("_hf_hook")

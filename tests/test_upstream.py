@@ -309,3 +309,10 @@ def test_accelerate_s_hook_calls_the_forward_that_we_rebind():
     assert module(torch.ones(())) == 1
     upstream.rebind_forward(module)
     assert module(torch.ones(())) == torch.ones(()).tanh()
+
+
+def test_an_added_adapter_is_told_from_a_peft_model_s():
+    added, wrapped = tiny_model(), tiny_model()
+    added.add_adapter(peft.LoraConfig(target_modules=["in_proj"]))
+    peft.get_peft_model(wrapped, peft.LoraConfig(target_modules=["in_proj"]))
+    assert upstream.has_added_adapter(added) and not upstream.has_added_adapter(wrapped)

@@ -59,6 +59,13 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def pin_revision(args: argparse.Namespace) -> None:
+    """So that a hub model and its tokenizer come from one commit."""
+    from ..hf.checkpoints.sources import checked_source, pinned
+
+    args.revision = pinned(checked_source(args.model), {"revision": args.revision})
+
+
 def chosen_tokenizer(args: argparse.Namespace) -> Any:
     from ..hf.loading import load_tokenizer
 
@@ -75,5 +82,6 @@ def load(args: argparse.Namespace, **limits: Any) -> tuple[Any, Any]:
     options = {"dtype": args.dtype, "device": pick_device(args.device), "quantize": args.quantize}
     options["check"] = Limits(**limits).check if limits else None
     with quiet_transformers():
+        pin_revision(args)
         model = load_language_model(args.model, revision=args.revision, base=args.base, **options)
         return model, chosen_tokenizer(args)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ from transformers import IntervalStrategy, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import logging
 
 from ..chat.template import DEFAULT_CHAT_TEMPLATE
-from ..hf.checkpoints.layouts import MISTRAL_CONFIG
-from ..hf.checkpoints.sources import checked_source, first_file
+from ..hf.checkpoints.hub import find_commit
+from ..hf.checkpoints.sources import checked_source
 from ..hf.loading import byte_tokenizer, load_tokenizer
 from ..nn.parallel import context_parallel
 from ..quantization import is_quantized
-from ..utils.atomic import CONFIGS, move_into_place
+from ..utils.atomic import move_into_place
 from . import migration
 from .arguments import RecipeArguments, training_arguments
 from .data import Data, Sources, open_data
@@ -44,13 +43,12 @@ class Interrupted(KeyboardInterrupt):
 
 def _pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
     """The recipe with a hub model's commit: the one that the run started on, or else the revision's present one."""
-    if recipe.model is None or os.path.isdir(source := checked_source(recipe.model)):
+    if recipe.model is None or os.path.exists(source := checked_source(recipe.model)):
         return recipe
     stored = folder.started_run().get("recipe", {})
     commit = stored.get("revision") if stored.get("model") == recipe.model else None
     if commit is None or recipe.revision != stored["requested_revision"]:
-        config = first_file(source, (*CONFIGS, MISTRAL_CONFIG), {"revision": recipe.revision})
-        commit = Path(config).parent.name if config else recipe.revision  # the hub's cache names folders by commit
+        commit = find_commit(source, {"revision": recipe.revision}).resolved
     return recipe.model_copy(update={"revision": commit})
 
 

@@ -81,7 +81,7 @@ def _classifier(base: Any, labels: list[str], lora: bool) -> Mamba2ForSequenceCl
     nn.init.normal_(model.score.weight, std=0.02)
     for label in known.keys() & labels:
         model.score.weight.data[config.label2id[label]] = known[label].data
-    model.file_stamps = getattr(base, "file_stamps", None)
+    vars(model).update({key: value for key, value in vars(base).items() if key in ("origin", "published")})
     return model.to(base.device)
 
 

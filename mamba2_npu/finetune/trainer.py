@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 from peft import PeftModel
@@ -20,7 +20,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..hf import Mamba2ForCausalLM
-from ..hf.checkpoints.adapters import base_digest, record_base
+from ..hf.checkpoints.base_record import record_base
 from ..hf.model.loss import summed_cross_entropy
 from ..nn.weight_decay import takes_weight_decay
 from ..quantization import QuantizedWeight
@@ -110,8 +110,6 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         self.bar = ProgressBar()
         self.add_callback(self.bar)
         self.recipe, self.folder = recipe, folder
-        base = cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
-        self._base_digest = cache(partial(base_digest, base))
         self.stopped_by: int | None = None
         self._signal = 0
         self._step_totals = torch.zeros(2, device=self.args.device)  # this process's loss and tokens
@@ -207,7 +205,7 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
             _save_weights(self.model, Path(output_dir), state_dict)
             staged = Path(output_dir)
             destination = self.folder.path / staged.relative_to(self.folder.staging)
-            record_base(staged, destination, self.model, self._base_digest)
+            record_base(staged, destination, self.model)
             self.processing_class.save_pretrained(output_dir)
 
     def try_saving(self) -> None:

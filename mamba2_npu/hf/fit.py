@@ -13,6 +13,7 @@ from ..families import HYBRIDS
 from ..quantization import bits_for, kind_on
 from ..utils.dtypes import FOR_NPU, QUANTIZED_BITS
 from .checkpoints.compressed import has_long_groups, is_ours
+from .checkpoints.hub import hub_options
 from .checkpoints.sources import read_config
 from .checkpoints.weights import open_weights, weight_files
 from .model.config import Mamba2Config
@@ -87,7 +88,7 @@ def check_checkpoint(
 ) -> None:
     """`refuse_too_large`, before any weight is read. classes: ours, and transformers' for a hybrid."""
     values = read_config(source, revision=revision)[0]
-    options: dict[str, Any] = {"revision": revision or "main"}
+    options: dict[str, Any] = hub_options({"revision": revision})
     if stored_as := values.get("quantization_config"):
         if not is_ours(stored_as):  # only its own tool knows its size
             return

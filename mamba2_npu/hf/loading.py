@@ -23,10 +23,11 @@ from ..families import HYBRIDS
 from ..nn.mixer import RECURRENCE_PARAMETERS
 from ..utils.dtypes import torch_name
 from ..utils.resources import data_dir
-from .checkpoints.adapters import Adapter, name_as_base
+from .checkpoints.adapters import Adapter, note_source
 from .checkpoints.compressed import is_ours, with_quantized_weights
+from .checkpoints.hub import hub_options
 from .checkpoints.layouts import has_other_layers, translate_config
-from .checkpoints.sources import checked_source, first_file, read_config
+from .checkpoints.sources import checked_source, first_file, pinned, read_config
 from .checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
 from .fit import Check, check_checkpoint, refuse_too_large
 from .hybrids import convert, mamba2_mixers
@@ -85,18 +86,18 @@ def _read_hybrid(auto_class: Any, source: str, quantize: str | None, revision: s
     """The model and transformers' report on loading it. We read the weights that are, or are to be, quantised."""
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
     stored_as = read_config(source, revision=revision)[0].get("quantization_config")
+    if not (files := weight_files(source, hub := hub_options({"revision": revision}))):
+        raise FileNotFoundError(f"{source} has no weight files")
     if not is_ours(stored_as) and (stored_as or not quantize):
-        return auto_class.from_pretrained(source, trust_remote_code=False, revision=revision, **options)
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False, revision=revision)
+        return auto_class.from_pretrained(source, trust_remote_code=False, **hub, **options)
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub)
     vars(config).pop("quantization_config", None)
     dtype: Any = (config.dtype or torch.float32) if options["dtype"] == "auto" else options["dtype"]
     options["dtype"] = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    if not (files := weight_files(source, {"revision": revision})):
-        raise FileNotFoundError(f"{source} has no weight files")
     with torch.device("meta"):
         kind = type(auto_class.from_config(config, trust_remote_code=False))
-    if kind.can_generate() and first_file(source, (GENERATION_CONFIG_NAME,), {"revision": revision}):
-        options["generation_config"] = GenerationConfig.from_pretrained(source, revision=revision)
+    if kind.can_generate() and first_file(source, (GENERATION_CONFIG_NAME,), hub):
+        options["generation_config"] = GenerationConfig.from_pretrained(source, **hub)
     elif kind.can_generate():
         options["generation_config"] = GenerationConfig.from_model_config(config)
     stored = {tensor.name: tensor for tensor in open_weights(files).values()}
@@ -120,7 +121,7 @@ def _load_hybrid(auto_class: Any, source: str, quantize: str | None, **options: 
                 parameter.data = stored[f"{path.partition('layers.')[2]}.{name}"][...].to(
                     parameter.device, torch.float32
                 )
-    name_as_base(model, source, os.path.dirname(files[0]), options)
+    note_source(model, source, os.path.dirname(files[0]), options)
     return quantization.prepare(convert(model))
 
 
@@ -170,6 +171,7 @@ def _load(
     if quantize is not None:
         quantization.checked_bits(quantize)
     source, device = checked_source(name_or_path), pick_device(device)
+    revision = pinned(source, {"revision": revision})
     adapter = Adapter.at(source, {"revision": revision}, base)
     ours, auto_class = _TASKS[_checkpoint_task(source, revision) if adapter is None else _adapter_task(adapter)]
     options: dict[str, Any] = {"dtype": _dtype_on(device, dtype)}
@@ -231,11 +233,11 @@ def load_language_model(
     check: on an NPU or GPU, of what the engine needs beside the weights.
     """
     source = checked_source(name_or_path)
+    revision = pinned(source, {"revision": revision})
     is_model = Adapter.at(source, {"revision": revision}, base) is None
     if is_model and has_other_layers(read_config(source, revision=revision)[0]):
-        if revision is not None:
-            raise ValueError(f"a revision was given, but {source} opens through the drop-in, which takes none")
-        return _load_drop_in(source, dtype, device, quantize, check)
+        files = weight_files(source, {"revision": revision})  # the drop-in takes no revision, so it gets their folder
+        return _load_drop_in(os.path.dirname(files[0]) if files else source, dtype, device, quantize, check)
     model = _load(name_or_path, dtype, device, revision, base, quantize, check)
     if not model.can_generate():
         raise ValueError(f"{name_or_path} holds a {type(model).__name__}; expected a language model")

@@ -7,9 +7,9 @@ import shutil
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from mamba2_npu import Mamba2ForCausalLM, Mamba2ForSequenceClassification, load_model, load_tokenizer
-from mamba2_npu.hf.checkpoints.adapters import record_base, weights_digest
 from mamba2_npu.hf.loading import byte_tokenizer
 from tests.closeness import assert_close
 
@@ -38,7 +38,9 @@ def test_an_adapter_trained_on_a_loaded_adapter_keeps_the_first(load, base, tmp_
     adapt(load_model(base), tmp_path / "first")
     expected = adapt(load_model(tmp_path / "first"), tmp_path / "second")
     assert_close(load(tmp_path / "second")(IDS).logits, expected)
-    adapt(load_model(tmp_path / "first"), tmp_path / "first")
+    with pytest.raises(ValueError, match="holds the adapter that this one was trained on"):
+        adapt(load_model(tmp_path / "first"), tmp_path / "first")
+    shutil.copytree(tmp_path / "second", tmp_path / "first", dirs_exist_ok=True)
     with pytest.raises(ValueError, match="names itself as its base"):
         load(tmp_path / "first")
 
@@ -63,7 +65,6 @@ def test_a_relative_base_is_found_from_any_working_folder(load, base, tmp_path, 
 def test_a_recorded_base_may_move_and_another_is_refused(load, base, tmp_path):
     adapter = base.parent / "adapter"
     expected = adapt(load_model(base), adapter)
-    record_base(adapter, adapter, torch.nn.Module(), lambda: weights_digest(str(base)))
     (base / "generation_config.json").write_text('{"max_new_tokens": 3}')
     byte_tokenizer().save_pretrained(base)
     base.parent.rename(tmp_path / "moved")
@@ -108,8 +109,9 @@ def test_a_base_that_was_overwritten_before_the_save_is_not_vouched_for(base, tm
     shutil.copytree(base, tmp_path / "copy")
     model = with_adapter(base)
     tiny_model().save_pretrained(base)
-    model.save_pretrained(tmp_path / "adapter")
-    with pytest.raises(ValueError, match="had changed when"):
+    with pytest.warns(UserWarning, match="does not hold the weights under this adapter"):
+        model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="did not hold the weights under"):
         load_model(tmp_path / "adapter")
     assert_close(load_model(tmp_path / "adapter", base=tmp_path / "copy")(IDS).logits, model(IDS).logits)
 
@@ -117,7 +119,7 @@ def test_a_base_that_was_overwritten_before_the_save_is_not_vouched_for(base, tm
 def test_a_record_does_not_outlive_its_adapter(base, tmp_path):
     with_adapter(base).save_pretrained(tmp_path / "adapter")
     tiny_model().save_pretrained(tmp_path / "other")
-    expected = adapt(load_model(tmp_path / "other"), tmp_path / "adapter")
+    expected = adapt(AutoModelForCausalLM.from_pretrained(tmp_path / "other"), tmp_path / "adapter")
     assert_close(load_model(tmp_path / "adapter")(IDS).logits, expected)
 
 
@@ -139,8 +141,9 @@ def test_an_adapter_in_its_base_s_folder_moves_with_it(base, tmp_path):
 
 def test_an_adapter_of_a_variant_does_not_meet_the_default_weights(base, tmp_path):
     tiny_model().save_pretrained(base, variant="v2")
-    adapt(Mamba2ForCausalLM.from_pretrained(base, variant="v2"), tmp_path / "adapter")
-    with pytest.raises(FileNotFoundError, match=r"base \(v2\), the base of"):
+    with pytest.warns(UserWarning, match="does not hold the weights under this adapter"):
+        adapt(Mamba2ForCausalLM.from_pretrained(base, variant="v2"), tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"base \(v2\) did not hold the weights"):
         load_model(tmp_path / "adapter")
 
 
@@ -198,7 +201,6 @@ def test_a_classifier_s_adapter_gets_its_head(load, base, tmp_path, caplog, monk
 def test_a_classifier_s_adapter_takes_the_caller_s_classes_if_they_fit(base, tmp_path):
     load, folder, names = Mamba2ForSequenceClassification.from_pretrained, tmp_path / "adapter", dict(enumerate("abc"))
     expected = adapt(model := load(base, num_labels=3), folder, task_type="SEQ_CLS")
-    record_base(folder, folder, model, lambda: weights_digest(str(base)))
     for options in ({"config": type(model.config).from_pretrained(base, id2label=names)}, {"id2label": names}):
         loaded = load(folder, **options)
         assert loaded.config.id2label == names

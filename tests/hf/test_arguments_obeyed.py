@@ -6,12 +6,10 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
-from huggingface_hub.errors import LocalEntryNotFoundError
 
 from mamba2_npu import Mamba2Block, Mamba2ForCausalLM, convert, load_model, load_tokenizer
 from mamba2_npu.backends.cpu import extension
 from mamba2_npu.hf import Mamba2Cache
-from mamba2_npu.hf.checkpoints import sources
 from tests.closeness import assert_close, assert_identical
 
 from .tiny import tiny_hybrid, tiny_model, tokens
@@ -148,10 +146,7 @@ def test_the_config_keys_of_flash_linear_attention(tmp_path):
 @pytest.mark.parametrize("load", [load_model, load_tokenizer, Mamba2ForCausalLM.from_pretrained])
 @pytest.mark.parametrize("path", ["./runs/chta", "runs/chta", "chta"])
 def test_a_mistyped_path_is_reported_as_one(load, path, monkeypatch, tmp_path):
-    def offline(*args, **kwargs):
-        raise LocalEntryNotFoundError("no connection")
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sources, "hf_hub_download", offline)
-    with pytest.raises(FileNotFoundError, match="chta is not a folder"):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match="chta is not a folder"):
         load(path)

@@ -8,7 +8,6 @@ from peft import LoraConfig, get_peft_model
 
 from mamba2_npu import load_model, quantize
 from mamba2_npu.backends import packing
-from mamba2_npu.hf.checkpoints.adapters import base_digest, record_base
 from mamba2_npu.quantization import quantized_kind
 from mamba2_npu.quantization.rounding import round_again, round_rows
 from tests.hf.tiny import close, tokens
@@ -75,5 +74,4 @@ def test_an_adapter_meets_the_groups_that_it_was_trained_on(tmp_path):
     float_model(**WIDE).save_pretrained(tmp_path / "float")
     base = load_model(tmp_path / "float", quantize="int4-npu")
     get_peft_model(base, LoraConfig(target_modules=["in_proj"], task_type="CAUSAL_LM")).save_pretrained(tmp_path / "a")
-    record_base(tmp_path / "a", tmp_path / "a", base, lambda: base_digest(base))
     assert quantized_kind(load_model(tmp_path / "a")) == "int4-npu"

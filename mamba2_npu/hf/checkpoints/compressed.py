@@ -5,34 +5,30 @@ Embeddings and the head are stored in fp16, since other tools do not open them p
 same integers and scales again. Groups are always of 32: a longer one repeats its scale.
 """
 
-import json
-import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from ...backends.packing import GROUP, dequantize, has_npu_groups, slabs, to_panels, to_rows
+from ...backends.packing import GROUP, has_npu_groups, to_panels
 from ...quantization import QuantizedWeight, bits_for, is_vocabulary
 from ...quantization.rounding import check_range, round_again, round_rows
 from ...utils.dtypes import FOR_NPU
 from .weights import StoredTensor
 
-_FORMAT = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
-_WEIGHTS = {"type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP, "scale_dtype": "torch.float16"}
+FORMAT = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
+WEIGHTS = {"type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP, "scale_dtype": "torch.float16"}
 _OTHER_FEATURES = ("kv_cache_scheme", "sparsity_config", "transform_config")
 
 
 def is_ours(config: Any) -> bool:
     """Whether a checkpoint's quantization_config is one that our kernels run. transformers opens the others."""
-    if not isinstance(config, dict) or not _FORMAT.items() <= config.items() or any(map(config.get, _OTHER_FEATURES)):
+    if not isinstance(config, dict) or not FORMAT.items() <= config.items() or any(map(config.get, _OTHER_FEATURES)):
         return False
     return all(
-        _WEIGHTS.items() <= (weights := group.get("weights") or {}).items()
+        WEIGHTS.items() <= (weights := group.get("weights") or {}).items()
         and weights.get("num_bits") in (4, 8)
         and not (weights.get("actorder") or group.get("input_activations") or group.get("output_activations"))
         for group in (config.get("config_groups") or {}).values()
@@ -42,73 +38,6 @@ def is_ours(config: Any) -> bool:
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     """A config for transformers, which would load our format through another package and turn it into floats."""
     return {key: value for key, value in config.items() if key != "quantization_config" or not is_ours(value)}
-
-
-def _quantization_config(weights: Mapping[str, QuantizedWeight]) -> dict[str, Any]:
-    bits = {weight.bits for weight in weights.values()}
-    if len(bits) != 1:  # transformers would read them all as one type
-        raise ValueError("the model's projections are not of one quantised type; quantize it as a whole")
-    modules = (re.escape(name.rpartition(".")[0]) for name in weights)
-    targets = sorted({"re:" + re.sub(r"(?<=\.)\d+(?=\\)", r"\\d+", module) + "$" for module in modules})
-    group = {"targets": targets, "weights": _WEIGHTS | {"num_bits": bits.pop()}}
-    return _FORMAT | {"config_groups": {"group_0": group}, "ignore": []}
-
-
-def _is_nemotron_stack(name: str, weight: Tensor) -> bool:
-    """Nemotron-H's files have a weight for each expert."""
-    return ".mixer.experts." in name and weight.dim() == 3
-
-
-def _stored_form(name: str, weight: Any) -> dict[str, Tensor]:
-    if _is_nemotron_stack(name, weight):
-        path, _, projection = name.rpartition(".")
-        forms = (_stored_form(f"{path}.{i}.{projection}.weight", weight[i]) for i in range(len(weight)))
-        return {key: value.clone() for form in forms for key, value in form.items()}
-    packed, scales = weight.packed.cpu(), weight.scales.cpu()
-    if is_vocabulary(name):
-        return {name: torch.cat([dequantize(*slab, torch.float16) for _, slab in slabs(packed, scales, len(weight))])}
-    words, scales = to_rows(packed, scales, weight.outputs)
-    # transformers cannot read a packed stack, and would fill it with random values. It refuses one that is empty.
-    return ({name: torch.empty(0)} if weight.dim() == 3 else {}) | {
-        f"{name}_packed": words,
-        f"{name}_scale": scales,
-        f"{name}_shape": torch.tensor(weight.shape),
-    }
-
-
-def compressed_state_dict(model: PreTrainedModel, state_dict: Any) -> tuple[Any, dict[str, Any] | None]:
-    """What to save in place of `state_dict`, which is None for the model's own, and the quantization_config."""
-    values = model.parameters() if state_dict is None else state_dict.values()
-    if not any(type(value) is QuantizedWeight for value in values):
-        return state_dict, None
-    tensors = dict(model.state_dict() if state_dict is None else state_dict)
-    weights = {name: value for name, value in tensors.items() if type(value) is QuantizedWeight}
-    for name, value in tensors.items():
-        if name not in weights and _is_nemotron_stack(name, value):
-            path = name.rpartition(".")[0]
-            if any(other.startswith(f"{path}.") for other in weights):  # transformers would make up the float ones
-                raise ValueError(
-                    f"{name} is not quantised, but the experts' other weights are, which the format cannot store; "
-                    "keep the float folder, and quantise it while loading"
-                )
-    widened: dict[int, Tensor] = {}  # by address, so that tied ones stay tied
-    for name, value in tensors.items():  # a loader takes fp16 embeddings for quantised ones
-        if name not in weights and is_vocabulary(name) and value.dtype == torch.float16:
-            tensors[name] = widened.setdefault(value.data_ptr(), value.float())
-    saved = set()
-    for name in sorted(weights, key=lambda name: name in model.all_tied_weights_keys):  # of tied ones, the source
-        del tensors[name]
-        if (address := weights[name].packed.data_ptr()) not in saved:
-            saved.add(address)
-            tensors |= _stored_form(name, weights[name])
-    projections = {name: weight for name, weight in weights.items() if not is_vocabulary(name)}
-    return tensors, _quantization_config(projections) if projections else None
-
-
-def record_config(path: Path, quantization_config: dict[str, Any] | None) -> None:
-    if quantization_config is not None and path.exists():  # an adapter has none
-        config = json.loads(path.read_bytes()) | {"quantization_config": quantization_config}
-        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
 class StoredWeight:

@@ -1,25 +1,79 @@
 """Saving over a folder so that it ends up with the whole new checkpoint or the whole old one."""
 
 import inspect
+import json
 import os
 import re
 import shutil
-import tempfile
+import sys
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from transformers.utils.hub import create_and_tag_model_card
 
-from ...utils.atomic import move_model, old_files
-from .adapters import BASE_RECORD, base_digest, record_base
-from .compressed import compressed_state_dict, record_config
+from ...upstream import has_added_adapter
+from ...utils.atomic import commit, files_under, staged
+from .base_record import BASE_RECORD, record_base
+from .compressing import compressed_state_dict
+from .published import Published
+from .spelling import as_published
 
 _SHARD = r"(-\d{5}-of-\d{5})?"
 _ADAPTER_FILES = rf"{re.escape(ADAPTER_CONFIG_NAME)}|{re.escape(BASE_RECORD)}|adapter_model{_SHARD}\.(safetensors|bin)"
+_MODEL_CARD = "README.md"
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+
+
+def _write_config(folder: Path, published: Published | None, quantization_config: dict[str, Any] | None) -> None:
+    """Rewrite the config that transformers has saved, and add the files that it names."""
+    config = json.loads((folder / CONFIG_NAME).read_bytes())
+    quantization_config = config.pop("quantization_config", quantization_config)  # that of another tool
+    if published is not None:
+        config = as_published(config, published)
+        for name, content in published.files.items():
+            if not (folder / name).exists():
+                (folder / name).write_bytes(content)
+    if quantization_config is not None:
+        config["quantization_config"] = quantization_config
+    (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def _write_model(save: Callable[..., None], model: Any, folder: Path, options: dict[str, Any]) -> None:
+    unmerged = next((name for name, module in model.named_modules() if hasattr(module, "base_layer")), None)
+    if unmerged and options.get("state_dict") is None:
+        raise ValueError(
+            f"{unmerged} holds an adapter, so this checkpoint could not be loaded; "
+            "save the PeftModel, or the result of its merge_and_unload()"
+        )
+    published = getattr(model, "published", None)
+    state_dict, quantization_config = compressed_state_dict(model, options.get("state_dict"))
+    if published is not None and published.tensors:
+        if getattr(model, "hf_quantizer", None) is not None:  # transformers would ignore our state_dict
+            raise ValueError(
+                "a model that another tool has quantised cannot be saved with its mtp.* tensors; to drop them, call "
+                "model.published.tensors.clear() and set model.config.num_nextn_predict_layers to 0"
+            )
+        kept = {name: tensor[...] for name, tensor in published.tensors.items()}
+        state_dict = kept | dict(model.state_dict() if state_dict is None else state_dict)
+    save(model, folder, **options | {"state_dict": state_dict})
+    if (folder / CONFIG_NAME).exists():  # of a distributed model's ranks, only one writes
+        _write_config(folder, published, quantization_config)
+
+
+def _write_added_adapter(
+    save: Callable[..., None], model: Any, staging: Path, folder: Path, options: dict[str, Any]
+) -> None:
+    inits = (getattr(config, "init_lora_weights", None) for config in model.peft_config.values())
+    if hasattr(model, "origin") and all(init in _INITS_THAT_KEEP_THE_BASE for init in inits):
+        model.origin.note_edits(model)
+    save(model, staging, **options)
+    record_base(staging, folder, model)
 
 
 def save_pretrained(save: Callable[..., None], model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
@@ -32,16 +86,10 @@ def save_pretrained(save: Callable[..., None], model: PreTrainedModel, *args: An
     push, hub_options = options.pop("push_to_hub", False), options.pop("kwargs", {})
 
     def write(staging: Path) -> None:
-        state_dict, quantization_config = compressed_state_dict(model, options.get("state_dict"))
-        save(model, staging, **options | {"state_dict": state_dict}, **hub_options)
-        record_config(staging / CONFIG_NAME, quantization_config)
-        record_base(staging, folder, model, lambda: base_digest(model))
-        unmerged = next((name for name, module in model.named_modules() if hasattr(module, "base_layer")), None)
-        if unmerged and options.get("state_dict") is None and (staging / CONFIG_NAME).exists():
-            raise ValueError(
-                f"{unmerged} holds an adapter, so this checkpoint could not be loaded; "
-                "save the PeftModel, or the result of its merge_and_unload()"
-            )
+        if has_added_adapter(model):
+            _write_added_adapter(save, model, staging, folder, options | hub_options)
+        else:
+            _write_model(save, model, staging, options | hub_options)
 
     if not options.get("is_main_process", True):  # it writes nothing, but may help to gather the weights
         save(model, folder, **options, **hub_options)
@@ -51,35 +99,67 @@ def save_pretrained(save: Callable[..., None], model: PreTrainedModel, *args: An
         model.barrier_after_gathered_checkpoint_save(distributed)  # the other ranks must wait for the renames too
 
 
+def _save_peft_model(model: Any, *args: Any, **kwargs: Any) -> None:
+    """PEFT's `save_pretrained` through `save_over`, with a record of the base beside each adapter."""
+    save = type(model).save_pretrained
+    options = dict(inspect.signature(save).bind(model, *args, **kwargs).arguments)
+    if not options.get("is_main_process", True):
+        return save(model, *args, **kwargs)
+    del options["self"]
+    folder = Path(options.pop("save_directory"))
+    options |= options.pop("kwargs", {})
+
+    def write(staging: Path) -> None:
+        if (folder / _MODEL_CARD).is_file():  # PEFT updates the one that it finds
+            shutil.copyfile(folder / _MODEL_CARD, staging / _MODEL_CARD)
+        save(model, str(staging), **options)
+        for config in list(staging.rglob(ADAPTER_CONFIG_NAME)):
+            record_base(config.parent, folder / config.parent.relative_to(staging), model.get_base_model())
+
+    save_over(folder, write, None)
+
+
+def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name not in ("model", "base_model") or child is None or (peft := sys.modules.get("peft")) is None:
+        return
+    if isinstance(parent, peft.tuners.tuners_utils.BaseTuner) and "origin" in vars(child):
+        if not getattr(child, "peft_config", None):  # no adapter has changed the weights on purpose yet
+            child.origin.note_edits(child)  # type: ignore[union-attr, operator]
+    elif isinstance(parent, peft.PeftModel) and hasattr(child, "origin"):
+        vars(parent)["save_pretrained"] = partial(_save_peft_model, parent)
+
+
+@cache
+def watch_peft_models() -> None:
+    """From now on, a `PeftModel` around a model that we loaded saves through us. Any other is left alone.
+
+    PEFT calls nothing of the base's when it saves, so the moment at which it wraps the base is the only one to act in.
+    """
+    nn.modules.module.register_module_module_registration_hook(_on_submodule)
+
+
 def save_over(folder: Path, write: Callable[[Path], object], variant: str | None) -> list[str]:
     """Have `write` fill an empty folder, then move its files into `folder`. Returns their names."""
-    folder.mkdir(parents=True, exist_ok=True)
-    work = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))  # renames work only within one file system
-    new = work / "new"
-    try:
-        new.mkdir()
-        write(new)
-        names = sorted(os.listdir(new))
-        move_model(new, folder, _replaced(folder, names, variant))
-    except BaseException:
-        if not any(old_files(new).glob("*")):  # otherwise moving back failed too, and these are the only copies
-            shutil.rmtree(work, ignore_errors=True)
-        raise
-    shutil.rmtree(work, ignore_errors=True)
+    with staged(folder) as staging:
+        write(staging)
+        names = files_under(staging)
+        weights = (Path(name) for name in names if name.endswith((".safetensors", ".bin")))
+        parts = {path.parent for path in weights}  # PEFT gives each further adapter a folder
+        commit(
+            staging, [(part / name).as_posix() for part in parts for name in _rivals(staging, folder, part, variant)]
+        )
     return names
 
 
-def _replaced(folder: Path, names: Sequence[str], variant: str | None) -> list[str]:
-    """The folder's files that have one of the new names, or that a loader could use in place of the new weights."""
-    patterns = [re.escape(name) for name in names]
-    if any(name.endswith((".safetensors", ".bin")) for name in names):
-        patterns.append(_ADAPTER_FILES)
-        if ADAPTER_CONFIG_NAME not in names:  # an adapter may need the model that lies beside it
-            tag = "" if variant is None else re.escape(f".{variant}")
-            for stem, extension in (("model", "safetensors"), ("pytorch_model", "bin")):
-                patterns += [rf"{stem}{tag}{_SHARD}\.{extension}", rf"{stem}\.{extension}\.index{tag}\.json"]
-    pattern = re.compile("|".join(patterns))
-    return [path.name for path in folder.iterdir() if pattern.fullmatch(path.name) and not path.is_dir()]
+def _rivals(staging: Path, folder: Path, part: Path, variant: str | None) -> list[str]:
+    """The files in a part of the folder that a loader could use in place of the new weights, or apply to them."""
+    patterns = [_ADAPTER_FILES]
+    if not (staging / part / ADAPTER_CONFIG_NAME).exists():  # an adapter may need the model that lies beside it
+        tag = "" if variant is None else re.escape(f".{variant}")
+        patterns += [r"hf_quant_config\.json"] if variant is None else []
+        for stem, extension in (("model", "safetensors"), ("pytorch_model", "bin")):
+            patterns += [rf"{stem}{tag}{_SHARD}\.{extension}", rf"{stem}\.{extension}\.index{tag}\.json"]
+    return [path.name for path in (folder / part).glob("*") if re.fullmatch("|".join(patterns), path.name)]
 
 
 def upload(
@@ -98,5 +178,5 @@ def upload(
     repo_id = api.create_repo(repo_id or Path(os.path.abspath(folder)).name, exist_ok=True, **repo_options).repo_id
     card = create_and_tag_model_card(repo_id, tags, token=token)  # type: ignore[arg-type]
     files = [CommitOperationAdd(name, folder / name) for name in names]
-    files.append(CommitOperationAdd("README.md", str(card).encode()))
+    files.append(CommitOperationAdd(_MODEL_CARD, str(card).encode()))
     api.create_commit(repo_id, files, commit_message=commit_message or "Upload model", create_pr=create_pr)

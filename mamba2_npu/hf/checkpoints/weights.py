@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from .layouts import MISTRAL_WEIGHTS, translate_name
-from .sources import first_file
+from .sources import first_file, pinned
 
 _MAPPED_SHARE = 1 / 20  # of a file, that may be resident beside the copies made from it
 _NAMES_SHOWN = 8
@@ -106,12 +106,13 @@ def _truncation(path: str) -> str | None:
 def weight_files(source: str, options: Mapping[str, Any]) -> list[str]:
     """The files that a loader would read the source's weights from."""
     names = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME, MISTRAL_WEIGHTS)
-    path = first_file(source, names, options)
+    options = {**options, "revision": pinned(source, options)}
+    path = first_file(source, names, options, required=True)
     if path is None or not path.endswith(".json"):
         return [] if path is None else [path]
     with open(path, "rb") as file:
         shards = sorted(set(json.load(file)["weight_map"].values()))
-    return [found for name in shards if (found := first_file(source, (name,), options))]
+    return [found for name in shards if (found := first_file(source, (name,), options, required=True))]
 
 
 def open_weights(paths: Iterable[str]) -> dict[str, StoredTensor]:

@@ -15,6 +15,7 @@ from ...ops.checks import step_size_range
 from ...quantization.bitsandbytes import prevent_repacking
 from ...upstream import rebind_forward
 from ..cache import pop_cache, restored_on_failure
+from ..checkpoints.published import recover_published
 from ..checkpoints.saving import save_pretrained
 from ..model.layer import Mamba2Mixer
 from .documents import add_layout, add_layout_as_mask
@@ -128,6 +129,7 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
             if each.can_generate():
                 vars(each)["generate"] = partial(_generate, each)
     prevent_repacking(model)
+    recover_published(model)
     if backend is not None:
         set_backend(model, backend)
     return model

@@ -21,11 +21,12 @@ from ...quantization import prepare
 from ...quantization.bitsandbytes import prevent_repacking
 from ...upstream import LoadsItsOwnWeights
 from ...utils.dtypes import torch_name
-from ..checkpoints.adapters import Adapter, name_as_base
+from ..checkpoints.adapters import Adapter, note_source
 from ..checkpoints.compressed import with_quantized_weights
+from ..checkpoints.hub import hub_options
 from ..checkpoints.layouts import MISTRAL_CONFIG
 from ..checkpoints.saving import save_pretrained
-from ..checkpoints.sources import checked_source, first_file, hub_options, read_config
+from ..checkpoints.sources import checked_source, first_file, pinned, read_config
 from ..checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
 from .config import Mamba2Config
 from .layer import Mamba2Layer, Mamba2Mixer
@@ -80,8 +81,11 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
         if pretrained_model_name_or_path is None:
             return super().from_pretrained(None, *args, **kwargs)
         source = checked_source(pretrained_model_name_or_path)
-        if (adapter := Adapter.at(source, kwargs | (kwargs.get("adapter_kwargs") or {}), base)) is not None:
+        revision = pinned(source, kwargs)
+        adapter_options = kwargs | {"revision": revision} | (kwargs.get("adapter_kwargs") or {})
+        if (adapter := Adapter.at(source, adapter_options, base)) is not None:
             return cls._from_adapter(adapter, args, kwargs)
+        kwargs |= hub_options(kwargs | {"revision": revision})
         config_file = first_file(source, (CONFIG_NAME, MISTRAL_CONFIG), kwargs)
         if config_file is None and "config" not in kwargs:
             read_config(source, **hub_options(kwargs))  # it says what is missing
@@ -91,14 +95,16 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
         try:
             result: Any = super().from_pretrained(source, *args, **kwargs)
         except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError, OSError):
+            if getattr(revision, "failure", None) and not kwargs.get("variant"):
+                weight_files(source, kwargs)  # transformers says that a file does not exist, if the cache lacks it
             # To learn the dtype, transformers opens the weights before we do, and its errors do not say which.
-            if kwargs["dtype"] in (None, "auto"):
-                open_weights(weight_files(source, kwargs | {"local_files_only": True, "force_download": False}))
+            if kwargs["dtype"] in (None, "auto") and config_file is not None:
+                open_weights(weight_files(os.path.dirname(config_file), {}))
             raise
         model = result[0] if kwargs.get("output_loading_info") else result
         prevent_repacking(prepare(model))
         if config_file is not None:
-            name_as_base(model, source, os.path.dirname(config_file), kwargs)
+            note_source(model, source, os.path.dirname(config_file), kwargs)
         if model.can_generate() and not has_generation_config:
             # Only transformers' layout stores token ids. The others have them in their translated config.
             for key in ("bos_token_id", "eos_token_id", "pad_token_id"):

@@ -10,7 +10,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..checkpoints.adapters import Adapter
-from ..checkpoints.sources import checked_source, first_file, read_config
+from ..checkpoints.hub import hub_options
+from ..checkpoints.sources import checked_source, first_file, pinned, read_config
 
 END_OF_TEXT = "<|endoftext|>"
 STATE_SPACES_TOKENIZER = "EleutherAI/gpt-neox-20b"
@@ -87,8 +88,9 @@ def load_tokenizer(
     if name_or_path == "bytes":
         return byte_tokenizer()
     source = checked_source(name_or_path)
+    revision = pinned(source, {"revision": revision})
     if first_file(source, _SHIPPED, {"revision": revision}):
-        return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub_options({"revision": revision}))
     if path := first_file(source, _SENTENCEPIECE, {"revision": revision}):
         return _sentencepiece_tokenizer(path)
     if (adapter := Adapter.at(source, {"revision": revision}, base)) is not None:
@@ -96,12 +98,14 @@ def load_tokenizer(
         return load_tokenizer(base_source, revision=base_revision)
     vocab_size = read_config(source, revision=revision)[0].get("vocab_size")
     if vocab_size not in _STATE_SPACES_VOCABULARY:
+        first_file(source, _SHIPPED, {"revision": revision}, required=True)  # only the hub may know that it has none
         raise ValueError(
             f"{source} ships no tokenizer, and its vocabulary of {vocab_size} is not that of {STATE_SPACES_TOKENIZER}, "
             "which state-spaces' models use; name a tokenizer"
         )
     try:
-        return AutoTokenizer.from_pretrained(STATE_SPACES_TOKENIZER)
+        options = hub_options({"revision": pinned(STATE_SPACES_TOKENIZER, {})})
+        return AutoTokenizer.from_pretrained(STATE_SPACES_TOKENIZER, **options)
     except OSError as error:
         raise OSError(f"{source} needs the tokenizer {STATE_SPACES_TOKENIZER}, which did not load: {error}") from error
 
