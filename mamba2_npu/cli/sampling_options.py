@@ -10,7 +10,7 @@ from .inputs import read_text
 from .model_options import number
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import GenerationConfig, PreTrainedModel
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
@@ -49,18 +49,31 @@ def set_generation_config(model: "PreTrainedModel", args: argparse.Namespace) ->
         model.generation_config = type(model.generation_config)(eos_token_id=model.generation_config.eos_token_id)
 
 
+def add_setting_arguments(group: Any, temperature_help: str) -> None:
+    group.add_argument("--temperature", type=number(float, 0), help=temperature_help)
+    group.add_argument("--top-k", type=number(int, 0), help="sample among the k likeliest (default: all)")
+    group.add_argument("--top-p", type=number(float, 1e-9, 1), help="sample within this probability mass")
+    group.add_argument("--min-p", type=number(float, 0, 1), help="drop tokens below this share of the top probability")
+    group.add_argument("--repetition-penalty", type=number(float, 1e-9), help="above 1, discourages earlier tokens")
+    group.add_argument("--presence-penalty", type=float, help="taken from the logit of each token in the answer")
+    group.add_argument("--frequency-penalty", type=float, help="the same, for each time that it was used")
+
+
+def set_default_settings(config: "GenerationConfig", args: argparse.Namespace) -> None:
+    """For a server, which samples at temperature 1 where a config does not sample."""
+    if args.temperature is not None:
+        config.do_sample = True
+    for name in _SETTINGS:
+        if (value := getattr(args, name)) is not None:
+            setattr(config, name, value)
+
+
 def add_sampling_arguments(parser: argparse.ArgumentParser, default_new_tokens: int) -> None:
     parser.set_defaults(default_new_tokens=default_new_tokens)
     group = parser.add_argument_group("sampling", "A flag that is left out follows the model's generation_config.")
     group.add_argument("--max-new-tokens", type=number(int, 1), help=f"default: {default_new_tokens}")
-    group.add_argument("--temperature", type=number(float, 0), help="0, the default, is greedy")
-    group.add_argument("--top-k", type=number(int, 0), help="sample among the k likeliest (default: all)")
-    group.add_argument("--top-p", type=number(float, 1e-9, 1), help="sample within this probability mass")
-    group.add_argument("--min-p", type=number(float, 0, 1), help="drop tokens below this share of the top probability")
+    add_setting_arguments(group, "0, the default, is greedy")
     group.add_argument("--seed", type=number(int, 0, 2**63 - 1), help="makes sampling repeatable")
-    group.add_argument("--repetition-penalty", type=number(float, 1e-9), help="above 1, discourages earlier tokens")
-    group.add_argument("--presence-penalty", type=float, help="taken from the logit of each token in the answer")
-    group.add_argument("--frequency-penalty", type=float, help="the same, for each time that it was used")
     group.add_argument("--logit-bias", type=_bias, action="append", metavar="ID=BIAS", help="added to a token's logit")
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text; repeatable")
     group.add_argument("--json-schema", type=_schema, metavar="FILE", help="make the answer JSON of this schema")

@@ -5,13 +5,33 @@ import gc
 import os
 import signal
 import sys
+from urllib.parse import urlsplit
 
 from ..serve.limits import DEFAULT_MAX_LENGTH, Limits
 from .chat_options import add_template_argument, set_template
 from .model_options import add_model_arguments, load, number
-from .sampling_options import add_config_argument, add_kv_argument, set_generation_config
+from .sampling_options import (
+    add_config_argument,
+    add_kv_argument,
+    add_setting_arguments,
+    set_default_settings,
+    set_generation_config,
+)
 
 KEY_VARIABLE = "MAMBA2_NPU_API_KEY"
+# The engine gives up the interpreter for each op, and waits this long to get it back from a thread that is parsing.
+_SWITCH_SECONDS = 0.0005
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it in the Origin header."""
+    url = urlsplit(text.lower())
+    is_site = url.scheme and url.hostname and url.username is None and "*" not in text and text.isascii()
+    if not is_site or url.path not in ("", "/") or url.query or url.fragment:
+        raise argparse.ArgumentTypeError(f"{text} is not one site without a path, such as https://chat.example.com")
+    host = url.netloc.rpartition(":")[0] if url.port and url.port == _DEFAULT_PORTS.get(url.scheme) else url.netloc
+    return f"{url.scheme}://{host}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +42,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=number(int, 0, 65535), default=8000, help="0 takes a free one (default: 8000)")
     access = parser.add_mutually_exclusive_group()
-    access.add_argument("--api-key", help=f"the key that clients must send (default: ${KEY_VARIABLE})")
+    access.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help=f"a key that clients may send; repeatable (default: each line of ${KEY_VARIABLE})",
+    )
     access.add_argument("--no-api-key", action="store_true", help="let anyone who can reach the address use the model")
+    parser.add_argument(
+        "--allow-origin",
+        type=_origin,
+        action="append",
+        default=[],
+        metavar="URL",
+        help="a web page that may call the server; repeatable",
+    )
+    defaults = parser.add_argument_group("defaults", "For a request that gives none, before the generation_config's.")
+    add_setting_arguments(defaults, "0 is greedy (default: 1)")
+    defaults.add_argument(
+        "--thinking",
+        action=argparse.BooleanOptionalAction,
+        help="whether a model that can reason does (default: its template's choice)",
+    )
+    defaults.add_argument("--reasoning-budget", type=number(int, 0), help="the most tokens of reasoning")
     group, limits = parser.add_argument_group("limits"), Limits()
     for flag, default, meaning in (
         ("--max-batch", 8, "how many choices run at once"),
@@ -42,21 +83,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--cache-bytes", type=number(int, 0), help="the memory of the prefix cache; 0 turns it off")
 
 
-def _api_key(args: argparse.Namespace) -> str | None:
-    key = None if args.no_api_key else os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-        raise ValueError("the API key must be printable ASCII, not empty, and without spaces at its ends")
-    return key
+def _api_keys(args: argparse.Namespace) -> list[str]:
+    keys = args.api_key or []
+    if not keys and not args.no_api_key and (lines := os.environ.get(KEY_VARIABLE)) is not None:
+        keys = [line for line in lines.splitlines() if line] or [""]
+    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
+        raise ValueError("an API key must be printable ASCII, not empty, and without spaces at its ends")
+    return keys
 
 
 def run(args: argparse.Namespace) -> None:
     from ..serve.guard import is_loopback
     from ..serve.listening import bind, http_server, url
 
-    api_key = _api_key(args)
+    api_keys = _api_keys(args)
     # The address is checked before the model is loaded, which can take minutes.
     with bind(args.host, args.port) as listener:
-        is_keyless = api_key is None and not args.no_api_key
+        is_keyless = not api_keys and not args.no_api_key
         if is_keyless and not is_loopback(listener.getsockname()[0]):
             raise ValueError(
                 f"other machines can reach --host {args.host}; give --api-key, or --no-api-key to let anyone in"
@@ -70,15 +113,21 @@ def run(args: argparse.Namespace) -> None:
         model, tokenizer = load(args, **sizes)
         set_template(tokenizer, args)
         set_generation_config(model, args)
+        set_default_settings(model.generation_config, args)
         service = Service(
             model,
             tokenizer,
             args.served_model_name or args.model,
             Limits(*(getattr(args, name) for name in Limits._fields)),
+            thinking=args.thinking,
+            reasoning_budget=args.reasoning_budget,
             **sizes,
         )
         try:
-            server = http_server(create_app(service, api_key, local_only=is_keyless), service.capacity)
+            service.health.check_ready()
+            app = create_app(service, api_keys, local_only=is_keyless, origins=args.allow_origin)
+            server = http_server(app, service.capacity, service.metrics.count_response)
+            sys.setswitchinterval(_SWITCH_SECONDS)
             gc.freeze()  # a full collection of the libraries' objects would stall every stream
             # uvicorn finishes the running requests and then raises the signal again, which must not kill the process.
             signal.signal(signal.SIGTERM, server.handle_exit)

@@ -52,7 +52,7 @@ class Decoder:
         else:
             self.stack = families.hybrid(read, model.model, kind)
         self._embed, self._head = read.projection(embeddings), read.projection(model.lm_head, is_head=True)
-        self._backend, self.specs, self.hidden_size = read.backend, read.specs, len(self.stack.norm.weight)
+        self.backend, self.specs, self.hidden_size = read.backend, read.specs, len(self.stack.norm.weight)
         self.calls_modules, self.on_cpu_kernels = read.calls_modules, read.on_cpu_kernels
         has_attention = any(spec.per_page for spec in self.specs)
         self.max_positions = getattr(model.config, "max_position_embeddings", None) if has_attention else None
@@ -63,4 +63,4 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, d] -> [R, V]"""
-        return scaled_add(self._head(hidden), self.stack.logit_scale, backend=self._backend)
+        return scaled_add(self._head(hidden), self.stack.logit_scale, backend=self.backend)

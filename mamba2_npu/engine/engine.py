@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -17,9 +17,10 @@ from ..hf.loading import load_language_model
 from .arguments import ANY_VOCABULARY, checked_integer, checked_number, checked_tokens
 from .grammar import Calls, CompiledSchema
 from .inbox import Inbox
-from .job import Job
+from .job import Job, owner_path
 from .memory import DEFAULT_MAX_BATCH, Limits
 from .params import SamplingParams, token_limit
+from .prefix_cache import partition_of
 from .processors import LogitsProcessor
 from .request import Request
 from .runner import Runner
@@ -133,6 +134,8 @@ class Engine:
         json_schema: Mapping[str, Any] | CompiledSchema | None = None,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
+        cache_salt: str | None = None,
+        owner: Hashable = None,
         on_token: Callable[[int], object] | None = None,
         on_done: Callable[[Request], object] | None = None,
         block: bool = True,
@@ -154,6 +157,9 @@ class Engine:
         logits_processor: called on the worker with input_ids [1, T] and scores [1, V]; returns the scores.
         json_schema: the answer is a JSON value of this schema, unless a limit or a stop string cuts it short.
         logprobs, prompt_logprobs: report each token's logprob, and this many of the likeliest tokens.
+        cache_salt: it shares cached prefixes only with the requests that have the same.
+        owner: whose request it is. Owners share the slots evenly, and one owner's requests start in their order.
+            A tuple is a path, such as (customer, user), and the slots are shared at each of its levels.
         on_token: called on the worker with each new token. If it raises, the request ends with that error.
         on_done: a completion callback; see `Request.add_done_callback`.
         block, timeout: whether and how long to wait for room in a full queue before raising `queue.Full`.
@@ -190,6 +196,8 @@ class Engine:
         max_new_tokens = token_limit(config, len(prompt), max_new_tokens, _DEFAULT_NEW_TOKENS, self._worker.max_length)
         if on_token is not None and not callable(on_token):
             raise TypeError(f"on_token is {on_token!r}; expected a function that takes a token id")
+        if not isinstance(cache_salt, str | None):
+            raise TypeError(f"cache_salt is of type {type(cache_salt).__name__}; expected a string")
         if timeout is not None:
             timeout = checked_number("timeout", timeout)
         request = Request(self._inbox)
@@ -197,7 +205,8 @@ class Engine:
             request.add_done_callback(on_done)
         text = self._text.detokenizer(params, prompt)
         sampler = Sampler(params, prompt, self._text.grammar(json_schema, vocab_size, params.stop_tokens))
-        job = Job(request, prompt, max_new_tokens, params, sampler, on_token, text)
+        partition = partition_of(None, cache_salt)
+        job = Job(request, prompt, max_new_tokens, params, sampler, on_token, text, owner_path(owner), partition)
         self._release_threads()
         self._inbox.put(job, timeout if block else 0)
         return request

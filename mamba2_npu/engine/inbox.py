@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 
-from .job import Job
+from .job import Job, Owner
 from .request import Request
 from .status import Status
 
@@ -23,7 +23,8 @@ class Inbox:
         self.active: set[Request] = set()
         self.worker: threading.Thread | None = None
         self._max_queue = max_queue
-        self._queued: OrderedDict[Request, Job] = OrderedDict()
+        self._queued: dict[Request, Job] = {}
+        self._queues: dict[Owner, OrderedDict[Job, None]] = {}
         self._room = threading.Condition(self.lock)
         self._orders = threading.Condition(self.lock)
         self._between_steps = threading.Condition(self.lock)
@@ -46,21 +47,34 @@ class Inbox:
                 raise RuntimeError("the engine is closed")
             self.idle_periods += not (self._queued or self.active)
             self._queued[job.request] = job
+            self._queues.setdefault(job.owner, OrderedDict())[job] = None
             self.counts.submitted += 1
             self._orders.notify()
 
-    def take(self, admit: Callable[[Job], bool]) -> None:
-        """Hand jobs to `admit`, oldest first, until it refuses one."""
+    def first_jobs(self) -> list[Job]:
+        """Each owner's oldest job in the queue."""
         with self.lock:
-            while self._queued and admit(next(iter(self._queued.values()))):
-                self.active.add(self._queued.popitem(last=False)[0])
-                self._room.notify_all()
+            return [next(iter(jobs)) for jobs in self._queues.values()]
+
+    def take(self, job: Job) -> None:
+        """The job becomes active, unless it has just ended."""
+        with self.lock:
+            if self._dequeue(job.request):
+                self.active.add(job.request)
+
+    def _dequeue(self, request: Request) -> bool:
+        if (job := self._queued.pop(request, None)) is None:
+            return False
+        del self._queues[job.owner][job]
+        if not self._queues[job.owner]:
+            del self._queues[job.owner]
+        self._room.notify_all()
+        return True
 
     def retire(self, request: Request) -> None:
         """Count a request that is ending. The caller holds the lock."""
         self.active.discard(request)
-        if self._queued.pop(request, None) is not None:
-            self._room.notify_all()
+        self._dequeue(request)
         if request.finish_reason == "cancelled":
             self.counts.cancelled += 1
         elif request.finish_reason == "error":

@@ -1,13 +1,29 @@
 """A request, as the worker sees it."""
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
+
+from torch import Tensor
 
 from ..hf.tokenizers.streaming import Detokenizer
 from .arguments import TokenIds
 from .params import SamplingParams
+from .prefix_cache import SHARED
 from .request import Request
 from .sampling import Sampler
+
+Owner = tuple[Hashable, ...]  # a path, such as a customer and then one of its users
+tickets = count()
+
+
+def owner_path(owner: Hashable) -> Owner:
+    try:
+        hash(owner)
+    except TypeError:
+        raise TypeError(f"owner is {owner!r}; expected a hashable value, such as a string or a tuple of them") from None
+    return owner if isinstance(owner, tuple) and owner else (owner,)
 
 
 @dataclass(eq=False)
@@ -19,8 +35,13 @@ class Job:
     sampler: Sampler
     on_token: Callable[[int], object] | None
     text: Detokenizer | None  # watches for the stop strings
+    owner: Owner = (None,)
+    partition: bytes = SHARED  # of the prefix cache
 
+    number: int = field(default_factory=tickets.__next__)
     slot: int = -1
+    turn: int = 0  # the tokens that it has run since it got the slot, or the steps that it has waited there to start
+    state: Tensor | None = None  # while it is swapped out
     started: bool = False
     position: int = 0  # how many tokens of the prompt and the answer its slot has seen
     generated: list[int] = field(default_factory=list)
@@ -28,6 +49,10 @@ class Job:
     # Prompt positions where a chunk ends and the state is cached, because another prompt diverges there or may do so.
     forks: set[int] = field(default_factory=set)
     likely_forks: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.branches = [self.owner[: depth + 1] for depth in range(len(self.owner))]
+        self.waiting_since = self.number
 
     @property
     def prefilling(self) -> bool:
@@ -53,3 +78,14 @@ class Job:
     def next_chunk(self, limit: int) -> TokenIds:
         stops = [stop for stop in self.forks | self.likely_forks if stop > self.position]
         return self.prompt[self.position : min([self.position + limit, *stops])]
+
+
+def fail(jobs: Sequence[Job], error: BaseException) -> None:
+    """End the jobs' requests with `error`."""
+    traceback.clear_frames(error.__traceback__)  # or a request that is kept would keep the step's tensors
+    # Raised again in the caller, these would end its thread or its loop without a word.
+    if isinstance(error, (StopIteration, StopAsyncIteration)) or not isinstance(error, Exception):
+        cause, error = error, RuntimeError(f"the request was ended by {error!r}")
+        error.__cause__ = cause
+    for job in jobs:
+        job.request._end("error", error)

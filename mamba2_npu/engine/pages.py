@@ -3,10 +3,12 @@
 import heapq
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..decoder.cache import PAGE_SIZE, Cache
+
+_SPARE_SHARE = 16  # long prompts leave one page in this many to short ones
 
 
 class PagePool:
@@ -51,7 +53,7 @@ class PagePool:
 
 @dataclass
 class Claim:
-    """One slot's part of the budget, in pages."""
+    """One sequence's part of the budget, in pages."""
 
     granted: int
     limit: int  # the most that it may come to need
@@ -59,7 +61,7 @@ class Claim:
 
 
 class BlockTables:
-    """Gives each slot pages as its sequence grows, within `max_bytes`.
+    """Gives each sequence, by its number, pages as it grows, within `max_bytes`.
 
     Most answers end long before their token limit, so reserving that much would leave slots empty. Pages are instead
     granted only while there is still an order in which all sequences can reach their limits (the banker's algorithm).
@@ -81,8 +83,20 @@ class BlockTables:
         self.claims: dict[int, Claim] = {}
         self.bytes = 0
 
-    def _is_safe(self, slot: int, granted: int, limit: int) -> bool:
-        others = [(each.limit - each.granted, each.granted) for at, each in self.claims.items() if at != slot]
+    def would_grant(self, sequence: int, tokens: int, most_tokens: int, without: Collection[int] = ()) -> bool:
+        """Whether a sequence, new or not, may have room for `tokens`, if the sequences `without` were gone."""
+        granted, claim = self._pool.pages_for(tokens), self.claims.get(sequence)
+        if granted <= (0 if claim is None else claim.granted):
+            return True
+        if claim is None and granted > (spare := self._max_pages // _SPARE_SHARE):
+            held = sum(each.granted for at, each in self.claims.items() if at not in without)
+            if held and held + granted + spare > self._max_pages:
+                return False
+        return self._is_safe(sequence, granted, self._pool.pages_for(most_tokens), without)
+
+    def _is_safe(self, sequence: int, granted: int, limit: int, without: Collection[int] = ()) -> bool:
+        staying = (each for at, each in self.claims.items() if at != sequence and at not in without)
+        others = [(each.limit - each.granted, each.granted) for each in staying]
         claims = sorted([*others, (limit - granted, granted)])
         free = self._max_pages - sum(held for _, held in claims)
         for needed, held in claims:
@@ -91,18 +105,17 @@ class BlockTables:
             free += held
         return True
 
-    def admit(self, slot: int, prompt_length: int, most_tokens: int) -> bool:
+    def admit(self, sequence: int, prompt_length: int, most_tokens: int) -> bool:
         """Set aside room for a prompt, if the budget has it."""
-        claim = Claim(self._pool.pages_for(prompt_length), self._pool.pages_for(most_tokens))
-        if not self._is_safe(slot, claim.granted, claim.limit):
+        if not self.would_grant(sequence, prompt_length, most_tokens):
             return False
-        self.claims[slot] = claim
+        self.claims[sequence] = claim = Claim(self._pool.pages_for(prompt_length), self._pool.pages_for(most_tokens))
         self.bytes += claim.granted * self._pool.page_bytes
         return True
 
-    def start(self, slot: int, prefix: Sequence[int] = (), length: int = 0) -> None:
-        """Give an admitted slot its pages. Its first `length` tokens are those in the pages `prefix`."""
-        claim, full = self.claims[slot], length // PAGE_SIZE
+    def start(self, sequence: int, prefix: Sequence[int] = (), length: int = 0) -> None:
+        """Give an admitted sequence its pages. Its first `length` tokens are those in the pages `prefix`."""
+        claim, full = self.claims[sequence], length // PAGE_SIZE
         claim.block_table += prefix[:full]
         self._pool.retain(claim.block_table)
         while len(claim.block_table) < claim.granted:
@@ -110,23 +123,23 @@ class BlockTables:
         if len(prefix) > full:  # the rest of that page belongs to the sequence that began it
             self._pool.copy(prefix[full], claim.block_table[full])
 
-    def make_room(self, slot: int, length: int) -> bool:
-        """Whether the slot has room for a token after its `length`, with a new page if it must and may have one."""
-        claim = self.claims[slot]
+    def make_room(self, sequence: int, length: int) -> bool:
+        """Whether the sequence has room for a token after its `length`, with a new page if it must and may have one."""
+        claim = self.claims[sequence]
         if length < claim.granted * PAGE_SIZE or not self._pool.page_bytes:
             return True
-        if not self._is_safe(slot, claim.granted + 1, claim.limit):
+        if not self._is_safe(sequence, claim.granted + 1, claim.limit):
             return False
         claim.block_table.append(self._pool.allocate())
         claim.granted += 1
         self.bytes += self._pool.page_bytes
         return True
 
-    def pages(self, slot: int, length: int) -> list[int]:
-        """The pages of the slot's first `length` tokens."""
-        return self.claims[slot].block_table[: self._pool.pages_for(length)]
+    def pages(self, sequence: int, length: int) -> list[int]:
+        """The pages of the sequence's first `length` tokens."""
+        return self.claims[sequence].block_table[: self._pool.pages_for(length)]
 
-    def release(self, slot: int) -> None:
-        if (claim := self.claims.pop(slot, None)) is not None:
+    def release(self, sequence: int) -> None:
+        if (claim := self.claims.pop(sequence, None)) is not None:
             self._pool.release(claim.block_table)
             self.bytes -= claim.granted * self._pool.page_bytes

@@ -1,5 +1,6 @@
 """States of token sequences that were prefilled before, bounded in bytes."""
 
+import hashlib
 import threading
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
@@ -19,11 +20,19 @@ SHARED_WEIGHT = 4.0  # of a point where prompts have diverged
 NEAR_END = 32  # tokens
 
 
+def partition_of(adapter: str | None, salt: str | None) -> bytes:
+    """What the keys of a part of the cache start with. A prompt finds only the prefixes in its own part."""
+    return hashlib.sha256(ascii((adapter, salt)).encode()).digest()
+
+
+SHARED = partition_of(None, None)
+
+
 @dataclass(eq=False)
 class CachedPrefix:
     """A sequence after `length` tokens. The last hidden state [d] gives its next token without a step."""
 
-    key: bytes
+    key: bytes  # its partition, and then its tokens
     pages: Sequence[int]  # a hybrid's keys and values. Longer prefixes, and running requests, share them
     weight: float
     following: bytes  # how the last sequence that came this way went on
@@ -33,8 +42,12 @@ class CachedPrefix:
     hidden: Tensor = field(init=False)
 
     @property
+    def tokens(self) -> TokenIds:
+        return np.frombuffer(self.key, np.int32, offset=len(SHARED))
+
+    @property
     def length(self) -> int:
-        return len(self.key) // _TOKEN_BYTES
+        return (len(self.key) - len(SHARED)) // _TOKEN_BYTES
 
 
 def shared_length(first: TokenIds, second: TokenIds) -> int:
@@ -79,10 +92,8 @@ class PrefixCache:
 
     def fits(self, length: int) -> bool:
         pages = self._pool.pages_for(length)
-        return self._state_bytes + length * _TOKEN_BYTES + pages * self._pool.page_bytes <= self.max_bytes
-
-    def should_store(self, tokens: TokenIds, epoch: int) -> bool:
-        return epoch == self.epoch and self.fits(len(tokens)) and tokens.tobytes() not in self._entries
+        key_bytes = len(SHARED) + length * _TOKEN_BYTES
+        return self._state_bytes + key_bytes + pages * self._pool.page_bytes <= self.max_bytes
 
     def store(
         self,
@@ -93,17 +104,19 @@ class PrefixCache:
         epoch: int,
         weight: float = 1.0,
         speculative: bool = False,
+        partition: bytes = SHARED,
     ) -> None:
         """Keep the first `length` of `tokens`, unless all that fills the cache is worth more.
 
         save: gives the state and the hidden state. It is called only if they are kept, and after room has been made.
         """
         prefix = tokens[:length]
+        key = partition + prefix.tobytes()
         with self.lock:
-            if not self.should_store(prefix, epoch):
+            if epoch != self.epoch or not self.fits(length) or key in self._entries:
                 return
-            following, parent = _following(tokens, length), self.longest_prefix(prefix)
-            entry = CachedPrefix(prefix.tobytes(), pages, weight, following, speculative, parent)
+            following, parent = _following(tokens, length), self.longest_prefix(prefix, partition)
+            entry = CachedPrefix(key, pages, weight, following, speculative, parent)
             self._add(entry)
             # Other prompts may be waiting for a shared prefix, and a new conversation must get its chance.
             pinned = entry if weight >= SHARED_WEIGHT or (parent is None and not speculative) else None
@@ -136,9 +149,9 @@ class PrefixCache:
                     found.weight += SHARED_WEIGHT
                 found.following = following
 
-    def longest_prefix(self, tokens: TokenIds) -> CachedPrefix | None:
+    def longest_prefix(self, tokens: TokenIds, partition: bytes = SHARED) -> CachedPrefix | None:
         """The entry that covers most of `tokens`."""
-        wanted = tokens.tobytes()
+        wanted = partition + tokens.tobytes()
         with self.lock:
             index = bisect_right(self._keys, wanted)
             # Whatever sorts between a prefix and `wanted` starts with that prefix too.
@@ -147,12 +160,13 @@ class PrefixCache:
                 entry = entry.parent
             return entry
 
-    def longest_shared(self, tokens: TokenIds) -> int:
+    def longest_shared(self, tokens: TokenIds, partition: bytes = SHARED) -> int:
         """How many of `tokens` some cached sequence starts with, whether or not it has a state there."""
         with self.lock:
-            index = bisect_left(self._keys, tokens.tobytes())
+            index = bisect_left(self._keys, partition + tokens.tobytes())
             neighbours = self._keys[max(index - 1, 0) : index + 1]
-        return max((shared_length(tokens, np.frombuffer(key, np.int32)) for key in neighbours), default=0)
+            others = [self._entries[key].tokens for key in neighbours if key.startswith(partition)]
+        return max((shared_length(tokens, other) for other in others), default=0)
 
     def clear(self, keep: TokenIds | None = None) -> None:
         """Only the entry that covers most of `keep` stays."""

@@ -48,12 +48,12 @@ class Prefixes:
         scored = job.params.prompt_logprobs is not None  # then every token must go through the model
         with self.cache.lock:
             epoch = self.cache.epoch
-            found = None if scored else self.cache.longest_prefix(job.prompt)
+            found = None if scored else self.cache.longest_prefix(job.prompt, job.partition)
             position = 0 if found is None else found.length
             ahead = {
                 other: shared
                 for other in others
-                if not scored and other.prefilling and other.cache_epoch == epoch
+                if not scored and other.prefilling and other.cache_epoch == epoch and other.partition == job.partition
                 if (shared := shared_length(job.prompt, other.prompt)) > other.position
                 if shared >= position + SHORTEST_PREFIX and self.cache.fits(shared)
             }
@@ -62,14 +62,14 @@ class Prefixes:
                 leader.forks.add(ahead[leader])
                 return None
             self.cache.count_prompt(job.prompt, found)
-            self._tables.start(job.slot, () if found is None else found.pages, position)
+            self._tables.start(job.number, () if found is None else found.pages, position)
 
         if found is None:
             self._slots.reset_slot(job.slot)
         else:
             self._slots.restore_slot(job.slot, found.state)
         job.started, job.position, job.cache_epoch = True, position, epoch
-        fork = self.cache.longest_shared(job.prompt)
+        fork = self.cache.longest_shared(job.prompt, job.partition)
         least_gain = 1 if found is not None and found.speculative else SHORTEST_PREFIX
         if fork >= position + least_gain:
             job.forks.add(fork)
@@ -96,5 +96,5 @@ class Prefixes:
 
         if job.position >= SHORTEST_PREFIX:
             tokens = np.concatenate([job.prompt, np.array(job.generated, np.int32)])
-            pages = self._tables.pages(job.slot, job.position)
-            self.cache.store(tokens, job.position, pages, save, job.cache_epoch, weight, speculative)
+            pages = self._tables.pages(job.number, job.position)
+            self.cache.store(tokens, job.position, pages, save, job.cache_epoch, weight, speculative, job.partition)

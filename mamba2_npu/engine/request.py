@@ -15,7 +15,7 @@ from .status import Status
 logger = logging.getLogger(__name__)
 
 
-class Owner(Protocol):
+class Ledger(Protocol):
     """What a request needs of the engine's inbox."""
 
     lock: threading.RLock
@@ -38,7 +38,7 @@ class Request(Future[list[int]]):
     callback_errors: what its completion callbacks raised.
     """
 
-    def __init__(self, inbox: Owner) -> None:
+    def __init__(self, inbox: Ledger) -> None:
         super().__init__()
         self.finish_reason: str | None = None
         self.stop_string: str | None = None
@@ -67,7 +67,7 @@ class Request(Future[list[int]]):
         return super().exception(timeout)
 
     def running(self) -> bool:
-        """Whether it holds a slot."""
+        """Whether it has left the queue, and not ended."""
         return self in self._inbox.active
 
     def cancel(self) -> bool:

@@ -1,6 +1,5 @@
 """Continuous batching: what the worker does in one step."""
 
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from ..backends.transfer import upload, wait_for
 from ..decoder.batch import Chunk
 from .eval_mode import EvalMode
 from .inbox import Inbox
-from .job import Job
+from .job import Job, fail
 from .logprobs import Logprobs, Scores
 from .memory import MOST_PADDED_CHUNKS, MOST_SCORED_ROWS, Plan
 from .pages import BlockTables, PagePool
@@ -22,6 +21,7 @@ from .params import MaxLength
 from .prefixes import Prefixes
 from .runner import Runner
 from .sampling import choose_tokens, read_tokens
+from .slots import Slots
 
 
 class _Rows(NamedTuple):
@@ -30,17 +30,6 @@ class _Rows(NamedTuple):
     jobs: list[Job]
     hidden: Tensor
     logits: Tensor
-
-
-def fail(jobs: Sequence[Job], error: BaseException) -> None:
-    """End the jobs' requests with `error`."""
-    traceback.clear_frames(error.__traceback__)  # or a request that is kept would keep the step's tensors
-    # Raised again in the caller, these would end its thread or its loop without a word.
-    if isinstance(error, (StopIteration, StopAsyncIteration)) or not isinstance(error, Exception):
-        cause, error = error, RuntimeError(f"the request was ended by {error!r}")
-        error.__cause__ = cause
-    for job in jobs:
-        job.request._end("error", error)
 
 
 def _not_finite(job: Job, logits: Tensor) -> FloatingPointError:
@@ -58,7 +47,7 @@ def _failing_only(jobs: Sequence[Job]) -> Iterator[None]:
 
 
 class Scheduler:
-    """A step admits requests to free slots, then runs each answer's next token and a chunk's worth of prompts."""
+    """A step gives out the slots, then runs each answer's next token and a chunk's worth of prompts."""
 
     def __init__(self, runner: Runner, inbox: Inbox, plan: Plan, frozen: bool) -> None:
         self._runner, self._on_device = runner, runner.device.type != "cpu"
@@ -69,8 +58,7 @@ class Scheduler:
         self.max_length = min((MaxLength(most, cause) for cause, most in limits.items() if most), default=None)
         self._inbox = inbox
         self._chunk_length = plan.piece_length
-        self._jobs: list[Job] = []  # those whose prompts were last prefilled longest ago come first
-        self._waiting_for_memory = False
+        self.slots = Slots(runner.cache, self.tables, inbox, runner.max_batch)
         self._unread: list[tuple[Job, Scores, list[int]]] = []  # of prompts' tokens, on their way from the device
         self._frozen = frozen
         self._idle_periods = 0
@@ -80,11 +68,11 @@ class Scheduler:
         inbox.on_idle = self._eval_mode.release
 
     def step(self) -> None:
-        self._admit()
-        if self._jobs:
-            with _failing_only(self._jobs):
+        self.slots.assign()
+        if self.slots.running:
+            with _failing_only(self.slots.running):
                 self._prepare_model()
-        for job in self._jobs:
+        for job in self.slots.running:
             if not job.started and job.request.finish_reason is None:
                 with _failing_only([job]):
                     self._start(job)
@@ -93,37 +81,15 @@ class Scheduler:
             with _failing_only([*decodes, *prompts]):
                 self._run(decodes, prompts)
 
-    def release_ended(self) -> None:
-        """Free the slots and the pages of the requests that have ended."""
-        if len(live := self._live()) < len(self._jobs):
-            for job in set(self._jobs) - set(live):
-                self.tables.release(job.slot)
-            self._jobs = live
-
     def close(self) -> None:
         """Free the slots, graphs and cache now: a failed request's traceback may keep the scheduler itself."""
         self.prefixes.cache.clear()
         self._inbox.on_idle = None
         self._eval_mode.release()
-        del self.prefixes, self._runner, self._eval_mode, self._jobs
+        del self.prefixes, self._runner, self._eval_mode, self.slots
 
     def _live(self) -> list[Job]:
-        return [job for job in self._jobs if job.request.finish_reason is None]
-
-    def _admit(self) -> None:
-        self.release_ended()
-        if not self._waiting_for_memory:  # or newcomers could keep a running request waiting for ever
-            self._inbox.take(self._give_slot)
-
-    def _give_slot(self, job: Job) -> bool:
-        if len(self._jobs) == self._runner.max_batch:
-            return False
-        slot = min(set(range(self._runner.max_batch)) - {each.slot for each in self._jobs})
-        if not self.tables.admit(slot, len(job.prompt), len(job.prompt) + job.max_new_tokens):
-            return False
-        job.slot = slot
-        self._jobs.append(job)
-        return True
+        return [job for job in self.slots.running if job.request.finish_reason is None]
 
     def _prepare_model(self) -> None:
         """A change to a model cannot be detected reliably, so assume one wherever the caller was free to make it."""
@@ -146,6 +112,7 @@ class Scheduler:
     def _start(self, job: Job) -> None:
         found = self.prefixes.start(job, self._live())
         if not job.started:
+            job.turn += 1
             return
         job.request.cached_tokens = job.position
         counts = self._inbox.counts
@@ -158,15 +125,14 @@ class Scheduler:
 
     def _choose_decodes(self) -> dict[Job, Chunk]:
         """The last token of each answer in progress that has memory for it."""
-        decodes, self._waiting_for_memory = {}, False
+        decodes = {}
         for job in self._live():
             if job.generated:
                 try:  # here and in `_extend`, `_failing_only` would cost more than the work that it guards
-                    if self.tables.make_room(job.slot, job.position):
-                        pages = self.tables.claims[job.slot].block_table
+                    if self.tables.make_room(job.number, job.position):
+                        pages = self.tables.claims[job.number].block_table
                         decodes[job] = Chunk(job.generated[-1:], job.slot, job.position, pages)
-                    else:
-                        self._waiting_for_memory = True
+                        job.turn += 1
                 except BaseException as error:
                     fail([job], error)
         return decodes
@@ -181,11 +147,12 @@ class Scheduler:
                 longest = max(longest, len(token_ids))
                 if self._on_device and (len(chunks) + 1) * longest > MOST_PADDED_CHUNKS * self._chunk_length:
                     break
-                pages = self.tables.pages(job.slot, job.position + len(token_ids))
+                pages = self.tables.pages(job.number, job.position + len(token_ids))
                 chunks[job] = Chunk(token_ids, job.slot, job.position, pages)
                 room -= len(token_ids)
+                job.turn += len(token_ids)
         if chunks:
-            self._jobs.sort(key=chunks.__contains__)
+            self.slots.running.sort(key=chunks.__contains__)
         return chunks
 
     def _run(self, decodes: dict[Job, Chunk], prompts: dict[Job, Chunk]) -> None:
@@ -309,5 +276,5 @@ class Scheduler:
         return reason
 
     def _finish(self, job: Job, reason: str) -> None:
-        self.tables.release(job.slot)
+        self.tables.release(job.number)
         job.request._end(reason, stop_string=job.stop_string)

@@ -14,6 +14,7 @@ class Status:
     completed: int = 0
     failed: int = 0
     cancelled: int = 0
+    preemptions: int = 0  # how often a request gave its slot to another owner's
     cache_hits: int = 0
     cache_misses: int = 0
     cache_bytes: int = 0

@@ -66,7 +66,7 @@ class Worker:
         while True:
             if not self._inbox.has_work():
                 release_threads()  # or they would slow down what the caller computes meanwhile
-            if not self._inbox.begin_step(scheduler.release_ended):
+            if not self._inbox.begin_step(scheduler.slots.release_ended):
                 break
             started = time.perf_counter()
             try:

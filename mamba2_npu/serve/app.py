@@ -1,29 +1,32 @@
 """The routes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from . import chat, text
+from .admission import Lanes
 from .body import parse_body, read_body
 from .completion import Completion
-from .delivery import Delivery
+from .delivery import CLIENT_LEFT, Delivery
 from .errors import ApiError, as_api_error
 from .fields import ChatFields, CommonFields, CompletionFields
-from .guard import Guard
-from .service import Service, busy
+from .guard import KEY, Guard
+from .metrics import RESPONSE, CountResponses
+from .service import Service
 
 Start = Callable[[Service, Any], Completion]
 
 
-def _start(service: Service, body: bytes, kind: type[CommonFields], start: Start) -> Completion:
+def _start(service: Service, key: int, body: bytes, kind: type[CommonFields], start: Start) -> Completion:
     fields = parse_body(body, kind)
-    service.check_model(fields.model)
+    service = service.for_request(fields.model, key)
     if fields.stream_options and not fields.stream:
         raise ApiError(400, "stream_options needs stream to be true", "stream_options")
     try:
@@ -32,25 +35,34 @@ def _start(service: Service, body: bytes, kind: type[CommonFields], start: Start
         raise ApiError(400, str(error)) from None
 
 
-def create_app(service: Service, api_key: str | None, local_only: bool) -> FastAPI:
-    """api_key, local_only: see `Guard`."""
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, api_key=api_key, local_only=local_only)
-    preparing = asyncio.Semaphore(service.capacity)
-    model = {"id": service.name, "object": "model", "created": service.created, "owned_by": "mamba2-npu"}
-    model["max_model_len"] = service.max_length
+def create_app(
+    service: Service, api_keys: str | Sequence[str] | None, local_only: bool, origins: Collection[str] = ()
+) -> FastAPI:
+    """api_keys, local_only, origins: see `Guard`."""
+    app, lanes = FastAPI(openapi_url=None, redirect_slashes=False), Lanes()
+    keys = [api_keys] if isinstance(api_keys, str) else api_keys or ()
+    app.add_middleware(Guard, api_keys=keys, local_only=local_only, origins=origins)
+    if origins:  # outside the guard, since a browser first asks without the key, and hides a refusal that lacks this
+        allowed = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["retry-after"]}
+        app.add_middleware(CORSMiddleware, allow_origins=list(origins), **allowed)
+    app.add_middleware(CountResponses, metrics=service.metrics)
+
+    def model(name: str) -> dict[str, object]:
+        card = {"id": name, "object": "model", "created": service.created, "owned_by": "mamba2-npu"}
+        return card | {"max_model_len": service.max_length} | ({} if name == service.name else {"parent": service.name})
 
     async def complete(request: Request, kind: type[CommonFields], start: Start) -> Response:
         try:
-            body = await read_body(request, service.limits.max_body_bytes)
-            if preparing.locked():
-                raise busy()
-            async with preparing:  # templates, tokenizers and schemas would stall the other clients' streams
-                return Delivery(await asyncio.to_thread(_start, service, body, kind, start), service)
+            key, body = request.scope[KEY], await read_body(request, service.limits.max_body_bytes)
+            async with lanes.lane(key, len(body)):
+                if await request.is_disconnected():
+                    return Response(status_code=CLIENT_LEFT)
+                # Templates, tokenizers and schemas would stall the other clients' streams.
+                completion = await asyncio.to_thread(_start, service, key, body, kind, start)
         except Exception as error:
-            response = as_api_error(error).response()
-            service.metrics.count_response(response.status_code)
-            return response
+            return as_api_error(error).response()
+        request.scope[RESPONSE] = delivery = Delivery(completion, service)
+        return delivery
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
@@ -62,21 +74,22 @@ def create_app(service: Service, api_key: str | None, local_only: bool) -> FastA
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [model]})
+        return JSONResponse({"object": "list", "data": [model(name) for name in service.names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         service.check_model(name)
-        return JSONResponse(model)
+        return JSONResponse(model(name))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if service.engine.status().state != "running":
-            raise ApiError(503, "the engine has stopped")
+        await service.health.check()
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        if request.scope[KEY]:  # the counts would tell one user the lengths of another's prompts
+            raise ApiError(403, "only the server's first key may read the metrics")
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(ApiError)

@@ -56,7 +56,6 @@ class Delivery(Response):
                 sending.cancel()
         finally:
             self._completion.cancel()
-            self._service.metrics.count_response(self.status_code)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -2,7 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -10,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..upstream import h11_protocol
+from .errors import ApiError
 
 STALLED_SECONDS = 60
 HEADER_SECONDS = 10.0
@@ -43,9 +45,11 @@ class _Connection(asyncio.Protocol):
     """uvicorn's protocol, closed if a request's headers are late. Any byte would end uvicorn's own keep-alive timer.
 
     by_ends: the open connections, by the client's and the server's host and port, as an ASGI scope names them.
+    count: takes the status of a response that uvicorn makes itself.
     """
 
-    def __init__(self, by_ends: dict[Any, "_Connection"], **options: Any) -> None:
+    def __init__(self, by_ends: dict[Any, "_Connection"], count: Callable[[int], None], **options: Any) -> None:
+        self._count = count
         self._by_ends, self._http, self._requests = by_ends, h11_protocol(**options), 0
 
     def connection_made(self, transport: Any) -> None:
@@ -61,7 +65,10 @@ class _Connection(asyncio.Protocol):
         self._http.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        was_open = not self._transport.is_closing()
         self._http.data_received(data)
+        if was_open and self._transport.is_closing():  # it was not HTTP
+            self._count(400)
 
     def eof_received(self) -> None:
         self._http.eof_received()
@@ -87,15 +94,30 @@ class _Connection(asyncio.Protocol):
                 self._wait_for_headers()
 
 
-def http_server(app: ASGIApp, max_requests: int) -> uvicorn.Server:
-    """It keeps no access log, since a mistaken client can put a prompt or a key in a URL."""
+def http_server(app: ASGIApp, max_requests: int, count: Callable[[int], None] = lambda _: None) -> uvicorn.Server:
+    """It keeps no access log, since a mistaken client can put a prompt or a key in a URL.
+
+    count: takes the status of each response that does not come from `app`.
+    """
+    max_connections = max_requests + _SPARE_CONNECTIONS
     by_ends: dict[Any, _Connection] = {}
 
     class Connection(_Connection):
         def __init__(self, **options: Any) -> None:
-            super().__init__(by_ends, **options)
+            super().__init__(by_ends, count, **options)
+
+    class Server(uvicorn.Server):
+        async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+            # With asyncio's few threads, a few large requests or responses would keep all others waiting.
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(max_connections))
+            await super().serve(sockets)
 
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        if len(by_ends) > max_connections:
+            count(503)
+            refusal = ApiError(503, "the server has too many open connections; try again later").response()
+            refusal.headers["connection"] = "close"
+            return await refusal(scope, receive, send)
         connection = by_ends.get(tuple(tuple(scope[end] or ()) for end in ("client", "server")))
         with nullcontext() if connection is None else connection.answering():  # the client may have left already
             await app(scope, receive, send)
@@ -103,7 +125,6 @@ def http_server(app: ASGIApp, max_requests: int) -> uvicorn.Server:
     config = uvicorn.Config(
         answer,
         http=Connection,
-        limit_concurrency=max_requests + _SPARE_CONNECTIONS + 1,  # it counts the newcomer
         lifespan="off",
         ws="none",
         access_log=False,
@@ -111,4 +132,4 @@ def http_server(app: ASGIApp, max_requests: int) -> uvicorn.Server:
         server_header=False,
         proxy_headers=False,
     )
-    return uvicorn.Server(config)
+    return Server(config)

@@ -1,7 +1,8 @@
 """The served model, and what both completion endpoints ask of its engine."""
 
+import copy
+import hashlib
 import secrets
-import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from ..engine.grammar import Calls
 from ..engine.params import ContextLengthError, MaxLength, SamplingParams, token_limit
 from ..hf.tokenizers.streaming import token_stream
 from ..hf.tokenizers.tokenizer import stop_strings, stop_token_ids, turn_off_word_cache
+from .admission import OVERFLOW, Places
 from .body import check_schema_size
 from .errors import ApiError
 from .fields import MAX_CHOICES, CommonFields
+from .health import Health
 from .limits import Limits
 from .logprobs import LogprobFormatter
 from .metrics import Metrics
@@ -35,11 +38,23 @@ class Stops:
 
 
 class Service:
-    """Owns the engine. `engine_options` go to `Engine`."""
+    """Owns the engine. `engine_options` go to `Engine`.
+
+    thinking, reasoning_budget: the operator's, for a chat request that says nothing of them.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: Any, name: str, limits: Limits, max_batch: int, **engine_options: Any
+        self,
+        model: PreTrainedModel,
+        tokenizer: Any,
+        name: str,
+        limits: Limits,
+        max_batch: int,
+        thinking: bool | None = None,
+        reasoning_budget: int | None = None,
+        **engine_options: Any,
     ) -> None:
+        self.thinking, self.reasoning_budget, self.names, self._key = thinking, reasoning_budget, [name], 0
         self.name, self.tokenizer, self.limits, self.created = name, tokenizer, limits, int(time.time())
         turn_off_word_cache(tokenizer)  # or memory would grow with every new prompt
         self.template = ChatEncoder(tokenizer) if tokenizer.chat_template else None
@@ -47,11 +62,12 @@ class Service:
         self._model, self._config = model, model.generation_config
         SamplingParams(self._config)  # refuses a config that would fail every request
         # A choice passes through the engine's queue even when a slot is free, so the limit is kept here, on the sum.
-        self.capacity, self._admission = max_batch + limits.max_queue, threading.Lock()
+        self.capacity = max_batch + limits.max_queue
+        self._places, queue = Places(self.capacity), OVERFLOW * self.capacity + 1  # one is for the health check
         self.engine = Engine(
-            model, tokenizer=tokenizer, frozen=True, max_batch=max_batch, max_queue=self.capacity, **engine_options
+            model, tokenizer=tokenizer, frozen=True, max_batch=max_batch, max_queue=queue, **engine_options
         )
-        self.metrics = Metrics(self.engine)
+        self.metrics, self.health = Metrics(self.engine), Health(self.engine)
         try:
             self.max_length = limits.length_within(self.engine.max_length)
         except BaseException:
@@ -61,6 +77,13 @@ class Service:
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
             raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
+
+    def for_request(self, name: str | None, key: int) -> "Service":
+        """The service as a request sees it, which names this model and has the API key of this number."""
+        self.check_model(name)
+        view = copy.copy(self)
+        view._key = key
+        return view
 
     def stops(self, fields: CommonFields, tokens: Collection[int] = ()) -> Stops:
         return Stops(stop_token_ids(self._model, self.tokenizer, tokens), stop_strings(self._config, fields.stop))
@@ -126,23 +149,13 @@ class Service:
         if (schema := options["json_schema"]) is not None:
             check_schema_size(schema.schema if isinstance(schema, Calls) else schema)
             options["json_schema"] = self.engine.compile_schema(schema)
-        requests: list[Request] = []
-        try:
-            with self._admission:
-                status = self.engine.status()
-                if status.active + status.queued + fields.n * len(prompts) > self.capacity:
-                    raise busy()
-                for ids, limit in prompts:
-                    first_seed = secrets.randbits(62) if fields.seed is None else fields.seed % 2**64
-                    for seed in range(first_seed, first_seed + fields.n):
-                        own: dict[str, Any] = self.metrics.callbacks() | per_choice() | {"seed": seed}
-                        requests.append(self.engine.submit(ids, max_new_tokens=limit, **own, **options))
-        except BaseException:
-            for request in requests:
-                request.cancel()
-            raise
+        # Hashed once, since a label may be as long as the body and there may be many choices.
+        options["cache_salt"] = hashlib.sha256(ascii([self._key, *fields.cache_labels()]).encode()).hexdigest()
+        options["owner"] = self._key, fields.safety_identifier or fields.user, object()
+        with self._places.taken(self._key, fields.n * len(prompts)) as requests:
+            for ids, limit in prompts:
+                first_seed = secrets.randbits(62) if fields.seed is None else fields.seed % 2**64
+                for seed in range(first_seed, first_seed + fields.n):
+                    own: dict[str, Any] = self.metrics.callbacks() | per_choice() | {"seed": seed}
+                    requests.append(self.engine.submit(ids, max_new_tokens=limit, **own, **options))
         return requests
-
-
-def busy() -> ApiError:
-    return ApiError(429, "the server's queue is full; try again later", code="queue_full")

@@ -10,7 +10,7 @@ import torch
 
 from mamba2_npu.decoder.cache import PAGE_SIZE, Cache, CacheSpec, TensorSpec
 from mamba2_npu.engine.pages import BlockTables, PagePool
-from mamba2_npu.engine.prefix_cache import SHARED_WEIGHT, PrefixCache
+from mamba2_npu.engine.prefix_cache import SHARED, SHARED_WEIGHT, PrefixCache
 
 from .support import WAIT, Gate, hybrid, prompt, stock_tokens, submit_together
 
@@ -167,7 +167,7 @@ def test_in_any_order_of_events_all_end_within_the_budgets_and_read_their_own_to
             ids[table[position // PAGE_SIZE], position % PAGE_SIZE] = tokens[position]
 
     while ended < 60:
-        tokens = np.frombuffer(choices.choice([b"", *prefixes._keys]), np.int32)[:250].tolist()
+        tokens = np.frombuffer(choices.choice([SHARED, *prefixes._keys])[len(SHARED) :], np.int32)[:250].tolist()
         tokens += prompt(choices.randint(1, 70), choices.random())
         limit, slot = len(tokens) + choices.randint(1, 150), choices.randrange(4)
         if slot not in running and tables.admit(slot, len(tokens), limit):
@@ -190,7 +190,7 @@ def test_in_any_order_of_events_all_end_within_the_budgets_and_read_their_own_to
             prefixes.clear(keep=np.array(tokens, np.int32))
 
         assert all(holds(tables.claims[slot].block_table, tokens) for slot, (tokens, _) in running.items())
-        assert all(holds(each.pages, np.frombuffer(key, np.int32).tolist()) for key, each in prefixes._entries.items())
+        assert all(holds(each.pages, each.tokens.tolist()) for each in prefixes._entries.values())
         held = [page for claim in tables.claims.values() for page in claim.block_table]
         assert tables.bytes == len(held) * spec.bytes <= 9 * spec.bytes
         states = sum(200 + len(key) for key in prefixes._keys)

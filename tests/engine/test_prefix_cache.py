@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mamba2_npu.decoder.cache import Cache
 from mamba2_npu.engine.pages import PagePool
-from mamba2_npu.engine.prefix_cache import PrefixCache, shared_length
+from mamba2_npu.engine.prefix_cache import SHARED, PrefixCache, shared_length
 
 from .support import WAIT, Gate, alone, hybrid, prompt, submit_together
 
@@ -165,17 +165,17 @@ short_sequences = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6)
 
 
 @settings(max_examples=100)
-@given(st.lists(short_sequences, max_size=30), short_sequences, st.sampled_from([60, 200, 10**6]))
+@given(st.lists(short_sequences, max_size=30), short_sequences, st.sampled_from([160, 500, 10**6]))
 def test_lookups_agree_with_a_scan_of_every_entry(offered, wanted, max_bytes):
     cache = PrefixCache(max_bytes, 1, PagePool(Cache([], 0, torch.device("cpu"))))
     for tokens in offered:
         cache.store(tokens, len(tokens), (), lambda: (None, None), cache.epoch)
         assert cache.bytes == sum(1 + len(key) for key in cache._keys) <= max_bytes
-    assert max_bytes < 10**6 or set(cache._keys) == {tokens.tobytes() for tokens in offered}
+    assert max_bytes < 10**6 or set(cache._keys) == {SHARED + tokens.tobytes() for tokens in offered}
     for key, entry in cache._entries.items():
         shorter = [other for other in cache._keys if other != key and key.startswith(other)]
         assert (entry.parent and entry.parent.key) == max(shorter, default=None)
-    stored = [np.frombuffer(key, np.int32) for key in cache._keys]
+    stored = [entry.tokens for entry in cache._entries.values()]
     prefixes = [len(tokens) for tokens in stored if np.array_equal(wanted[: len(tokens)], tokens)]
     found = cache.longest_prefix(wanted)
     assert (found and found.length) == max(prefixes, default=None)

@@ -51,21 +51,35 @@ def scripted(tokens, prompt_length):
 class Server:
     """The real server on a thread, at a free loopback port."""
 
-    def __init__(self, stack, family="granite", model=None, special=True, api_key=None, max_batch=4, **limits):
+    def __init__(
+        self,
+        stack,
+        family="granite",
+        model=None,
+        special=True,
+        api_key=None,
+        max_batch=4,
+        origins=(),
+        options=None,
+        **limits,
+    ):
         self.model, self.tokenizer = model or seeded_model(), tokenizer_for(family, special)
-        self.service = Service(self.model, self.tokenizer, "tiny", Limits(**limits), max_batch=max_batch)
+        self.service = Service(self.model, self.tokenizer, "tiny", Limits(**limits), max_batch, **options or {})
         self.engine, self.prompts, self.script = self.service.engine, [], None
         stack.callback(self.engine.close, cancel=True)
         self._submit, self.engine.submit = self.engine.submit, self._recording_submit
         self.listener = stack.enter_context(bind("127.0.0.1", 0))
         self.listener.listen()
         self.url, self.port = url(self.listener), self.listener.getsockname()[1]
-        server = http_server(create_app(self.service, api_key, local_only=api_key is None), self.service.capacity)
+        app = create_app(self.service, api_key, local_only=api_key is None, origins=origins)
+        server = http_server(app, self.service.capacity, self.service.metrics.count_response)
         thread = threading.Thread(target=server.run, args=([self.listener],))
         thread.start()
         stack.callback(thread.join)
         stack.callback(vars(server).update, should_exit=True, force_exit=True)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key or "none", max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=api_key if isinstance(api_key, str) else "none", max_retries=0
+        )
         stack.callback(self.client.close)
 
     def _recording_submit(self, ids, **options):

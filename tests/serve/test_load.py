@@ -43,7 +43,8 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(serve):
     with closing(server.send(fields, "/v1/chat/completions")) as slow:
         wait_until(lambda: server.engine.status().submitted)
         assert server.complete(max_tokens=1).usage.completion_tokens == 1
-        assert server.engine.status().completed == 2 and metrics(server)["responses_total", "200"] == 1
+        wait_until(lambda: server.engine.status().completed == 2)
+        assert metrics(server)["responses_total", "200"] == 1
         *events, done = slow.getresponse().read().decode().strip().split("\n\n")
     deltas = [json.loads(event.removeprefix("data: "))["choices"][0]["delta"] for event in events]
     assert "".join(delta.get("content", "") for delta in deltas) == "a" * 500 and done == "data: [DONE]"
