@@ -58,7 +58,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"fp32 product, {size}", "linear_fwd", (x, weight, None), work)
         for bits in (8, 4):
             words = to_panels(torch.randint(2**31, (WIDTH, WIDTH * bits // 32), dtype=torch.int32))
-            product = x, words, to_panels(torch.ones(WIDTH, WIDTH // GROUP).half()), None, WIDTH
+            product = x, words, to_panels(torch.ones(WIDTH, WIDTH // GROUP).half()), None, WIDTH, 0
             for instruction_set in ("neon", "neon_dotprod"):
                 yield Case(f"int{bits} product, {size}", "quantized_linear_fwd", product, work, instruction_set)
 

@@ -10,16 +10,20 @@ namespace mamba2::MAMBA2_ISA {
 // One projection of all experts: float weights [E, O, I], or packed ones with their scales, and perhaps an adapter.
 struct ExpertWeights {
   const Tensor &weight, &scales, &lora_down, &lora_up;
+  Index encoding;
 
-  Index inputs() const { return scales.present() ? scales.size[2] * kGroup : weight.size[2]; }
+  Index inputs() const {
+    return scales.present() ? QuantizedWeight(weight[0], scales[0], encoding).groups * kGroup : weight.size[2];
+  }
 
   // y [R, count] = one expert's outputs from `first` on, which starts a panel. It runs on the calling thread.
   template <class Dot>
   void project(Index expert, Index first, const Tensor& x, const Tensor& y) const {
     if (scales.present()) {
       const Index panel = first / kPanel, panels = ceil_div(y.size[1], kPanel);
-      const QuantizedWeight part(weight[expert].narrowed(0, panel, panels), scales[expert].narrowed(0, panel, panels));
-      integer_matmul<Dot>(1, x, part, {}, y);
+      const QuantizedWeight part(weight[expert].narrowed(0, panel, panels), scales[expert].narrowed(0, panel, panels),
+                                 encoding);
+      quantized_matmul<Dot>(1, x, part, {}, y);
     } else {
       linear_fwd(1, x, weight[expert].narrowed(0, first, y.size[1]), {}, y);
     }
@@ -86,14 +90,14 @@ class Routing {
 // x and y: [T, d]. weights (fp32) and ids (int32): [T, top_k]. With `gated`, up gives the gate and then the value.
 template <class Dot>
 void experts(int threads, const Tensor& x, const Tensor& weights, const Tensor& ids, const Tensor& up,
-             const Tensor& up_scales, const Tensor& up_lora_down, const Tensor& up_lora_up, const Tensor& down,
-             const Tensor& down_scales, const Tensor& down_lora_down, const Tensor& down_lora_up, int activation,
-             bool gated, const Tensor& y) {
-  const ExpertWeights first{up, up_scales, up_lora_down, up_lora_up},
-      second{down, down_scales, down_lora_down, down_lora_up};
+             const Tensor& up_scales, const Tensor& up_lora_down, const Tensor& up_lora_up, Index up_encoding,
+             const Tensor& down, const Tensor& down_scales, const Tensor& down_lora_down, const Tensor& down_lora_up,
+             Index down_encoding, int activation, bool gated, const Tensor& y) {
+  const ExpertWeights first{up, up_scales, up_lora_down, up_lora_up, up_encoding},
+      second{down, down_scales, down_lora_down, down_lora_up, down_encoding};
   const Index width = x.size[1], inner = second.inputs(), wide = gated ? 2 * inner : inner, top_k = ids.size[1];
-  if ((up_scales.present() && !QuantizedWeight::fits(up[0], up_scales[0], wide, width)) ||
-      (down_scales.present() && !QuantizedWeight::fits(down[0], down_scales[0], width, inner))) {
+  if ((up_scales.present() && !QuantizedWeight::fits(up[0], up_scales[0], up_encoding, wide, width)) ||
+      (down_scales.present() && !QuantizedWeight::fits(down[0], down_scales[0], down_encoding, width, inner))) {
     throw std::invalid_argument("not a packed weight");
   }
   const Routing routing(ids, up.size[0], threads);

@@ -12,8 +12,8 @@ typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
 // How many panels one or two rows read side by side, and how far ahead in each. Zen 3 reads fastest with little asked
 // for ahead, since its own prefetcher then follows the streams.
 #ifdef MAMBA2_AVX2
-constexpr int row_streams(int bits, int rows) { return bits == 8 && rows == 1 ? 3 : 2; }
-constexpr Index row_words_ahead(int bits) { return bits == 8 ? 64 : 384; }
+constexpr int row_streams(int bits, int rows) { return bits >= 8 && rows == 1 ? 3 : 2; }
+constexpr Index row_words_ahead(int bits) { return bits >= 8 ? 64 : 384; }
 #else
 constexpr int row_streams(int, int) { return kPanelVectors == 1 ? 2 : 1; }
 constexpr Index row_words_ahead(int) { return kWordsAhead; }
@@ -31,13 +31,23 @@ struct PairDot {
   static constexpr int kRows = kRegisters == 32 ? 8 : 4, kVectors = kPanelVectors > 2 ? kPanelVectors : 2;
   static constexpr bool kWidens = true;
 
+  static constexpr int bias(Code code) { return bias_of(code); }
+
   // Weights i and i + half of a word are 16 bits apart, so one shift and mask gives that pair.
-  template <int kBits>
-  static MAMBA2_INLINE Ints pair(const uint32_t* words, int step) {
-    constexpr int kHalf = 16 / kBits;
-    const int shift = step % kHalf * kBits;
-    const Shorts shifted = reinterpret_cast<Shorts>(load_words(words + step / kHalf * kPanel)) >> shift;
-    return reinterpret_cast<Ints>(shift + kBits == 16 ? shifted : shifted & uint16_t{(1 << kBits) - 1});
+  template <Code kCode>
+  static MAMBA2_INLINE Ints pair(const uint32_t* words, int step, Bits table) {
+    if constexpr (is_direct(kCode)) {
+      constexpr int kBits = bits_of(kCode), kHalf = 16 / kBits;
+      const int shift = step % kHalf * kBits;
+      const Shorts shifted = reinterpret_cast<Shorts>(load_words(words + step / kHalf * kPanel)) >> shift;
+      return reinterpret_cast<Ints>(shift + kBits == 16 ? shifted : shifted & uint16_t{(1 << kBits) - 1});
+    } else {
+      const Shorts bytes = reinterpret_cast<Shorts>(load_bytes<kCode>(words, step / 4 * 2 + step % 2, table));
+      return reinterpret_cast<Ints>(step % 4 < 2 ? bytes & 0xFF : bytes >> 8);
+    }
+  }
+  static constexpr bool is_direct(Code code) {
+    return code == Code::kInt4 || code == Code::kInt8 || code == Code::kInt16;
   }
 
   // The inputs that go with those pairs, from two vectors of consecutive ones.
@@ -49,8 +59,9 @@ struct PairDot {
     return (reinterpret_cast<Bits>(low) & 0xFFFF) | reinterpret_cast<Bits>(high) << 16;
   }
 
+  // Returns the sum of the values.
   template <int kBits>
-  static MAMBA2_INLINE void arrange(const int32_t* values, InputGroup& to) {
+  static MAMBA2_INLINE int32_t arrange(const int32_t* values, InputGroup& to) {
     Ints total = {};
     MAMBA2_UNROLL
     for (Index i = 0; i < kGroup; i += 2 * kLanes) {
@@ -63,19 +74,20 @@ struct PairDot {
       total += a + b;
     }
     // Under 2^24, so it is exact as a float.
-    to.start = -static_cast<int32_t>(sum(__builtin_convertvector(total, Vec))) * (1 << (kBits - 1));
+    return static_cast<int32_t>(sum(__builtin_convertvector(total, Vec)));
   }
 
-  // `lines` lines of a panel's words -> 16 / kBits times as many, of signed pairs without the offset.
-  template <int kBits>
-  static void widen(const uint32_t* words, Index lines, uint32_t* to) {
-    for (Index line = 0; line < lines; ++line, words += kPanel) {
-      __builtin_prefetch(words + kWordsAhead);
+  // A panel's words for so many groups -> signed pairs without the bias.
+  template <Code kCode>
+  static void widen(const uint32_t* words, Index groups, Bits table, uint32_t* to) {
+    for (Index g = 0; g < groups; ++g, words += bits_of(kCode) * kPanel) {
       MAMBA2_UNROLL
-      for (int step = 0; step < 16 / kBits; ++step, to += kPanel) {
+      for (int step = 0; step < kGroup / 2; ++step, to += kPanel) {
+        if (step < bits_of(kCode)) __builtin_prefetch(words + step * kPanel + kWordsAhead);
         MAMBA2_UNROLL
         for (Index lane = 0; lane < kPanel; lane += kLanes) {
-          const Shorts wide = reinterpret_cast<Shorts>(pair<kBits>(words + lane, step)) - uint16_t{1 << (kBits - 1)};
+          const Shorts wide =
+              reinterpret_cast<Shorts>(pair<kCode>(words + lane, step, table)) - uint16_t{bias_of(kCode)};
           std::memcpy(to + lane, &wide, sizeof wide);
         }
       }
@@ -120,25 +132,30 @@ struct PairDot {
     }
   }
 
-  // words[v] is where vector v's words of this group start. With kBits = 16 they are the result of `widen`.
-  template <int kBits, int R, int V>
-  static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const InputGroup* x, Ints (&sums)[R][V]) {
+  // The sums over kCount of a group's inputs from kFirst on. words[v] is where vector v's words of this group start.
+  template <Code kCode, int kFirst, int kCount, class Input, int R, int V>
+  static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const Input* x, Bits table,
+                                      Ints (&sums)[R][V]) {
+    constexpr int kBits = bits_of(kCode);
     MAMBA2_UNROLL
-    for (int step = 0; step < kGroup / 2; ++step) {
+    for (int turn = kFirst / 2; turn < (kFirst + kCount) / 2; ++turn) {
+      // Two steps that come from the same bytes follow each other, which spares registers.
+      const int step = is_direct(kCode) ? turn : turn / 4 * 4 + turn % 2 * 2 + turn / 2 % 2;
       Ints pairs[V];
       MAMBA2_UNROLL
       for (int v = 0; v < V; ++v) {
-        if (kBits != 16 && step * kBits % 16 == 0) fetch_ahead<kBits, R>(words[v] + step * kBits / 16 * kPanel, v);
-        pairs[v] = pair<kBits>(words[v], step);
+        if (kBits != 16 && turn * kBits % 16 < kBits) fetch_ahead<kBits, R>(words[v] + turn * kBits / 16 * kPanel, v);
+        pairs[v] = pair<kCode>(words[v], step, table);
       }
       MAMBA2_UNROLL
       for (int r = 0; r < R; ++r) {
         const Ints inputs = Ints{} + x[r].words[step];
         MAMBA2_UNROLL
         for (int v = 0; v < V; ++v) {
-          if (step == 0) sums[r][v] = kBits == 16 ? products(pairs[v], inputs) : Ints{} + x[r].start;
+          if (turn == kFirst / 2)
+            sums[r][v] = kBits == 16 ? products(pairs[v], inputs) : Ints{} + start_of<kFirst>(x[r]);
         }
-        if (step > 0 || kBits != 16) add_products(sums[r], pairs, inputs);
+        if (turn > kFirst / 2 || kBits != 16) add_products(sums[r], pairs, inputs);
       }
     }
   }
@@ -150,8 +167,12 @@ struct ByteDot {
   static constexpr int kRows = 8, kVectors = kPanelVectors;
   static constexpr bool kWidens = false;
 
+  // Whole bytes are made signed.
+  static constexpr int bias(Code code) { return bias_of(code) % 128; }
+
+  // Returns the sum of the values.
   template <int kBits>
-  static MAMBA2_INLINE void arrange(const int32_t* values, InputGroup& to) {
+  static MAMBA2_INLINE int32_t arrange(const int32_t* values, InputGroup& to) {
     int8_t bytes[2][kGroup];
     int32_t total = 0;
     for (int i = 0; i < kGroup; ++i) {
@@ -161,7 +182,7 @@ struct ByteDot {
       total += value;
     }
     std::memcpy(to.words, bytes, sizeof bytes);
-    to.start = kBits == 8 ? 0 : -8 * total;
+    return total;
   }
 
   static MAMBA2_INLINE void add_products(Ints& sums, const Bits* weights, const int32_t* inputs) {
@@ -172,25 +193,27 @@ struct ByteDot {
         : "w"(vld1q_s32(inputs)), "w"(weights[0]), "w"(weights[1]), "w"(weights[2]), "w"(weights[3]));
   }
 
-  template <int kBits, int R, int V>
-  static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const InputGroup* x, Ints (&sums)[R][V]) {
+  template <Code kCode, int kFirst, int kCount, class Input, int R, int V>
+  static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const Input* x, Bits table,
+                                      Ints (&sums)[R][V]) {
+    constexpr int kBits = bits_of(kCode), kHalves = kCount / 16;
     MAMBA2_UNROLL
     for (int v = 0; v < V; ++v) {
       Bits weights[8];
       MAMBA2_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        if (i * kBits % 8 == 0) fetch_ahead<kBits, R>(words[v] + i * kBits / 8 * kPanel, v);
-        const Bits word = load_words(words[v] + i * kBits / 8 * kPanel);
-        weights[i] = kBits == 8 ? word ^ 0x80808080 : word >> i % 2 * 4 & 0x0F0F0F0F;
+      for (int i = kFirst / 4; i < (kFirst + kCount) / 4; ++i) {
+        if (i * kBits % 8 < kBits) fetch_ahead<kBits, R>(words[v] + i * kBits / 8 * kPanel, v);
+        weights[i] = load_bytes<kCode>(words[v], i, table) ^ (bias(kCode) ? 0 : 0x80808080);
       }
       MAMBA2_UNROLL
       for (int r = 0; r < R; ++r) sums[r][v] = Ints{};
       MAMBA2_UNROLL
-      for (int part = 0; part < 4; ++part) {
+      for (int part = 0; part < 2 * kHalves; ++part) {
+        const int half = kFirst / 16 + part % kHalves;
         MAMBA2_UNROLL
         for (int r = 0; r < R; ++r) {
-          if (part == 2) sums[r][v] = sums[r][v] * 256 + (kBits == 8 ? 0 : x[r].start);
-          add_products(sums[r][v], weights + part % 2 * 4, x[r].words + 4 * part);
+          if (part == kHalves) sums[r][v] = sums[r][v] * 256 + (bias(kCode) ? start_of<kFirst>(x[r]) : 0);
+          add_products(sums[r][v], weights + 4 * half, x[r].words + part / kHalves * 8 + 4 * half);
         }
       }
     }

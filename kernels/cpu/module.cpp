@@ -27,7 +27,7 @@ Owned checked(PyObject* object) {
 }
 
 PyObject *data_ptr_name, *dtype_name, *is_cpu_name, *shape_name, *stride_name;
-PyObject* torch_dtypes[4];  // in the order of Dtype, from kFloat32 on
+PyObject* torch_dtypes[5];  // in the order of Dtype, from kFloat32 on
 
 Tensor view_of(PyObject* object) {
   Tensor view;
@@ -40,11 +40,12 @@ Tensor view_of(PyObject* object) {
   const Owned dtype = checked(PyObject_GetAttr(object, dtype_name)),
               shape = checked(PyObject_GetAttr(object, shape_name));
   const Owned strides = checked(PyObject_CallMethodObjArgs(object, stride_name, nullptr));
-  const auto known = std::find(torch_dtypes, torch_dtypes + 4, dtype.get());
+  const auto known = std::find(torch_dtypes, std::end(torch_dtypes), dtype.get());
   view.rank = PyTuple_Size(shape.get());
-  if (known == torch_dtypes + 4 || view.rank < 1 || view.rank > 4 ||
+  if (known == std::end(torch_dtypes) || view.rank < 1 || view.rank > 4 ||
       checked(PyObject_GetAttr(object, is_cpu_name)).get() != Py_True) {
-    throw std::invalid_argument("the native kernels take fp32, bf16, fp16 and int32 CPU tensors of one to four axes");
+    throw std::invalid_argument(
+        "the native kernels take fp32, bf16, fp16, int32 and uint8 CPU tensors of one to four axes");
   }
   view.dtype = static_cast<Dtype>(known - torch_dtypes + 1);
   view.data = PyLong_AsVoidPtr(checked(PyObject_CallMethodObjArgs(object, data_ptr_name, nullptr)).get());
@@ -214,7 +215,7 @@ PyMODINIT_FUNC PyInit__native() {
   try {
     const Owned torch = checked(PyImport_ImportModule("torch"));
     PyObject** dtype = torch_dtypes;
-    for (const char* name : {"float32", "bfloat16", "float16", "int32"}) {
+    for (const char* name : {"float32", "bfloat16", "float16", "int32", "uint8"}) {
       *dtype++ = checked(PyObject_GetAttrString(torch.get(), name)).release();
     }
     data_ptr_name = checked(PyUnicode_InternFromString("data_ptr")).release();

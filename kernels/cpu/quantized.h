@@ -1,89 +1,138 @@
-// The operands of an integer GEMM: int8 or int4 weights as they are packed, and inputs rounded to 16 bits.
+// The operands of a quantised GEMM: weights as they are packed, and inputs rounded to 16 bits.
 #pragma once
 
+#include "encoding.h"
 #include "parallel.h"
 
 namespace mamba2::MAMBA2_ISA {
 
-constexpr Index kGroup = 32;  // inputs that share a scale
-constexpr Index kPanel = 16;  // outputs whose words lie side by side, in one cache line
-constexpr int kPanelVectors = kPanel / kLanes;
 constexpr Index kWordsAhead = 512;  // how far ahead a stream of weights is fetched
 
-typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
-typedef uint32_t UnalignedBits __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-
-// packed: int32 [panels, groups * bits, kPanel]. A word holds 32 / bits consecutive weights of one output, the first
-// in its lowest bits, each as an unsigned number that is 2^(bits - 1) too large. scales: fp16 [panels, groups, kPanel].
+// packed: [panels, a row's words, kPanel]. scales: [panels, a row's scale lines, kPanel].
 struct QuantizedWeight {
-  QuantizedWeight(const Tensor& packed, const Tensor& scales)
-      : words(packed.at<uint32_t>(0)),
-        scales(scales.at<Float16>(0)),
+  QuantizedWeight(const Tensor& packed, const Tensor& scales, Index number)
+      : encoding(number, packed, scales),
+        words(static_cast<const uint32_t*>(packed.data)),
+        scales(static_cast<const char*>(scales.data)),
         panels(scales.size[0]),
-        groups(scales.size[1]),
-        bits(packed.size[1] / groups) {}
+        groups(encoding.is_valid() ? packed.size[1] * packed.element_bytes() / 4 / bits_of(encoding.code) : 0),
+        lines(scales.size[1]),
+        line_bytes(kPanel * scales.element_bytes()) {}
 
   // Whether these tensors are the packed form of a weight [outputs, inputs].
-  static bool fits(const Tensor& packed, const Tensor& scales, Index outputs, Index inputs) {
+  static bool fits(const Tensor& packed, const Tensor& scales, Index number, Index outputs, Index inputs) {
     const auto is_panels = [&](const Tensor& tensor, Dtype dtype, Index lines) {
       return tensor.dtype == dtype && tensor.rank == 3 && tensor.size[0] == ceil_div(outputs, kPanel) &&
              tensor.size[1] == lines && tensor.size[2] == kPanel && tensor.is_contiguous();
     };
-    const Index groups = inputs / kGroup;
-    return groups > 0 && inputs % kGroup == 0 && is_panels(scales, Dtype::kFloat16, groups) &&
-           (is_panels(packed, Dtype::kInt32, 4 * groups) || is_panels(packed, Dtype::kInt32, 8 * groups));
+    const Encoding encoding(number, packed, scales);
+    return encoding.is_valid() && inputs > 0 && inputs % kGroup == 0 &&
+           is_panels(scales, encoding.scale_dtype, encoding.lines(inputs)) &&
+           is_panels(packed, encoding.word_dtype(), inputs * bits_of(encoding.code) / 8 / packed.element_bytes());
   }
+
+  const uint32_t* words_of(Index panel, Index group = 0) const {
+    return words + (panel * groups + group) * bits_of(encoding.code) * kPanel;
+  }
+  const char* scales_of(Index panel) const { return scales + panel * lines * line_bytes; }
+  Index lines_per_group() const { return encoding.offsets ? 2 : 1; }
 
   QuantizedWeight from_panel(Index first) const {
     QuantizedWeight rest = *this;
-    rest.words += first * groups * bits * kPanel, rest.scales += first * groups * kPanel, rest.panels -= first;
+    rest.words = words_of(first), rest.scales = scales_of(first), rest.panels -= first;
     return rest;
   }
 
+  // The scale line that is `line` lines after from[p], for each of P panels.
+  template <int P>
+  MAMBA2_INLINE void load_scales(const char* const (&from)[P], Index line, Vec (&to)[P * kPanelVectors]) const {
+    if (encoding.scale_dtype == Dtype::kFloat32) return load_lines<Code::kFloat32>(from, line, to);
+    if (encoding.scale_dtype == Dtype::kUint8) return load_lines<Code::kFp8>(from, line, to);
+    if (encoding.scale_dtype == Dtype::kBfloat16) return load_lines<Code::kBfloat16>(from, line, to);
+    load_lines<Code::kFloat16>(from, line, to);
+  }
+
+  // What each output of a panel is multiplied by at the end: its factor, and the units of its codes and scales.
+  void load_factors(Index panel, Vec (&to)[kPanelVectors]) const {
+    const uint8_t* const end = reinterpret_cast<const uint8_t*>(scales_of(panel + 1));
+    const float unit = unit_of(encoding.code) * (encoding.has_factors() ? unit_of(Code::kFp8) : 1);
+    uint32_t bits[kPanel] = {};
+    for (Index byte = 0; encoding.has_factors() && byte < 4; ++byte) {
+      for (Index i = 0; i < kPanel; ++i) bits[i] |= uint32_t{end[(byte - 4) * kPanel + i]} << 8 * byte;
+    }
+    std::memcpy(to, bits, sizeof bits);
+    for (Vec& factor : to) factor = encoding.has_factors() ? factor * unit : splat(unit);
+  }
+
+  Encoding encoding;
   const uint32_t* words;
-  const Float16* scales;
-  Index panels, groups, bits;
+  const char* scales;
+  Index panels, groups, lines, line_bytes;
+
+ private:
+  template <Code kCode, int P>
+  static MAMBA2_INLINE void load_lines(const char* const (&from)[P], Index line, Vec* to) {
+    MAMBA2_UNROLL
+    for (int p = 0; p < P; ++p) load_floats<kCode>(from[p], line, to + p * kPanelVectors);
+  }
 };
 
-MAMBA2_INLINE Bits load_words(const uint32_t* from) { return *reinterpret_cast<const UnalignedBits*>(from); }
-
-// The weights of one vector of outputs for one group of inputs: to[k * pitch] = weight[:, k].
-template <int kBits>
-void dequantize_group(const uint32_t* words, Vec scale, float* to, Index pitch) {
-  MAMBA2_UNROLL
-  for (int w = 0; w < kBits; ++w) {
-    const Bits word = load_words(words + w * kPanel);
-    MAMBA2_UNROLL
-    for (int shift = 0; shift < 32; shift += kBits, to += pitch) {
-      const Ints value = reinterpret_cast<Ints>(word >> shift & ((1 << kBits) - 1)) - (1 << (kBits - 1));
-      store(to, __builtin_convertvector(value, Vec) * scale);
+// The values of a panel's codes for one group of inputs, in their units.
+template <Code kCode>
+MAMBA2_INLINE void load_values(const uint32_t* words, Bits table, Vec (&to)[kGroup][kPanelVectors]) {
+  if constexpr (is_float(kCode)) {
+    for (Index k = 0; k < kGroup; ++k) load_floats<kCode>(words, k, to[k]);
+  } else {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      MAMBA2_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const Bits bytes = load_bytes<kCode>(words + v * kLanes, i, table);
+        MAMBA2_UNROLL
+        for (int b = 0; b < 4; ++b) {
+          const Ints value = reinterpret_cast<Ints>(bytes >> 8 * b & 0xFF) - bias_of(kCode);
+          to[input_of_byte(kCode, i, b)][v] = __builtin_convertvector(value, Vec);
+        }
+      }
     }
   }
 }
 
 // One panel's weights for `count` groups from `first` on, as [count * kGroup, kPanel].
-inline void dequantize_panel(const QuantizedWeight& weight, Index panel, Index first, Index count, float* to,
-                             Index pitch) {
-  for (Index g = 0, group = panel * weight.groups + first; g < count; ++g, ++group) {
-    for (Index lane = 0; lane < kPanel; lane += kLanes) {
-      const uint32_t* words = weight.words + group * weight.bits * kPanel + lane;
-      const Vec scale = load(weight.scales + group * kPanel + lane);
-      (weight.bits == 8 ? dequantize_group<8> : dequantize_group<4>)(words, scale, to + g * kGroup * pitch + lane,
-                                                                     pitch);
+inline void dequantize_panel(const QuantizedWeight& weight, Index panel, Index first, Index count, float* to) {
+  const Encoding& encoding = weight.encoding;
+  const Index run = std::min(encoding.group, kGroup);
+  const Bits table = table_of(encoding.code);
+  const char* const lines[] = {weight.scales_of(panel)};
+  Vec values[kGroup][kPanelVectors], scales[kPanelVectors], offsets[kPanelVectors] = {}, factors[kPanelVectors];
+  weight.load_factors(panel, factors);
+  for (Index g = first; g < first + count; ++g) {
+    with_code(encoding.code, [&](auto code) { load_values<code()>(weight.words_of(panel, g), table, values); });
+    for (Index start = 0; start < kGroup; start += run, to += run * kPanel) {
+      const Index line = (g * kGroup + start) / encoding.group * weight.lines_per_group();
+      weight.load_scales(lines, line, scales);
+      if (encoding.offsets) weight.load_scales(lines, line + 1, offsets);
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const Vec zero = encoding.offsets == Encoding::kZero ? offsets[v] : Vec{}, minimum = offsets[v] - zero;
+        for (Index k = 0; k < run; ++k) {
+          store(to + k * kPanel + v * kLanes, ((values[start + k][v] - zero) * scales[v] + minimum) * factors[v]);
+        }
+      }
     }
   }
 }
 
 // weight [O, I], in any float dtype.
-inline void dequantize(int threads, const Tensor& packed, const Tensor& scales, const Tensor& weight) {
+inline void dequantize(int threads, const Tensor& packed, const Tensor& scales, Index encoding, const Tensor& weight) {
   const Index outputs = weight.size[0], inputs = weight.size[1];
-  if (!QuantizedWeight::fits(packed, scales, outputs, inputs)) throw std::invalid_argument("not a packed weight");
-  const QuantizedWeight from(packed, scales);
+  if (!QuantizedWeight::fits(packed, scales, encoding, outputs, inputs)) {
+    throw std::invalid_argument("not a packed weight");
+  }
+  const QuantizedWeight from(packed, scales, encoding);
   threads = threads_for(outputs * inputs / 4, threads);
   parallel_ranges(from.panels, 4 * threads, threads, [&](Index, Index first, Index last) {
     const Floats columns(inputs * kPanel, Floats::kUninitialised), rows(inputs * kPanel, Floats::kUninitialised);
     for (Index panel = first; panel < last; ++panel) {
-      dequantize_panel(from, panel, 0, from.groups, columns, kPanel);
+      dequantize_panel(from, panel, 0, from.groups, columns);
       transpose(columns, kPanel, inputs, kPanel, rows, inputs);
       write_rows(weight, weight.offset(panel * kPanel), inputs, std::min(kPanel, outputs - panel * kPanel), inputs,
                  rows, inputs);
@@ -95,7 +144,7 @@ inline void dequantize(int threads, const Tensor& packed, const Tensor& scales, 
 inline void dequantize_row(const QuantizedWeight& weight, Index output, float* row) {
   alignas(64) float columns[kGroup * kPanel];
   for (Index g = 0; g < weight.groups; ++g) {
-    dequantize_panel(weight, output / kPanel, g, 1, columns, kPanel);
+    dequantize_panel(weight, output / kPanel, g, 1, columns);
     for (Index i = 0; i < kGroup; ++i) row[g * kGroup + i] = columns[i * kPanel + output % kPanel];
   }
 }
@@ -107,8 +156,20 @@ struct InputGroup {
 
   int32_t words[kGroup / 2];  // the values, in the order that the dot product takes them
   float scale;
-  int32_t start;  // what the group's sums start from, to cancel the weights' offset
+  int32_t start;  // what the group's sums start from, to cancel the weights' bias
 };
+
+// For encodings with offsets, or with a scale for each half of a group. With the latter, `start` is the first half's.
+struct InputHalves : InputGroup {
+  int32_t second_start;
+  float sums[2];  // of the inputs, which the offsets multiply
+};
+
+template <int kFirst, class Input>
+MAMBA2_INLINE int32_t start_of(const Input& x) {
+  if constexpr (kFirst > 0) return x.second_start;
+  return x.start;
+}
 
 // For numbers without a sign. They are compared as integers, which makes a NaN the largest.
 inline Vec larger_magnitude(Vec a, Vec b) { return reinterpret_cast<Ints>(a) > reinterpret_cast<Ints>(b) ? a : b; }

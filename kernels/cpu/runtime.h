@@ -26,7 +26,7 @@ namespace mamba2 {
 
 using Index = int64_t;
 
-enum class Dtype : int64_t { kAbsent, kFloat32, kBfloat16, kFloat16, kInt32, kNumber };
+enum class Dtype : int64_t { kAbsent, kFloat32, kBfloat16, kFloat16, kInt32, kUint8, kNumber };
 
 // A strided view of up to four axes, an absent tensor, or a plain number.
 struct Tensor {
@@ -38,7 +38,9 @@ struct Tensor {
   double number = 0;
 
   bool present() const { return dtype != Dtype::kAbsent; }
-  Index element_bytes() const { return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 ? 2 : 4; }
+  Index element_bytes() const {
+    return dtype == Dtype::kUint8 ? 1 : dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 ? 2 : 4;
+  }
   Index offset(Index i, Index j = 0, Index k = 0, Index l = 0) const {
     return i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3];
   }
@@ -72,7 +74,7 @@ struct Tensor {
 
 // Whether it is a float tensor of this shape.
 inline bool has_shape(const Tensor& tensor, std::initializer_list<Index> shape) {
-  return tensor.dtype != Dtype::kInt32 && tensor.rank == static_cast<Index>(shape.size()) &&
+  return tensor.dtype < Dtype::kInt32 && tensor.rank == static_cast<Index>(shape.size()) &&
          std::equal(shape.begin(), shape.end(), tensor.size);
 }
 

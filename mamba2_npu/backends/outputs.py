@@ -69,12 +69,14 @@ def linear_bwd(dy: Tensor, x: Tensor, weight: Tensor, need_dx: bool, need_dweigh
     return x.new_empty(x.shape if need_dx else (0,)), x.new_empty(weight.shape if need_dweight else (0,))
 
 
-def quantized_linear_fwd(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+def quantized_linear_fwd(
+    x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, outputs: int, encoding: int
+) -> Tensor:
     return x.new_empty((x.shape[0], outputs))
 
 
-def quantized_linear_bwd(dy: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-    return dy.new_empty((dy.shape[0], in_features(packed.shape, scales.shape)))
+def quantized_linear_bwd(dy: Tensor, packed: Tensor, scales: Tensor, encoding: int) -> Tensor:
+    return dy.new_empty((dy.shape[0], in_features(packed.shape, scales.shape, encoding)))
 
 
 def step(xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, *_: Any) -> Tensor:
@@ -127,10 +129,11 @@ def embedding(
     ids: Tensor,
     weight: Tensor,
     scales: Tensor | None,
+    encoding: int,
     outputs: int,
     new_ids: Tensor | None,
     new_rows: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    width = weight.shape[1] if scales is None else in_features(weight.shape, scales.shape)
+    width = weight.shape[1] if scales is None else in_features(weight.shape, scales.shape, encoding)
     return ids.new_empty((ids.shape[0], width), dtype=dtype)

@@ -16,9 +16,9 @@ from ..quantization.weight import QuantizedWeight
 Project = Callable[[Tensor], Tensor]
 
 
-def stored(weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A weight as ops take it: its values, and a quantised one's scales."""
-    return (weight.packed, weight.scales) if type(weight) is QuantizedWeight else (weight, None)
+def stored(weight: Tensor) -> tuple[Tensor, Tensor | None, int]:
+    """A weight as ops take it: its values, and a quantised one's scales and the number of its encoding."""
+    return (weight.packed, weight.scales, weight.number) if type(weight) is QuantizedWeight else (weight, None, 0)
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Linear:
         weight = self.weight
         if type(weight) is QuantizedWeight and x.device.type == "npu" and self.bias is None:
             # Its outputs are filled up to whole blocks. Our kernels read a view of those, which saves a copy.
-            return filled_linear(x, weight.packed, weight.scales, self.backend)[:, : len(weight)]
+            return filled_linear(x, weight.packed, weight.scales, self.backend, weight.number)[:, : len(weight)]
         return linear(self.backend, x, weight, self.bias)
 
 
@@ -42,7 +42,7 @@ def project_all(x: Tensor, *projections: Project) -> Sequence[Tensor]:
         weights = [each.weight for each in plain if stored(each.weight)[1] is None and each.weight.dtype == x.dtype]
         if len(weights) == len(projections):
             return linears(x, weights, [], plain[0].backend)
-        quantized = [each.weight for each in plain if type(each.weight) is QuantizedWeight]
+        quantized = [each.weight for each in plain if type(each.weight) is QuantizedWeight and not each.weight.number]
         if len(quantized) == len(projections):
             packed, scales = [each.packed for each in quantized], [each.scales for each in quantized]
             filled = linears(x, packed, scales, plain[0].backend)

@@ -126,12 +126,12 @@ class Reader:
         return weight
 
     def expert_weights(self, experts: nn.Module, name: str, factors: Factors) -> ops.ExpertWeights:
-        weight = stored(self.parameter(experts, name, QuantizedWeight))
+        weight, scales, encoding = stored(self.parameter(experts, name, QuantizedWeight))
         if not factors[name]:
-            return ops.ExpertWeights(*weight)
+            return ops.ExpertWeights(weight, scales, encoding=encoding)
         downs, ups = zip(*factors[name], strict=True)
         down, up = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1) for parts in (downs, ups))
-        return ops.ExpertWeights(*weight, down, up)
+        return ops.ExpertWeights(weight, scales, down, up, encoding)
 
     def activation(self, module: nn.Module) -> str:
         if not is_class(module, *_ACTIVATIONS):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends import checked_name, portable
-from ..backends.packing import COLUMN_BLOCK, GROUP, PANEL, ROW_BLOCK, is_in_columns
+from ..backends.packing import COLUMN_BLOCK, GROUP, PANEL, ROW_BLOCK, encoding_of, is_in_columns, is_in_panels
 from ..backends.portable.experts import inner_width
 from ..backends.precision import state_dtype
 from . import quantized_linear
@@ -18,6 +18,8 @@ from .linear import linear
 
 # Up to this many, a device copies each token's experts, which a graph can hold, rather than tell the host of them.
 _FEW_TOKENS = 16
+_WORDS = (torch.int32, torch.uint8, torch.bfloat16, torch.float16)
+_SCALES = (torch.float16, torch.bfloat16, torch.float32, torch.uint8)
 
 
 class ExpertWeights(NamedTuple):
@@ -25,38 +27,43 @@ class ExpertWeights(NamedTuple):
 
     weight: [E, O, I], or with `scales` the packed form of that, as a `QuantizedWeight` holds them.
     lora_down [E, rank, I] and lora_up [E, rank, O]: each expert's adapter, as in `lora`.
+    encoding: the `number` of a `QuantizedWeight`'s encoding.
     """
 
     weight: Tensor
     scales: Tensor | None = None
     lora_down: Tensor | None = None
     lora_up: Tensor | None = None
+    encoding: int = 0
 
     @property
     def in_features(self) -> int:
-        return inner_width(self.weight, self.scales)
+        return inner_width(self.weight, self.scales, self.encoding)
 
     def _check_packed(
         self, name: str, scales: Tensor, count: int, outputs: int, inputs: int, device: torch.device
     ) -> None:
-        on_npu, groups = device.type == "npu", inputs // GROUP
-        dtypes = (torch.float16, torch.bfloat16) if on_npu else (torch.float16,)
-        check_tensor(f"{name}.scales", scales, (count, "panels", "groups", "panel"), dtypes, device)
-        if on_npu and is_in_columns(scales):
-            width = outputs + -outputs % COLUMN_BLOCK
-            groups = scales.shape[2] if scales.shape[2] and groups % scales.shape[2] == 0 else groups
-            check_tensor(f"{name}.scales", scales, (count, 1, groups, width), dtypes)
-            check_tensor(name, self.weight, (count, 1, inputs, "words"), (torch.int32,), device)
-            words, in_int4 = self.weight.shape[3], width // 8
-        else:
-            panel, is_by_channel = 1 if on_npu else PANEL, on_npu and scales.shape[2] == 1
-            panels = outputs + -outputs % ROW_BLOCK if is_by_channel else -(-outputs // panel)
-            check_tensor(name, self.weight, (count, panels, "words", panel), (torch.int32,), device)
-            words, in_int4 = self.weight.shape[2], 4 * groups
-            groups = 1 if is_by_channel and words != in_int4 else groups
-            check_tensor(f"{name}.scales", scales, (count, panels, groups, panel), dtypes)
-        if words not in (in_int4, 2 * in_int4):
+        check_tensor(f"{name}.scales", scales, (count, "panels", "groups", "panel"), _SCALES, device)
+        check_tensor(name, self.weight, (count, "panels", "words", "panel"), _WORDS, device)
+        in_int4, words = inputs // 8, self.weight.shape[2]
+        if not self.encoding and is_in_panels(scales) and words not in (in_int4, 2 * in_int4):
             raise ValueError(f"{name} has {words} words a row; expected {in_int4} in int4 or {2 * in_int4} in int8")
+        encoding = encoding_of(self.weight, scales, self.encoding)
+        (words, word_dtype), (groups, scale_dtype) = encoding.words(inputs), encoding.lines(inputs)
+        shapes = [(-(-outputs // PANEL), length, PANEL) for length in (words, groups)]
+        scale_dtypes = [scale_dtype]
+        if device.type == "npu" and not is_in_panels(scales):
+            scale_dtypes += [torch.float16, torch.bfloat16]
+            if is_in_columns(scales):
+                width = outputs + -outputs % COLUMN_BLOCK
+                groups = scales.shape[2] if scales.shape[2] and inputs // GROUP % scales.shape[2] == 0 else groups
+                shapes = [(1, inputs, width * encoding.bits // 32), (2 if encoding.offsets else 1, groups, width)]
+            elif scales.shape[2] == 1 and encoding.bits == 8:
+                shapes = [(outputs + -outputs % ROW_BLOCK, length, 1) for length in (words, 1)]
+            else:
+                shapes = [(outputs, length, 1) for length in (words, inputs // GROUP)]
+        check_tensor(f"{name}.scales", scales, (count, *shapes[1]), tuple(dict.fromkeys(scale_dtypes)))
+        check_tensor(name, self.weight, (count, *shapes[0]), (word_dtype,))
 
     def check(self, name: str, count: int, outputs: int, inputs: int, x: Tensor) -> None:
         if self.scales is None:
@@ -77,7 +84,9 @@ class ExpertWeights(NamedTuple):
         if self.scales is None:
             y = linear(x, self.weight[expert], backend=backend)
         else:
-            y = quantized_linear.differentiable(x, self.weight[expert], self.scales[expert], None, outputs, backend)
+            y = quantized_linear.differentiable(
+                x, self.weight[expert], self.scales[expert], None, outputs, self.encoding, backend
+            )
         if self.lora_down is None or self.lora_up is None:
             return y
         return portable.lora(x, self.lora_down[expert], self.lora_up[expert], y)
@@ -111,10 +120,10 @@ def _one_expert_at_a_time(
 def _composed(x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
     if not x.is_cpu and 0 < len(x) <= _FEW_TOKENS:
         return portable.experts(x, weights, ids, *rest[:-1])
-    return _one_expert_at_a_time(x, weights, ids, ExpertWeights(*rest[:4]), ExpertWeights(*rest[4:8]), *rest[8:])
+    return _one_expert_at_a_time(x, weights, ids, ExpertWeights(*rest[:5]), ExpertWeights(*rest[5:10]), *rest[10:])
 
 
-_WEIGHTS = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_lora_down, Tensor? {0}_lora_up"
+_WEIGHTS = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_lora_down, Tensor? {0}_lora_up, int {0}_encoding"
 _experts = define_inference_kernel(
     "experts",
     f"Tensor x, Tensor weights, Tensor ids, {_WEIGHTS.format('up')}, {_WEIGHTS.format('down')}, int kind, bool gated",
@@ -196,8 +205,8 @@ def experts(
     if down.scales is None:
         check_tensor("down", down.weight, ("experts", x.shape[1], "intermediate_size"))
     else:
-        check_tensor("down.scales", down.scales, ("experts", "panels", "groups", "panel"))
-        check_tensor("down", down.weight, ("experts", "panels", "words", "panel"), (torch.int32,))
+        check_tensor("down.scales", down.scales, ("experts", "panels", "groups", "panel"), _SCALES)
+        check_tensor("down", down.weight, ("experts", "panels", "words", "panel"), _WORDS)
     count, inner = down.weight.shape[0], down.in_features
     check_positive(channels=x.shape[1], top_k=ids.shape[1], experts=count, intermediate_size=inner)
     up.check("up", count, 2 * inner if gated else inner, x.shape[1], x)

@@ -29,11 +29,11 @@ _FORWARDS: dict[str, tuple[Callable[..., int], int]] = {
 }
 
 
-def _experts(x: Shape, weights: Shape, ids: Shape, *args: Shape) -> int:
-    (_, _, up_lora_down, up_lora_up), (down, scales, down_lora_down, down_lora_up), gated = args[:4], args[4:8], args[9]
-    inner = down[2] if scales is None else in_features(down, scales)
+def _experts(x: Shape, weights: Shape, ids: Shape, *args: Any) -> int:
+    (up_lora_down, up_lora_up), (down, scales, down_lora_down, down_lora_up, encoding) = args[2:4], args[5:10]
+    inner = down[2] if scales is None else in_features(down, scales, encoding)
     adapters = sum(prod(each[1:]) for each in (up_lora_down, up_lora_up, down_lora_down, down_lora_up) if each)
-    return 2 * prod(ids) * (x[1] * inner * (3 if gated else 2) + adapters)
+    return 2 * prod(ids) * (x[1] * inner * (3 if args[11] else 2) + adapters)
 
 
 def _linears(x: Shape, weights: list[Shape], scales: list[Shape], *_: object) -> int:
@@ -74,6 +74,9 @@ def register() -> None:
         _register(name, count)
     _register("linear_fwd", lambda x, weight, *_: 2 * x[0] * prod(weight))
     _register("linear_bwd", lambda dy, x, weight, need_dx, need_dw, _: 2 * x[0] * prod(weight) * (need_dx + need_dw))
-    _register("quantized_linear_fwd", lambda x, packed, scales, bias, outputs, _: 2 * prod(x) * outputs)
-    _register("quantized_linear_bwd", lambda dy, packed, scales, _: 2 * prod(dy) * in_features(packed, scales))
+    _register("quantized_linear_fwd", lambda x, packed, scales, bias, outputs, *_: 2 * prod(x) * outputs)
+    _register(
+        "quantized_linear_bwd",
+        lambda dy, packed, scales, encoding, _: 2 * prod(dy) * in_features(packed, scales, encoding),
+    )
     _register("step", lambda xBC, dt, conv, ssm, weight, *_: xBC[0] * (2 * prod(weight) + 4 * prod(ssm[1:])))

@@ -95,9 +95,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: st
     return y.view(*x.shape[:-1], outputs)
 
 
-def filled_linear(x: Tensor, packed: Tensor, scales: Tensor, backend: str) -> Tensor:
+def filled_linear(x: Tensor, packed: Tensor, scales: Tensor, backend: str, encoding: int = 0) -> Tensor:
     """x [T, I] through a quantised weight, with the outputs that fill up its last block."""
-    return quantized_linear.differentiable(x, packed, scales, None, packing.filled_outputs(scales.shape), backend)
+    return quantized_linear.differentiable(
+        x, packed, scales, None, packing.filled_outputs(scales.shape), encoding, backend
+    )
 
 
 def _apart(x: Tensor, weights: list[Tensor], scales: list[Tensor], backend: str) -> list[Tensor]:
@@ -109,5 +111,5 @@ def _apart(x: Tensor, weights: list[Tensor], scales: list[Tensor], backend: str)
 
 
 # x [T, I] through several weights [O, I] of its dtype, which an NPU does in one launch. With scales, the weights are
-# quantised ones' words, and the results are those of `filled_linear`.
+# the words of quantised ones in a plain encoding, and the results are those of `filled_linear`.
 linears = define_inference_kernel("linears", "Tensor x, Tensor[] weights, Tensor[] scales", "Tensor[]", _apart)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import release_threads
+from ..backends.encoding import PLAIN
 from ..backends.packing import GROUP, has_npu_groups, npu_group
 from ..families import FAMILIES
 from ..utils.dtypes import FOR_NPU, QUANTIZED_BITS
@@ -76,7 +77,7 @@ def prepare(model: Model) -> Model:
 
 def _quantized(weight: Tensor, bits: int, for_npu: bool) -> Tensor:
     packed = QuantizedWeight.from_rows(
-        weight.shape, bits, weight.dtype, lambda at: round_rows(weight[at].cpu(), bits, for_npu)
+        weight.shape, PLAIN[bits], weight.dtype, lambda at: round_rows(weight[at].cpu(), bits, for_npu)
     )
     return nn.Parameter(packed.to(weight.device), requires_grad=False)
 

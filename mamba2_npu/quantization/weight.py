@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .. import upstream
 from ..backends import checked_name, packing, portable, select
-from ..backends.packing import GROUP, PANEL
+from ..backends.encoding import GROUP, Encoding
+from ..backends.packing import PANEL
 from ..ops import quantized_linear
 from ..ops.checks import FLOATS, check_tensor, check_values
 from ..ops.embedding import embedding
@@ -26,7 +27,7 @@ aten = torch.ops.aten
 class QuantizedWeight(Tensor):
     """A frozen weight [O, I], or a stack [E, O, I] of them, in the layout of `backends.packing`.
 
-    Its dtype is the model's. `F.linear` and `F.embedding` run on the integers. Any other operation reads a float copy,
+    Its dtype is the model's. `F.linear` and `F.embedding` run on the codes. Any other operation reads a float copy,
     and one that would write to the weight is refused.
     """
 
@@ -34,49 +35,78 @@ class QuantizedWeight(Tensor):
     scales: Tensor
     outputs: int
     backend: str
+    number: int = 0  # of its encoding
 
     def __new__(
-        cls, packed: Tensor, scales: Tensor, outputs: int, dtype: torch.dtype, backend: str | None = None
+        cls,
+        packed: Tensor,
+        scales: Tensor,
+        outputs: int,
+        dtype: torch.dtype,
+        backend: str | None = None,
+        number: int = 0,
     ) -> Any:
-        shape = (*scales.shape[:-3], outputs, packing.in_features(packed.shape, scales.shape))
+        shape = (*scales.shape[:-3], outputs, packing.in_features(packed.shape, scales.shape, number))
         return upstream.wrapper_tensor(cls, shape, dtype, packed.device)
 
     def __init__(
-        self, packed: Tensor, scales: Tensor, outputs: int, dtype: torch.dtype, backend: str | None = None
+        self,
+        packed: Tensor,
+        scales: Tensor,
+        outputs: int,
+        dtype: torch.dtype,
+        backend: str | None = None,
+        number: int = 0,
     ) -> None:
         self.packed, self.scales, self.outputs, self.backend = packed, scales, outputs, checked_name(backend)
+        self.number = number
 
     @classmethod
     def from_rows(
-        cls, shape: Sequence[int], bits: int, dtype: torch.dtype, read: Callable[[tuple], tuple[Tensor, Tensor]]
+        cls,
+        shape: Sequence[int],
+        encoding: Encoding,
+        dtype: torch.dtype,
+        read: Callable[[tuple], tuple[Tensor, Tensor]],
     ) -> "QuantizedWeight":
-        """Packs, on the CPU, the words and scales that `read(index)` gives for a few rows at a time."""
+        """Packs, on the CPU, the words and scale lines that `read(index)` gives for a few rows at a time."""
         *stack, outputs, inputs = shape
-        panels, groups = -(-outputs // PANEL), inputs // GROUP
-        packed = memory.empty((*stack, panels, groups * bits, PANEL), torch.int32)
-        scales = memory.empty((*stack, panels, groups, PANEL), torch.float16)
-        step = max(1, _BLOCK_ELEMENTS // (inputs * PANEL))
+        if inputs % GROUP:
+            raise ValueError(f"the weight has {inputs} inputs; expected a multiple of {GROUP}")
+        panels, step = -(-outputs // PANEL), max(1, _BLOCK_ELEMENTS // (inputs * PANEL))
+        forms = encoding.words(inputs), encoding.lines(inputs)
+        packed, scales = (memory.empty((*stack, panels, length, PANEL), kind) for length, kind in forms)
         for *expert, first in itertools.product(*map(range, stack), range(0, panels, step)):
             rows = read((*expert, slice(first * PANEL, (first + step) * PANEL)))
             place: Any = (*expert, slice(first, first + step))
-            for whole, part in zip((packed, scales), rows, strict=True):
+            for whole, part, form in zip((packed, scales), rows, forms, strict=True):
+                if (part.shape[-1], part.dtype) != form:
+                    raise ValueError(f"a row has {part.shape[-1]} of {part.dtype}; {encoding} expects {form}")
                 whole[place] = packing.to_panels(part)
-        return cls(packed, scales, outputs, dtype)
+        return cls(packed, scales, outputs, dtype, number=encoding.number)
+
+    @property
+    def encoding(self) -> Encoding:
+        return packing.encoding_of(self.packed, self.scales, self.number)
 
     @property
     def bits(self) -> int:
-        return packing.bits_of(self.packed, self.scales)
+        return self.encoding.bits
+
+    def to_rows(self) -> tuple[Tensor, Tensor]:
+        """The words and scale lines, on the CPU, as `from_rows` read them."""
+        return packing.to_rows(self.packed.cpu(), self.scales.cpu(), self.outputs, self.number)
 
     def dequantize(self) -> Tensor:
-        return packing.dequantize(self.packed, self.scales, self.outputs, self.dtype)
+        return packing.dequantize(self.packed, self.scales, self.outputs, self.dtype, self.number)
 
     def linear(self, x: Tensor, bias: Tensor | None, backend: str) -> Tensor:
         """`F.linear`, autocast included. x: [..., I]. bias: [O]."""
-        inputs, outputs = packing.in_features(self.packed.shape, self.scales.shape), self.outputs
+        inputs, outputs = packing.in_features(self.packed.shape, self.scales.shape, self.number), self.outputs
         is_simple = may_skip_ops() and bias is None and type(x) is Tensor and x.is_cpu and self.packed.is_cpu
         # In a decode step, the op and its checks would cost as much as the GEMM.
         if is_simple and x.shape[-1:] == (inputs,) and x.dtype in FLOATS and x.numel():
-            args = (x.reshape(-1, inputs), self.packed, self.scales, None, outputs)
+            args = (x.reshape(-1, inputs), self.packed, self.scales, None, outputs, self.number)
             return select("quantized_linear_fwd", args, "cpu", backend)(*args).view(*x.shape[:-1], outputs)
         check_tensor("x", x, (*["..."] * (x.dim() - 1), inputs), device=self.packed.device)
         if bias is not None:
@@ -84,7 +114,7 @@ class QuantizedWeight(Tensor):
         self._check_frozen()
         rows = x.to(autocast_dtype(x)).reshape(-1, inputs)
         bias = None if bias is None else bias.to(rows.dtype)
-        y = quantized_linear.differentiable(rows, self.packed, self.scales, bias, outputs, backend)
+        y = quantized_linear.differentiable(rows, self.packed, self.scales, bias, outputs, self.number, backend)
         return y.view(*x.shape[:-1], outputs)
 
     def embedding(self, ids: Tensor) -> Tensor:
@@ -94,7 +124,7 @@ class QuantizedWeight(Tensor):
             check_values("the indices", ids, (ids >= 0) & (ids < self.outputs), f"values below {self.outputs}")
         except ValueError as error:
             raise IndexError(error) from None
-        args = ids.reshape(-1).int(), self.packed, self.scales, self.outputs, None, None, self.dtype
+        args = ids.reshape(-1).int(), self.packed, self.scales, self.number, self.outputs, None, None, self.dtype
         rows = embedding(*args, self.backend) if allows_kernels() else portable.embedding(*args)
         return rows.view(*ids.shape, rows.shape[1])
 
@@ -103,7 +133,9 @@ class QuantizedWeight(Tensor):
             raise RuntimeError("a quantised weight has requires_grad set, but cannot be trained; use LoRA on it")
 
     def _with(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
-        return QuantizedWeight(change(self.packed), change(self.scales), self.outputs, self.dtype, self.backend)
+        return QuantizedWeight(
+            change(self.packed), change(self.scales), self.outputs, self.dtype, self.backend, self.number
+        )
 
     def _index(self, index: Any) -> Tensor:
         if index is ...:
@@ -122,7 +154,7 @@ class QuantizedWeight(Tensor):
             return args[1].embedding(args[0])
         if func is Tensor.__getitem__:
             return args[0]._index(args[1])
-        if func == _SET_DATA:  # torch's own would keep the old integers
+        if func == _SET_DATA:  # torch's own would keep the old codes
             return torch.utils.swap_tensors(args[0], nn.Parameter(args[1], args[0].requires_grad))
         if func is Tensor.share_memory_:  # torch's own would crash on the storage, which has no memory
             args[0].packed.share_memory_()
@@ -149,8 +181,10 @@ class QuantizedWeight(Tensor):
             return first._with(Tensor.clone)
         if func is upstream.TO_COPY and kwargs.get("dtype", first.dtype) in FLOATS:
             device, dtype = kwargs.get("device") or first.device, kwargs.get("dtype", first.dtype)
-            parts = packing.to_device(first.packed, first.scales, first.outputs, device, dtype)
-            return cls(*parts, first.outputs, dtype, first.backend)
+            if first.bits == 16 and device.type not in ("cpu", "meta"):  # only a CPU has kernels for these
+                return first.dequantize().to(device, dtype)
+            parts = packing.to_device(first.packed, first.scales, first.outputs, device, dtype, first.number)
+            return cls(*parts, first.outputs, dtype, first.backend, first.number)
         if func is aten.to.dtype or func is aten.to.dtype_layout or func is aten.to.device:  # in inference mode
             return func.decompose(*args, **kwargs)
         if func is aten.copy_.default and _are_alike(args[:2]):
@@ -162,7 +196,9 @@ class QuantizedWeight(Tensor):
             return first
         if func is aten.stack.default and _can_stack(first) and args[1:] in ((), (0,)):
             packed, scales = torch.stack([w.packed for w in first]), torch.stack([w.scales for w in first])
-            return cls(packed, scales, first[0].outputs, first[0].dtype)
+            return cls(packed, scales, first[0].outputs, first[0].dtype, number=first[0].number)
+        if func is aten.cat.default and _can_join(first, *args[1:], **kwargs):
+            return _joined(first)
         # A write to the float copy, or to a view of it, would be lost.
         if cls in map(type, upstream.tree_leaves(upstream.aliased_arguments(func, args, kwargs))):
             raise RuntimeError(f"{func} could change a quantised weight, which is frozen; use its dequantize()")
@@ -170,14 +206,16 @@ class QuantizedWeight(Tensor):
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
-        return ["packed", "scales"], (self.outputs, self.dtype, self.backend)
+        return ["packed", "scales"], (self.outputs, self.dtype, self.backend, self.number)
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], rest: tuple, *_: Any) -> "QuantizedWeight":
         return QuantizedWeight(parts["packed"], parts["scales"], *rest)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"QuantizedWeight(int{self.bits}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return (
+            f"QuantizedWeight({self.encoding.code}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+        )
 
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -185,7 +223,7 @@ torch.serialization.add_safe_globals([QuantizedWeight])
 
 
 def _are_alike(weights: Sequence[Any]) -> bool:
-    return all(type(w) is QuantizedWeight for w in weights) and len({(w.shape, w.bits) for w in weights}) == 1
+    return all(type(w) is QuantizedWeight for w in weights) and len({(w.shape, w.encoding) for w in weights}) == 1
 
 
 def _form(weight: QuantizedWeight) -> tuple[torch.Size, torch.dtype]:
@@ -194,3 +232,21 @@ def _form(weight: QuantizedWeight) -> tuple[torch.Size, torch.dtype]:
 
 def _can_stack(weights: Sequence[QuantizedWeight]) -> bool:
     return _are_alike(weights) and weights[0].dim() == 2 and len(set(map(_form, weights))) == 1
+
+
+def _can_join(weights: Sequence[Any], dim: int = 0) -> bool:
+    """Along the outputs, as transformers joins the experts' gates and values."""
+    if not all(type(w) is QuantizedWeight for w in weights):
+        return False
+    kinds = {(w.shape[:-2], w.shape[-1], w.encoding, w.dtype, w.device) for w in weights}
+    return len(kinds) == 1 and dim in (-2, weights[0].dim() - 2)
+
+
+def _joined(weights: Sequence[QuantizedWeight]) -> Tensor:
+    first, outputs = weights[0], sum(w.outputs for w in weights)
+    if all(packing.is_in_panels(w.scales) and w.outputs % PANEL == 0 for w in weights):
+        packed, scales = torch.cat([w.packed for w in weights], -3), torch.cat([w.scales for w in weights], -3)
+    else:
+        rows = zip(*(w.to_rows() for w in weights), strict=True)
+        packed, scales = (packing.to_panels(torch.cat(parts, -2)) for parts in rows)
+    return QuantizedWeight(packed, scales, outputs, first.dtype, first.backend, first.number).to(first.device)

@@ -10,7 +10,7 @@ import torch
 KERNELS = Path(__file__).parents[2] / "kernels" / "cpu"
 FLAGS = ["-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-Wall", "-Wextra", "-Werror"]
 ARM_BUILD = "aarch64-linux-gnu-g++", ["-O2", "-fno-schedule-insns", "-static"]  # optimised as in setup.py
-DTYPE_CODES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4}
+DTYPE_CODES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.uint8: 5}
 
 
 def build(program, compiler, flags):
@@ -31,7 +31,7 @@ def span(value):
 def encode(value):
     """A mamba2::Tensor, then its bytes."""
     if not torch.is_tensor(value):
-        return struct.pack("11qdq", 0, 0 if value is None else 5, *[0] * 9, value or 0, 0)
+        return struct.pack("11qdq", 0, 0 if value is None else 6, *[0] * 9, value or 0, 0)
     filler = [0] * (4 - value.dim())
     fields = [0, DTYPE_CODES[value.dtype], value.dim(), *value.shape, *filler, *value.stride(), *filler, 0, span(value)]
     return struct.pack("11qdq", *fields) + ctypes.string_at(value.data_ptr(), span(value))

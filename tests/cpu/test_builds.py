@@ -11,11 +11,12 @@ import torch.nn.functional as F
 
 from mamba2_npu import ops
 from mamba2_npu.backends.cpu import extension, linear
-from tests.closeness import DTYPES, assert_identical
+from tests.closeness import DTYPES, assert_close, assert_identical
 from tests.conftest import Target
 from tests.cpu.driver import ARM_BUILD, Driver, build
 from tests.ops import samples
 from tests.ops.decoder import cases
+from tests.quantization import encodings
 from tests.quantization.kernels import check_extremes, check_linear, packed
 
 NATIVE = Target("cpu", "cpu")
@@ -105,6 +106,19 @@ def test_quantized_linear(bits):
     check_linear(NATIVE, bits, torch.bfloat16, 1, 96, 5, bias=False)
     check_linear(NATIVE, bits, torch.float16, 9, 128, 130)
     check_linear(NATIVE, bits, torch.float32, 71, 64, 101)  # enough rows to widen the weights
+
+
+@pytest.mark.parametrize("encoding", encodings.ENCODINGS.values(), ids=encodings.ENCODINGS)
+def test_quantized_weights_of_publishers(encoding):
+    encodings.check_projection(NATIVE, encoding, torch.float32, 15, 160, 70)
+    encodings.check_projection(NATIVE, encoding, torch.bfloat16, 1, 96, 5)
+    encodings.check_rows(NATIVE, encoding)
+    encodings.check_experts(NATIVE, encoding, torch.float32, 3)
+    (weight, exact), x = encodings.encoded(encoding, 101, 64), torch.randn(71, 64)
+    y = weight.linear(x, None, "cpu")  # enough rows to widen the weights
+    assert_close([y], [x.double() @ exact.T], times=2)
+    for rows in (1, 2, 7):
+        assert_identical(weight.linear(x[:rows], None, "cpu"), y[:rows])
 
 
 @pytest.mark.parametrize("bits", [8, 4])

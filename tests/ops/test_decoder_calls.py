@@ -28,7 +28,7 @@ def quantized(*shape):
 
 
 def embed(ids, weight, backend):
-    return embedding(ids, weight, None, len(weight), None, None, weight.dtype, backend)
+    return embedding(ids, weight, None, 0, len(weight), None, None, weight.dtype, backend)
 
 
 def sequences(**others):

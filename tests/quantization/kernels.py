@@ -3,13 +3,16 @@
 import torch
 import torch.nn.functional as F
 
+from mamba2_npu.backends.encoding import PLAIN
 from mamba2_npu.quantization import QuantizedWeight
 from mamba2_npu.quantization.rounding import round_rows
 from tests.closeness import assert_close, with_gradients
 
 
 def packed(values, bits, for_npu=False):
-    return QuantizedWeight.from_rows(values.shape, bits, values.dtype, lambda at: round_rows(values[at], bits, for_npu))
+    return QuantizedWeight.from_rows(
+        values.shape, PLAIN[bits], values.dtype, lambda at: round_rows(values[at], bits, for_npu)
+    )
 
 
 def check_linear(target, bits, dtype, rows, inputs, outputs, bias=True, for_npu=False):
@@ -28,7 +31,7 @@ def check_extremes(target, bits):
     """Every pair of the largest and smallest integers, where a saturating or unsigned instruction would fail."""
     low, high, signs = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, torch.tensor([1.0, -1.0])
     words = torch.tensor([0, -1], dtype=torch.int32)[:, None].repeat(1, 2 * bits)
-    weight = QuantizedWeight.from_rows((2, 64), bits, torch.float32, lambda at: (words, torch.ones(2, 2).half()))
+    weight = QuantizedWeight.from_rows((2, 64), PLAIN[bits], torch.float32, lambda at: (words, torch.ones(2, 2).half()))
     for rows in (signs[:, None], signs.repeat(32)[:, None]):
         y = weight.to(target.device).linear(rows.repeat(1, 64).to(target.device), None, target.backend)
         torch.testing.assert_close(y.cpu(), 64 * rows * torch.tensor([low, high]), rtol=1e-6, atol=0)

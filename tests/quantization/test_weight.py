@@ -60,8 +60,8 @@ def test_linear_where_torch_has_bf16_instructions(monkeypatch):
 
 def test_the_ops_pass_opcheck():
     weight, x = packed(torch.randn(20, 32), 4), torch.randn(3, 32, requires_grad=True)
-    torch.library.opcheck(quantized_linear.differentiable, (x, weight.packed, weight.scales, None, 20, "auto"))
-    torch.library.opcheck(quantized_linear._backward, (torch.randn(3, 20), weight.packed, weight.scales, "auto"))
+    torch.library.opcheck(quantized_linear.differentiable, (x, weight.packed, weight.scales, None, 20, 0, "auto"))
+    torch.library.opcheck(quantized_linear._backward, (torch.randn(3, 20), weight.packed, weight.scales, 0, "auto"))
 
 
 def test_linear_under_torch_features():

@@ -96,19 +96,21 @@ def _linear_cases(dtype: torch.dtype) -> Iterator[Case]:
         yield Case(atb.gemm, torch_gemm, arguments, dtype)
 
 
-def _weight_quant_cases(bits: int, group: int | None, is_stacked: bool) -> Iterator[Case]:
-    arguments = partial(Samples.quantized_linear_fwd, bits=bits, group=group, is_stacked=is_stacked)
+def _weight_quant_cases(bits: int, group: int | None, is_stacked: bool, zeros: bool = False) -> Iterator[Case]:
+    arguments = partial(Samples.quantized_linear_fwd, bits=bits, group=group, is_stacked=is_stacked, zeros=zeros)
     for dtype in weight_quant.DTYPES:
         yield Case(weight_quant.quantized_linear_fwd, portable.quantized_linear_fwd, arguments, dtype)
 
 
-# For each `weight_quant.form`: the bits, the group unless it is a row, and whether the weight is part of a stack.
+# For each `weight_quant.form`: the bits, the group unless it is a row, whether the weight is part of a stack, and
+# whether it has zero points.
 _QUANTIZED_FORMS = {
     "int8": (8, 32, False),
     "int4": (4, 32, False),
     "int8_channels": (8, None, True),
     "int8_columns": (8, 32, True),
     "int4_columns": (4, 128, True),
+    "int4_zeros": (4, 128, True, True),
 }
 OFFERED = {
     check_name(offer.name, dtype): (offer, dtype)

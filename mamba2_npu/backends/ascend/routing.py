@@ -177,7 +177,7 @@ def workload(kernel: str, args: Sequence[Any]) -> Workload:
         multiplications = a.numel() * b.shape[0 if transpose_b else 1]
         return Workload(a.dtype, _gemm_variant(bias is not None, transpose_a, transpose_b), multiplications)
     if kernel == "quantized_linear_fwd":
-        return Workload(args[0].dtype, "", args[0].numel() * args[-1])
+        return Workload(args[0].dtype, "", args[0].numel() * args[4])
     activation, variant = args[activation_index(kernel)], ""
     if kernel.startswith("gated_norm"):
         z, weight = args[-5:-3]

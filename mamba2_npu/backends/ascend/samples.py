@@ -190,23 +190,24 @@ class Samples:
             1e7,
         )
 
-    def quantized(self, shape: tuple[int, ...], bits: int, group: int) -> tuple[Tensor, Tensor]:
+    def quantized(self, shape: tuple[int, ...], bits: int, group: int, zeros: bool = False) -> tuple[Tensor, Tensor]:
         """The words and scales of a weight [..., O, I]."""
         *rows, inputs = shape
         words = torch.randint(-(2**31), 2**31, (*rows, inputs * bits // 32), generator=self.generator)
         scales = torch.randn(*rows, inputs // group, generator=self.generator) / 2**bits
-        packed, scales = packing.to_npu_form(words.int(), scales.half(), bits)
+        points = torch.randint(-8, 8, scales.shape, generator=self.generator).half() if zeros else None
+        packed, scales = packing.to_npu_form(words.int(), scales.half(), bits, points)
         return packed.to(self.device), scales.to(self.device, self.dtype if group > packing.GROUP else torch.float16)
 
-    def quantized_linear_fwd(self, bits: int, group: int | None, is_stacked: bool) -> tuple[Any, ...]:
+    def quantized_linear_fwd(self, bits: int, group: int | None, is_stacked: bool, zeros: bool) -> tuple[Any, ...]:
         """With extras, the weight starts inside its storage, as an expert or a later piece of a long head does."""
         inputs, skipped = (self.inner // 128 + 1) * 128, int(self.sizes.extras)
         outputs = self.conv_width + self.sizes.heads * skipped
         shape = (skipped + 1, outputs, inputs) if is_stacked else (outputs + 8 * skipped, inputs)
         at = skipped if is_stacked else slice(8 * skipped, None)
-        packed, scales = self.quantized(shape, bits, group or inputs)
+        packed, scales = self.quantized(shape, bits, group or inputs, zeros)
         bias = self.optional(self.random(outputs, dtype=self.dtype))
-        return self.activation(self.rows, inputs), packed[at], scales[at], bias, outputs
+        return self.activation(self.rows, inputs), packed[at], scales[at], bias, outputs, 0
 
     def gemm(self, bias: bool, transpose_a: bool, transpose_b: bool) -> tuple[Any, ...]:
         """For `atb.gemm`."""

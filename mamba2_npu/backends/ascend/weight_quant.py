@@ -23,6 +23,7 @@ class Operands(NamedTuple):
     weight: Tensor
     scales: Tensor
     offsets: Tensor | None = None
+    is_halved: bool = False
 
     def for_grouped(self) -> tuple[Tensor, Tensor, Tensor]:
         """The grouped GEMM insists on offsets, and takes int8's scales without an axis of groups."""
@@ -32,7 +33,7 @@ class Operands(NamedTuple):
 
     def finished(self, y: Tensor, outputs: int) -> Tensor:
         """The GEMM's result [R, N] -> [R, outputs], which may be a view."""
-        return y[:, :outputs] if self.offsets is None else y[:, : 2 * outputs].unflatten(1, (-1, 2)).sum(2)
+        return y[:, : 2 * outputs].unflatten(1, (-1, 2)).sum(2) if self.is_halved else y[:, :outputs]
 
 
 @cache
@@ -51,18 +52,19 @@ def operands(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Operands:
     if packing.is_in_rows(scales):
         words = packed[..., 0]
         return Operands((words.view(torch.int8) if bits == 8 else from_start(words)).mT, scales[..., 0].to(dtype).mT)
-    weight, scales = from_start(packed[..., 0, :, :]), scales[..., 0, :, :].to(dtype)
+    zeros = scales[..., 1, :, :].to(dtype).contiguous() if packing.has_zeros(scales) else None
+    weight, scales = from_start(packed[..., 0, :, :]), scales[..., 0, :, :].to(dtype).contiguous()
     if bits == 4:
-        return Operands(weight, scales)
+        return Operands(weight, scales, zeros)
     scales = (scales[..., None] * constant((1, 16), torch.Size([2]), dtype, scales.device)).flatten(-2)
-    return Operands(weight, scales, constant((8, 0), scales.shape, dtype, scales.device))
+    return Operands(weight, scales, constant((8, 0), scales.shape, dtype, scales.device), is_halved=True)
 
 
 def form(packed: Tensor, scales: Tensor) -> str:
     """Each reaches other kernels of CANN, and so has a self-check of its own."""
     name = f"int{packing.bits_of(packed, scales)}"
     if packing.is_in_columns(scales):
-        return f"{name}_columns"
+        return f"{name}_zeros" if packing.has_zeros(scales) else f"{name}_columns"
     return f"{name}_channels" if name == "int8" and scales.shape[-2] == 1 else name
 
 
@@ -94,7 +96,10 @@ def _product(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, out
     return y if bias is None or is_bias_taken else y + bias
 
 
-def quantized_linear_fwd(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+def quantized_linear_fwd(
+    x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, outputs: int, _: int
+) -> Tensor:
+    """It needs no encoding, since the shapes of its forms tell all."""
     x = x.contiguous()
     if packing.is_in_columns(scales) or outputs <= _OUTPUTS_PER_CALL:
         return _product(x, packed, scales, bias, outputs).contiguous()

@@ -10,6 +10,7 @@ def embedding(
     ids: Tensor,
     weight: Tensor,
     scales: Tensor | None,
+    encoding: int,
     outputs: int,
     new_ids: Tensor | None,
     new_rows: Tensor | None,
@@ -18,7 +19,7 @@ def embedding(
     if scales is None:
         rows = weight.index_select(0, ids).to(dtype)
     else:
-        rows = packing.dequantize_rows(*packing.select_rows(weight, scales, ids.long()), dtype)
+        rows = packing.dequantize_rows(*packing.select_rows(weight, scales, ids.long(), encoding), dtype, encoding)
     if new_ids is None or new_rows is None or not len(new_ids):
         return rows
     matches = ids[:, None] == new_ids

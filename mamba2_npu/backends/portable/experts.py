@@ -17,13 +17,14 @@ def _project(
     scales: Tensor | None,
     lora_down: Tensor | None,
     lora_up: Tensor | None,
+    encoding: int,
 ) -> Tensor:
     """x: [R, I]. ids: each row's expert. Returns [R, O]."""
     step, parts = max(1, _COPIED_ELEMENTS // (outputs * x.shape[1])), []
     for rows, chosen in zip(x[:, None].split(step), ids.split(step), strict=True):
         copies = weight.index_select(0, chosen)
         if scales is not None:
-            copies = packing.dequantize(copies, scales.index_select(0, chosen), outputs, x.dtype)
+            copies = packing.dequantize(copies, scales.index_select(0, chosen), outputs, x.dtype, encoding)
         y = rows.bmm(copies.mT)
         if lora_down is not None and lora_up is not None:
             thin = rows.to(lora_down.dtype).bmm(lora_down.index_select(0, chosen).mT)
@@ -32,8 +33,8 @@ def _project(
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def inner_width(down: Tensor, scales: Tensor | None) -> int:
-    return down.shape[-1] if scales is None else packing.in_features(down.shape, scales.shape)
+def inner_width(down: Tensor, scales: Tensor | None, encoding: int) -> int:
+    return down.shape[-1] if scales is None else packing.in_features(down.shape, scales.shape, encoding)
 
 
 def experts(
@@ -44,16 +45,18 @@ def experts(
     up_scales: Tensor | None,
     up_lora_down: Tensor | None,
     up_lora_up: Tensor | None,
+    up_encoding: int,
     down: Tensor,
     down_scales: Tensor | None,
     down_lora_down: Tensor | None,
     down_lora_up: Tensor | None,
+    down_encoding: int,
     kind: int,
     gated: bool,
 ) -> Tensor:
-    inner, chosen = inner_width(down, down_scales), ids.flatten()
+    inner, chosen = inner_width(down, down_scales, down_encoding), ids.flatten()
     rows = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1)
-    hidden = _project(rows, chosen, 2 * inner if gated else inner, up, up_scales, up_lora_down, up_lora_up)
+    hidden = _project(rows, chosen, 2 * inner if gated else inner, up, up_scales, up_lora_down, up_lora_up, up_encoding)
     hidden = activation(hidden[:, :inner], hidden[:, inner:] if gated else None, kind, 1.0)
-    y = _project(hidden, chosen, x.shape[1], down, down_scales, down_lora_down, down_lora_up)
+    y = _project(hidden, chosen, x.shape[1], down, down_scales, down_lora_down, down_lora_up, down_encoding)
     return (y.unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.encoding import PLAIN
 from ...backends.packing import GROUP, has_npu_groups, to_panels
 from ...quantization import QuantizedWeight, bits_for, is_vocabulary
 from ...quantization.rounding import check_range, round_again, round_rows
@@ -50,7 +51,7 @@ class StoredWeight:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
-        return QuantizedWeight.from_rows(self.shape, self.bits, self.dtype, self.read)[index]
+        return QuantizedWeight.from_rows(self.shape, PLAIN[self.bits], self.dtype, self.read)[index]
 
 
 def _read_packed(words: StoredTensor, scales: StoredTensor, at: tuple) -> tuple[Tensor, Tensor]:

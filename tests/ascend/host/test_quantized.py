@@ -14,6 +14,7 @@ from tests.ascend.standin import launches
 from tests.ascend.standin.vendor.experts import weight_quant_kernels
 from tests.closeness import assert_close
 from tests.hf.tiny import close, tokens
+from tests.quantization import encodings
 from tests.quantization.kernels import check_linear, packed
 from tests.quantization.models import WIDE, assert_same_model, float_model
 
@@ -37,6 +38,18 @@ def test_the_vendors_gemm_takes_16_bit_calls_once_it_has_passed(bits, calls, mon
     monkeypatch.setitem(routing.verdicts(), f"weight_quant_int{bits}", "differs")
     check_linear(ASCEND, bits, torch.float16, 3, 64, 70)
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("name", encodings.ENCODINGS)
+def test_publishers_weights_reach_the_vendors_gemm_where_it_takes_them(name, calls):
+    encoding = encodings.ENCODINGS[name]
+    encodings.check_projection(ASCEND, encoding, torch.bfloat16, 3, 192, 70)
+    assert len(calls) == (name in ("w8a8", "w8a16", "w4a16", "w4a16-channels", "w4a16-zeros"))
+    encodings.check_rows(ASCEND, encoding)
+    for count in (3, 20):
+        encodings.check_experts(ASCEND, encoding, torch.float16, count)
+    stack, _ = encodings.encoded(encoding, 2, 70, 192)
+    assert torch.equal(stack.npu().cpu()[1].float(), stack.dequantize()[1])
 
 
 @pytest.mark.parametrize("check", [name for name in checks.CHECKS if "int4" in name])

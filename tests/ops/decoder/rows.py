@@ -111,6 +111,6 @@ def check_embedding(target, dtype, layout, tokens, width):
             new = [integers(new_ids), torch.randn(len(new_ids), weight.shape[1])]
             weight[new_ids] = new[1].to(dtype)
         ids_there, *new = placed(target, layout, ids, *new)
-        y = embedding(ids_there, *stored, 21, *new, dtype, target.backend)
+        y = embedding(ids_there, *stored, 0, 21, *new, dtype, target.backend)
         assert y.dtype == dtype and y.is_contiguous()
         assert_identical(y, weight[ids.long()])

@@ -169,7 +169,14 @@ def _quantized_projections_sample(bits: int, samples: Samples) -> tuple:
 
 
 def _int8_rows(
-    ids: Tensor, packed: Tensor, scales: Tensor, outputs: int, new_ids: None, new_rows: None, dtype: torch.dtype
+    ids: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    encoding: int,
+    outputs: int,
+    new_ids: None,
+    new_rows: None,
+    dtype: torch.dtype,
 ) -> Tensor:
     """In rows, the words' bytes are the signed integers."""
     integers = packed[..., 0].index_select(0, ids).view(torch.int8).unflatten(1, (scales.shape[1], -1))
@@ -177,7 +184,7 @@ def _int8_rows(
 
 
 def _are_int8_rows(
-    ids: Tensor, packed: Tensor, scales: Tensor | None, outputs: int, new_ids: object, *_: object
+    ids: Tensor, packed: Tensor, scales: Tensor | None, encoding: int, outputs: int, new_ids: object, *_: object
 ) -> bool:
     return (
         new_ids is None and scales is not None and packing.is_in_rows(scales) and packing.bits_of(packed, scales) == 8
@@ -187,7 +194,7 @@ def _are_int8_rows(
 def _embedding_sample(samples: Samples) -> tuple:
     packed, scales = samples.quantized((70, 96), 8, packing.GROUP if samples.sizes.extras else 96)
     ids = torch.tensor([5, 69, 0, 69, 33], dtype=torch.int32).to(samples.device)[1:]
-    return ids, packed, scales, 70, None, None, samples.dtype
+    return ids, packed, scales, 0, 70, None, None, samples.dtype
 
 
 def _norm_reference(*args: Any) -> tuple[Tensor, Tensor]:

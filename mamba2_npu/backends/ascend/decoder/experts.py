@@ -38,11 +38,11 @@ def _expert_by_expert(x: Tensor, counts: Tensor, packed: Tensor, scales: Tensor,
     return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts.tolist()), weights, strict=True)])
 
 
-def _product_sample(bits: int, group: int | None, samples: Samples) -> tuple[object, ...]:
+def _product_sample(bits: int, group: int | None, zeros: bool, samples: Samples) -> tuple[object, ...]:
     """A stack that starts inside its storage, with an idle expert and a busy one."""
     counts = [2, 0, samples.rows // 4, 1]
     inputs, outputs = (256, 96) if samples.sizes.extras else (384, 1024)  # CANN has a kernel of its own for wide int8
-    packed, scales = samples.quantized((len(counts) + 1, outputs, inputs), bits, group or inputs)
+    packed, scales = samples.quantized((len(counts) + 1, outputs, inputs), bits, group or inputs, zeros)
     x = samples.activation(sum(counts), inputs)
     return x, torch.tensor(counts).to(samples.device), packed[1:], scales[1:], outputs
 
@@ -52,10 +52,15 @@ _PRODUCTS = {
         f"grouped_{form}",
         _quantized_product,
         _expert_by_expert,
-        [partial(_product_sample, bits, group) for group in groups],
+        [partial(_product_sample, bits, group, form == "int4_zeros") for group in groups],
         dtypes=weight_quant.DTYPES,
     )
-    for form, bits, groups in (("int8_channels", 8, [None]), ("int8_columns", 8, [32]), ("int4_columns", 4, [32, 128]))
+    for form, bits, groups in (
+        ("int8_channels", 8, [None]),
+        ("int8_columns", 8, [32]),
+        ("int4_columns", 4, [32, 128]),
+        ("int4_zeros", 4, [32, 128]),
+    )
 }
 
 
@@ -91,10 +96,12 @@ def _experts(
     up_scales: Tensor | None,
     up_lora_down: Tensor | None,
     up_lora_up: Tensor | None,
+    up_encoding: int,
     down: Tensor,
     down_scales: Tensor | None,
     down_lora_down: Tensor | None,
     down_lora_up: Tensor | None,
+    down_encoding: int,
     kind: int,
     gated: bool,
 ) -> Tensor:
@@ -109,7 +116,7 @@ def _experts(
         active_expert_range=[0, len(up)],
     )
     counts = counts.long()  # older releases give int32 for 128 experts of width 2,048
-    inner = inner_width(down, down_scales)
+    inner = inner_width(down, down_scales, down_encoding)
     hidden = _project(rows, counts, 2 * inner if gated else inner, up, up_scales, up_lora_down, up_lora_up)
     args = hidden[:, :inner], hidden[:, inner:] if gated else None, kind, 1.0
     hidden = select("activation", args, "npu", "auto")(*args)
@@ -125,15 +132,18 @@ def _takes(
     up_scales: Tensor | None,
     up_lora_down: Tensor | None,
     up_lora_up: Tensor | None,
+    up_encoding: int,
     down: Tensor,
     down_scales: Tensor | None,
     down_lora_down: Tensor | None,
+    down_lora_up: Tensor | None,
+    down_encoding: int,
     *_: object,
 ) -> bool:
     return (
         len(up) <= _MOST_EXPERTS
         and ids.shape[1] <= _MOST_CHOSEN
-        and max(x.shape[1], 2 * inner_width(down, down_scales)) <= weight_quant.MOST_CHANNELS
+        and max(x.shape[1], 2 * inner_width(down, down_scales, down_encoding)) <= weight_quant.MOST_CHANNELS
         and _takes_projection(x, up, up_scales, up_lora_down)
         and _takes_projection(x, down, down_scales, down_lora_down)
     )
@@ -147,9 +157,9 @@ def _sample(gated: bool, samples: Samples) -> tuple[object, ...]:
     def stack(outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
         return (samples.random(count + extras, outputs, inputs) / inputs**0.5).to(dtype)[int(extras) :]
 
-    def projection(outputs: int, inputs: int) -> tuple[Tensor | None, ...]:
+    def projection(outputs: int, inputs: int) -> tuple[object, ...]:
         adapter = (stack(rank, each, torch.float32) if rank else None for each in (inputs, outputs))
-        return stack(outputs, inputs, samples.dtype), None, *adapter
+        return stack(outputs, inputs, samples.dtype), None, *adapter, 0
 
     ids = torch.rand(tokens, count - 1, generator=samples.generator).topk(top_k).indices.int().to(samples.device)
     up, down = projection(2 * inner if gated else inner, width), projection(width, inner)

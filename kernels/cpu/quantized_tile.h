@@ -1,0 +1,199 @@
+// A few rows of x against a few panels of a quantised weight. Each output adds up its groups in order, so a row's
+// result does not depend on the other rows or on the number of threads.
+#pragma once
+
+#include "integer_dot.h"
+
+namespace mamba2::MAMBA2_ISA {
+
+// As the integer dot products, for codes that are floats. Their range is too wide for 16-bit integers.
+struct FloatDot {
+  static constexpr int kRows = PlainDot::kRows, kVectors = PlainDot::kVectors;
+  static constexpr bool kWidens = true;
+
+  struct Input {
+    float values[kGroup];
+    static constexpr float scale = 1;
+  };
+
+  template <Code kCode>
+  static void widen(const uint32_t* words, Index groups, Bits, uint32_t* to) {
+    for (Index k = 0; k < groups * kGroup; ++k) {
+      Vec line[kPanelVectors];
+      load_floats<kCode>(words, k, line);
+      std::memcpy(to + k * kPanel, line, sizeof line);
+    }
+  }
+
+  template <Code kCode, int kFirst, int kCount, int R, int V>
+  static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const Input* x, Bits, Vec (&sums)[R][V]) {
+    constexpr int kBits = bits_of(kCode), kPerLine = 32 / kBits;
+    MAMBA2_UNROLL
+    for (int r = 0; r < R; ++r) std::fill_n(sums[r], V, Vec{});
+    _Pragma("GCC unroll 4") for (int k = kFirst; k < kFirst + kCount; ++k) {
+      Vec weights[V];
+      MAMBA2_UNROLL
+      for (int v = 0; v < V; v += kPanelVectors) {
+        if (kBits < 32 && k % kPerLine == 0) fetch_ahead<8, R>(words[v] + k / kPerLine * kPanel, v);
+        load_floats<kCode>(words[v], k, weights + v);
+      }
+      MAMBA2_UNROLL
+      for (int r = 0; r < R; ++r) {
+        MAMBA2_UNROLL
+        for (int v = 0; v < V; ++v) sums[r][v] += weights[v] * x[r].values[k];
+      }
+    }
+  }
+};
+
+template <int R, int V>
+MAMBA2_INLINE void store_tile(const Vec (&totals)[R][V], Index spacing, float* y, Index y_pitch) {
+  MAMBA2_UNROLL
+  for (int r = 0; r < R; ++r) {
+    MAMBA2_UNROLL
+    for (int v = 0; v < V; ++v) {
+      store(y + r * y_pitch + v / kPanelVectors * spacing * kPanel + v % kPanelVectors * kLanes, totals[r][v]);
+    }
+  }
+}
+
+// For int4 and int8 with an fp16 scale for each group, which `quantize` makes.
+template <class Dot_, Code kCode_>
+struct PlainTile {
+  using Dot = Dot_;
+  using Input = InputGroup;
+  using Wide = PlainTile<Dot, Code::kInt16>;
+  static constexpr Code kCode = kCode_;
+
+  static MAMBA2_INLINE void prepare(const float* values, const Encoding&, Input& to) {
+    int32_t integers[kGroup];
+    to.scale = round_group(values, integers);
+    to.start = -Dot::bias(kCode) * Dot::template arrange<kCode == Code::kInt8 ? 8 : 4>(integers, to);
+  }
+
+  // R rows of x against V vectors of outputs: those of `panel`, and of further panels that lie `spacing` apart.
+  // Distant panels give the processor's prefetcher several long streams to follow.
+  template <int R, int V>
+  __attribute__((noinline)) static void run(const QuantizedWeight& weight, Index panel, Index spacing, const Input* x,
+                                            float* y, Index y_pitch) {
+    const Index groups = weight.groups;
+    Vec totals[R][V] = {};
+    for (Index g = 0; g < groups; ++g, x += Dot::kRows) {
+      const uint32_t* words[V];
+      const Float16* scales[V];
+      MAMBA2_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const Index group = (panel + v / kPanelVectors * spacing) * groups + g, lane = v % kPanelVectors * kLanes;
+        words[v] = weight.words + group * bits_of(kCode) * kPanel + lane;
+        scales[v] = reinterpret_cast<const Float16*>(weight.scales) + group * kPanel + lane;
+        if (!lane && kCode != Code::kInt16) __builtin_prefetch(scales[v] + 16 * kPanel);
+      }
+      Ints sums[R][V];
+      Dot::template sum_group<kCode, 0, kGroup>(words, x, Bits{}, sums);
+      MAMBA2_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const Vec scale = load(scales[v]);
+        MAMBA2_UNROLL
+        for (int r = 0; r < R; ++r) totals[r][v] += __builtin_convertvector(sums[r][v], Vec) * (scale * x[r].scale);
+      }
+    }
+    store_tile(totals, spacing, y, y_pitch);
+  }
+};
+
+// The same for any encoding. It decides about the scales as it runs, which costs less than a kernel for each kind.
+template <class Dot_, Code kCode_>
+struct GeneralTile {
+  static constexpr Code kCode = kCode_;
+  using Dot = Dot_;
+  using Input = std::conditional_t<is_float(kCode), FloatDot::Input, InputHalves>;
+  using Wide = GeneralTile<Dot, is_float(kCode) ? Code::kFloat32 : Code::kInt16>;
+  static constexpr int kHalf = kGroup / 2;
+
+  static MAMBA2_INLINE void prepare(const float* values, const Encoding& encoding, Input& to) {
+    if constexpr (is_float(kCode)) {
+      std::copy_n(values, kGroup, to.values);
+    } else {
+      int32_t integers[kGroup];
+      to.scale = round_group(values, integers);
+      const int32_t total = Dot::template arrange<kCode == Code::kInt8 ? 8 : 4>(integers, to);
+      const int32_t second = encoding.group == kHalf ? std::accumulate(integers + kHalf, integers + kGroup, 0) : 0;
+      to.start = -Dot::bias(kCode) * (total - second), to.second_start = -Dot::bias(kCode) * second;
+      to.sums[0] = to.scale * (total - second), to.sums[1] = to.scale * second;
+    }
+  }
+
+  // The inputs from kFirst on, whose scales are at scales[p] for each panel.
+  template <int kFirst, int kCount, int R, int V>
+  static MAMBA2_INLINE void add(const QuantizedWeight& weight, const uint32_t* const (&words)[V],
+                                const char* const (&scales)[V / kPanelVectors], const Input* x, Bits table,
+                                Vec (&totals)[R][V]) {
+    std::conditional_t<is_float(kCode), Vec, Ints> sums[R][V];
+    Dot::template sum_group<kCode, kFirst, kCount>(words, x, table, sums);
+    Vec scale[V], offset[V];
+    weight.load_scales(scales, kFirst ? weight.lines_per_group() : 0, scale);
+    MAMBA2_UNROLL
+    for (int v = 0; v < V; ++v) {
+      MAMBA2_UNROLL
+      for (int r = 0; r < R; ++r) totals[r][v] += __builtin_convertvector(sums[r][v], Vec) * (scale[v] * x[r].scale);
+    }
+    if constexpr (!is_float(kCode) && !has_table(kCode)) {
+      if (!weight.encoding.offsets) return;
+      weight.load_scales(scales, kFirst ? 3 : 1, offset);
+      MAMBA2_UNROLL
+      for (int v = 0; v < V; ++v) {
+        if (weight.encoding.offsets == Encoding::kZero) offset[v] *= -scale[v];
+        MAMBA2_UNROLL
+        for (int r = 0; r < R; ++r) totals[r][v] += offset[v] * x[r].sums[kFirst / kHalf];
+      }
+    }
+  }
+
+  template <int R, int V>
+  __attribute__((noinline)) static void run(const QuantizedWeight& stored, Index panel, Index spacing, const Input* x,
+                                            float* y, Index y_pitch) {
+    constexpr int kPanels = V / kPanelVectors;
+    const QuantizedWeight weight = stored;
+    const Index group = weight.encoding.group,
+                step = weight.lines_per_group() * weight.line_bytes * (group == kHalf ? 2 : 1);
+    const Bits table = table_of(weight.encoding.code);
+    const char* scales[kPanels];
+    MAMBA2_UNROLL
+    for (int p = 0; p < kPanels; ++p) scales[p] = weight.scales_of(panel + p * spacing);
+    Vec totals[R][V] = {};
+    for (Index g = 0, left = group; g < weight.groups; ++g, x += Dot::kRows) {
+      const uint32_t* words[V];
+      MAMBA2_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const Index number = (panel + v / kPanelVectors * spacing) * weight.groups + g;
+        words[v] = weight.words + number * bits_of(kCode) * kPanel + v % kPanelVectors * kLanes;
+      }
+      if (group == kHalf) {
+        add<0, kHalf>(weight, words, scales, x, table, totals);
+        add<kHalf, kHalf>(weight, words, scales, x, table, totals);
+      } else {
+        add<0, kGroup>(weight, words, scales, x, table, totals);
+      }
+      if ((left -= kGroup) > 0) continue;
+      left = group;
+      MAMBA2_UNROLL
+      for (int p = 0; p < kPanels; ++p) {
+        scales[p] += step;
+        __builtin_prefetch(scales[p] + 8 * step);
+        __builtin_prefetch(scales[p] + 8 * step + step / 2);
+      }
+    }
+    MAMBA2_UNROLL
+    for (int p = 0; p < kPanels; ++p) {
+      Vec factors[kPanelVectors];
+      weight.load_factors(panel + p * spacing, factors);
+      MAMBA2_UNROLL
+      for (int i = 0; i < R * kPanelVectors; ++i) {
+        totals[i % R][p * kPanelVectors + i / R] *= factors[i / R];
+      }
+    }
+    store_tile(totals, spacing, y, y_pitch);
+  }
+};
+
+}  // namespace mamba2::MAMBA2_ISA
