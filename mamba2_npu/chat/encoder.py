@@ -3,15 +3,18 @@
 import inspect
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
 
 from ..utils.errors import DataError
+from .headers import PlainHeaders
 from .marks import MARK_START, describe, mark_chat, marked_fields, unmarked
-from .messages import Message
+from .messages import Message, Tool
 from .template import ADVICE, ChatTemplate, template_variables
+from .thinking import with_thinking
 from .tool_calls import call_format
 
 THINK, END_THINK = "<think>", "</think>"
@@ -21,6 +24,8 @@ _BLANK = "\U000ffff2"  # a private-use character, which is in no token
 _THINK_TAG = re.compile(f"({THINK}|{END_THINK})")
 _QUOTE, _END_QUOTE = "\U000ffff3", "\U000ffff4"
 _QUOTED_TAG = re.compile(_QUOTE + _THINK_TAG.pattern + _END_QUOTE)
+
+Ending = Literal["prompt", "inside", "after"]
 
 
 class ChatEncoder(ChatTemplate):
@@ -52,55 +57,76 @@ class ChatEncoder(ChatTemplate):
         self._brackets = {ord(edge): _BLANK for text in texts for edge in (text[0], text[-1]) if not edge.isalnum()}
         self._brackets |= dict.fromkeys(map(ord, (MARK_START, _QUOTE, _END_QUOTE)), _BLANK)
         self._tag_names = {text[1:-1].lstrip("/") for text in texts} - _CHAT_KEYS
+        self._headers = PlainHeaders(self, self._control_text)
 
     def encode(
         self,
         messages: list[Message],
         where: str,
-        tools: Any = None,
-        variables: Mapping[str, Any] | None = None,
+        tools: list[Tool] | None = None,
+        variables: Mapping[str, object] | None = None,
         reasoning: bool = True,
+        ending: Ending = "prompt",
+        check_length: Callable[[str], None] = lambda text: None,
     ) -> list[int]:
         """The messages and tools come from `read_messages` and `read_tools`.
 
-        variables: the template's own, such as `enable_thinking`.
-        reasoning: False leaves no reasoning open, for an answer that a schema constrains from its first token.
+        variables: the template's own, such as `enable_thinking`. One that it does not read is left out.
+        reasoning: False turns thinking off, and leaves no reasoning open.
+        ending: whether the tokens end with the "prompt" for a new answer, "inside" the last message or "after" it.
+        check_length: is given the text before it is tokenized, to refuse one that would take too long.
         """
         if not messages:
             raise DataError(where, "there are no messages")
-        options: dict[str, Any] = {"add_generation_prompt": True, **self._checked(variables or {}, where, tools)}
-        if not reasoning and options.setdefault("enable_thinking", False):
-            raise DataError(where, "enable_thinking leaves room for reasoning, but the answer must be JSON alone")
-        ids = self.render(
-            messages, where, tools, tokenize=True, return_dict=False, sanitize_control_tokens=True, **options
-        )
+        source = self.sources[bool(tools)] if reasoning else with_thinking(self.sources[bool(tools)], False)
+        variables = {**(variables or {}), **({} if reasoning else {"enable_thinking": False})}
+        variables = {name: self._headers.escape(value) for name, value in self._read(variables, source, where).items()}
+        messages = list(map(self._headers.escape_message, messages))
+        options = {"add_generation_prompt": ending == "prompt", "continue_final_message": ending == "inside"}
+        render = partial(self.render, where=where, chat_template=source, **options)
+        check_length(render(messages, tools=tools, **variables))
+        ids = render(messages, tools=tools, tokenize=True, return_dict=False, sanitize_control_tokens=True, **variables)
         # transformers escapes the special tokens that stand whole in a value. One can also hide in a key, or form when
         # the template joins or edits text, so compare with a chat that is too plain to spell any.
         plain, plain_tools = mark_chat(list(map(self._escape_message, messages)), self._escape_control_tokens(tools))
-        text, places = unmarked(self.render(plain, where, plain_tools, **options))
+        plain_variables = {name: self._escape_control_tokens(value) for name, value in variables.items()}
+        text, places = unmarked(render(plain, tools=plain_tools, **plain_variables))
         for field in marked_fields([plain, plain_tools]):
             if field not in places and field[1] not in ("name", "reasoning"):
                 raise DataError(where, f"the chat template cannot render {describe(field, messages)}; {ADVICE}")
-        if messages[-1]["role"] == "assistant" and places.get((len(messages) - 1, "content")) == len(text):
+        ends_inside = messages[-1]["role"] == "assistant" and places.get((len(messages) - 1, "content")) == len(text)
+        if ending == "prompt" and ends_inside:
             raise DataError(where, "the chat template would continue the last message; end with one to answer")
         found = Counter(self._control[token] for token in ids if token in self._control)
         if forged := found - Counter(self._control_text.findall(_QUOTED_TAG.sub(_BLANK, text))):
             raise DataError(where, f"the chat template would turn the text into its special token {min(forged)}")
-        if not reasoning and self.starts_in_reasoning(ids):
+        if self._headers.markers and self._headers.count(str(self.tokenizer.decode(ids))) > self._headers.count(text):
+            raise DataError(where, "the chat template or the tokenizer would turn the text into the start of a turn")
+        if not reasoning and ending == "prompt" and self.starts_in_reasoning(ids):
             ids += self.tokenizer.encode(END_THINK, add_special_tokens=False)
         return ids
 
-    def starts_in_reasoning(self, prompt: Sequence[int]) -> bool:
-        """Whether the template has opened the reasoning for the model."""
-        return self.has_reasoning and str(self.tokenizer.decode(list(prompt[-_PROMPT_TAIL:]))).rstrip().endswith(THINK)
+    def starts_in_reasoning(self, prompt: Sequence[int], begun: str | None = None) -> bool:
+        """Whether the reasoning is open at the prompt's end. begun: the text of the message that it ends inside."""
+        if not self.has_reasoning or END_THINK in (begun or ""):
+            return False
+        tail = str(self.tokenizer.decode(list(prompt if begun else prompt[-_PROMPT_TAIL:]))).rstrip()
+        begun = (begun or "").strip()
+        return begun.startswith(THINK) or tail.removesuffix(begun).rstrip().endswith(THINK)
 
-    def _checked(self, variables: Mapping[str, Any], where: str, tools: Any) -> Mapping[str, Any]:
+    def has_closed_reasoning(self, prompt: Sequence[int]) -> bool:
+        return str(self.tokenizer.decode(list(prompt[-_PROMPT_TAIL:]))).rstrip().endswith(END_THINK)
+
+    def _read(self, variables: Mapping[str, object], source: str, where: str) -> dict[str, object]:
+        """The variables that the template reads."""
+        read = template_variables(source)
         taken = {*inspect.signature(self.tokenizer.apply_chat_template).parameters, *self.tokenizer.special_tokens_map}
         taken |= {*inspect.signature(ChatTemplate.render).parameters, "conversations"}
-        for name in variables:
-            if name in taken or name not in template_variables(self.sources[bool(tools)]):
-                raise DataError(where, f"the chat template has no variable {name[:60]!r} that can be set")
-        return variables
+        if "documents" in read or not variables.get("documents"):  # to leave them out would lose the user's text
+            taken.remove("documents")
+        if refused := variables.keys() & taken:
+            raise DataError(where, f"the chat template has no variable {min(refused)!r} that can be set")
+        return {name: value for name, value in variables.items() if name in read}
 
     def _escape_message(self, message: Message) -> Message:
         """Templates treat an answer by its reasoning tags, so these stay, quoted to tell them from the template's."""

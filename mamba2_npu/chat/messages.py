@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..utils.errors import DataError
 
 Message = dict[str, Any]
+Tool = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")

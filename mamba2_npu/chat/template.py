@@ -1,6 +1,7 @@
 """A tokenizer's chat template, as training and generation both render it."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..hf.tokenizers.tokenizer import byte_tokenizer, load_tokenizer
 from ..utils.errors import DataError
-from .messages import REASONING_KEYS, Message
+from .messages import REASONING_KEYS, Message, Tool
 
 # For tokenizers that have no chat template. It is saved with the model, so that generation uses it too.
 DEFAULT_CHAT_TEMPLATE = (
@@ -27,16 +28,21 @@ DEFAULT_CHAT_TEMPLATE = (
     "{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
-# Falcon-H1's template asks for calls in these tags, but renders only a message's content. This goes before it.
+# Falcon-H1's template asks for calls in these tags, but renders only a message's content, and Falcon-H1R's renders
+# calls only while there are tools. This goes before them.
 _CALLS_INTO_CONTENT = (
     "{% set rewritten = namespace(messages=[]) %}{% for message in messages %}"
     "{% set content %}{{ message.content }}{% for call in message.tool_calls or [] %}"
     "{{ '\\n' if message.content or not loop.first else '' }}"
     "{{ '<tool_call>\\n' + call.function | tojson + '\\n</tool_call>' }}{% endfor %}{% endset %}"
-    "{% set rewritten.messages = rewritten.messages + [dict(message, content=content)] %}"
+    "{% set rewritten.messages = rewritten.messages + [dict(message, content=content, tool_calls=[])] %}"
     "{% endfor %}{% set messages = rewritten.messages %}"
 )
 QUESTION = {"role": "user", "content": "Question"}
+# A chat and its tools, which show how a template writes a call.
+_CALL = {"type": "function", "function": {"name": "probe", "arguments": {}}}
+CALLING_CHAT: list[Message] = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, QUESTION]
+OTHER_TOOLS = [{"type": "function", "function": {"name": "other"}}]
 ADVICE = "borrow a template that can with --chat-template, or give --chat-template default"
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 
@@ -81,7 +87,9 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, where: str = "a plain chat") -> None:
         self.tokenizer = tokenizer
         self.reasoning_key = REASONING_KEYS[0]
-        self.sources = [self._source(None), self._source([{}])]  # a tokenizer may have another template for tools
+        self.sources = [self._source(None), self._source(OTHER_TOOLS)]  # there may be another template for tools
+        if "<tool_call>" in self.sources[1]:
+            self.sources = [self._showing_calls(None), self._showing_calls(OTHER_TOOLS)]
         answer = {"role": "assistant", "content": "Answer"}
         thinking = ((key, self.render([QUESTION, answer | {key: "Thought"}], where)) for key in REASONING_KEYS)
         self.reasoning_key = next((key for key, text in thinking if "Thought" in text), REASONING_KEYS[0])
@@ -95,10 +103,14 @@ class ChatTemplate:
             self.endings = [last.strip() or last]
 
     def _source(self, tools: Any) -> str:
-        if not self.tokenizer.chat_template:
-            return DEFAULT_CHAT_TEMPLATE
-        source = self.tokenizer.get_chat_template(tools=tools)
-        return _CALLS_INTO_CONTENT + source if "<tool_call>" in source and "tool_calls" not in source else source
+        return self.tokenizer.get_chat_template(tools=tools) if self.tokenizer.chat_template else DEFAULT_CHAT_TEMPLATE
+
+    def _showing_calls(self, tools: list[Tool] | None) -> str:
+        source = self.sources[bool(tools)]
+        with suppress(DataError):  # it may need more of a call, such as an id
+            if "probe" not in self.render(CALLING_CHAT, "a call", tools):
+                return _CALLS_INTO_CONTENT + source
+        return source
 
     def render(self, messages: list[Message], where: str, tools: Any = None, **options: Any) -> Any:
         key = self.reasoning_key
@@ -108,5 +120,5 @@ class ChatTemplate:
         options = {"tokenize": False, "chat_template": self.sources[bool(tools)], **options}
         try:
             return self.tokenizer.apply_chat_template(messages, tools, **options)
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, AttributeError, ArithmeticError) as error:
             raise DataError(where, f"the chat template refuses these messages: {error}") from error

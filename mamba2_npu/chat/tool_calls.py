@@ -1,31 +1,20 @@
-"""The forms in which models write tool calls."""
+"""The forms in which models write tool calls. A call is read exactly, or it stays text."""
 
-import ast
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..utils.errors import DataError
-from .template import QUESTION, ChatTemplate
+from .arguments import UNREADABLE, Parameters, literal
+from .messages import Tool
+from .template import CALLING_CHAT, OTHER_TOOLS, ChatTemplate
+from .xml_calls import END_PARAMETER, FUNCTION, PARAMETER, XmlCalls, is_laid_out
 
 _TAGS = {"<tool_call>": "</tool_call>", "<TOOLCALL>": "</TOOLCALL>"}
-_PROBE = {"type": "function", "function": {"name": "probe", "arguments": {}}}
-_CLOSED_STRINGS = re.compile(r"""(?:[^"']|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')*+""", re.DOTALL)
-# Nemotron 3's form, as a response template of transformers, which gives each value the type in its tool's schema.
-_XML_CALLS = {
-    "start_anchor_pattern": r"\A",
-    "fields": {
-        "calls": {
-            "open_pattern": r"<function=(?P<name>[^>\n]+)>",
-            "close_pattern": r"</function>\s*(?=<function=|\Z)",
-            "repeats": True,
-            "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-        }
-    },
-}
+_STRING = r""""[^"\\]*+(?:\\.[^"\\]*+)*+"|'[^'\\]*+(?:\\.[^'\\]*+)*+'"""
+_NEXT_WORD = re.compile(rf"\s*(.{{0,{len(FUNCTION)}}})", re.DOTALL)
 
 
 class ToolCall(NamedTuple):
@@ -43,57 +32,121 @@ class CallFormat(NamedTuple):
 
 def call_format(template: ChatTemplate) -> CallFormat | None:
     """Found from how the template itself writes a call. None if it writes none, or in a form that we cannot read."""
-    chat: list[Any] = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [_PROBE]}, QUESTION]
     try:
-        text = template.render(chat, "a call", [{"type": "function", "function": {"name": "other"}}])
+        text = template.render(CALLING_CHAT, "a call", OTHER_TOOLS)
     except DataError:
         return None
     before, found, _ = text.partition("Question")[2].partition("probe")
     for tag, close in _TAGS.items():
         if found and tag in before:
             lead = before.rpartition(tag)[2]
-            if "{" in lead or "<function=" in lead:
+            if "{" in lead or FUNCTION in lead:
                 return CallFormat(tag, close, re.split("[{<]", lead)[0])
     return None
 
 
-def _literal(text: str) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError:
-        return ast.literal_eval(text)  # Falcon-H1's template shows the model a Python dict
-
-
-def _has_open_parameter(text: str) -> bool:
-    return "<parameter=" in text.rpartition("</parameter>")[2]
-
-
-def ends_in_argument(text: str) -> bool:
-    """Whether it is the start of a call, in any of the forms, that is cut inside an argument's text."""
-    text = text.strip()
-    if text.startswith("<function="):
-        return _has_open_parameter(text) and not text.endswith("</function>")
-    return text.startswith(("{", "[")) and _CLOSED_STRINGS.fullmatch(text) is None
-
-
-def _call(value: Any) -> ToolCall:
-    name, arguments = value["name"], value.get("arguments", value.get("parameters", {}))
-    arguments = _literal(arguments) if isinstance(arguments, str) else arguments
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        raise TypeError("expected a name and an object")
+def _call(name: str, arguments: object) -> ToolCall:
+    if not isinstance(arguments, dict):
+        raise TypeError("expected an object")
     call = ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-    "".join(call).encode()  # an escape can spell half of a surrogate pair
+    call.arguments.encode()  # an escape can spell half of a surrogate pair
     return call
 
 
-def parse_calls(tokenizer: Any, text: str, tools: list[dict[str, Any]]) -> list[ToolCall]:
-    """The calls in the text between a pair of tags. There are none if it is cut short or malformed."""
-    text = text.strip()
-    with suppress(ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError):
-        if not text.startswith("<function="):
-            value = _literal(text.removeprefix("[") if text.endswith("}") else text)  # a list may be left open
-            return [_call(each) for each in (value if isinstance(value, list) else [value])]
-        if text.endswith("</function>") and not _has_open_parameter(text):
-            found = tokenizer.parse_response(text, _XML_CALLS, prefix="", tools=tools)["calls"]
-            return [_call(each["function"]) for each in found]
-    return []
+def _next_word(text: str, at: int) -> str:
+    found = _NEXT_WORD.match(text, at)
+    return found[1] if found else ""
+
+
+class CallReader:
+    """Reads the calls to `tools`. Each method takes text that starts with the opening tag."""
+
+    def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
+        self.form = form
+        self._tools = {tool["function"]["name"]: Parameters(tool["function"].get("parameters")) for tool in tools}
+        self._xml = XmlCalls(form.close, self._tools)
+        close = re.escape(form.close)
+        self._json = re.compile(rf"""((?:[^"'<]++|{_STRING}|(?!{close})<)*+)({close}|\Z)""", re.DOTALL)
+        self._next_call = re.compile(rf"{close}(?=\s*{re.escape(form.open)})")
+
+    def is_stray(self, text: str) -> bool:
+        """Whether no call can follow the tag, as when the model only mentions it."""
+        word = _next_word(text, len(self.form.open))
+        return not (word.startswith(("{", "[")) or FUNCTION.startswith(word))
+
+    def ends_inside(self, text: str) -> bool:
+        """Whether its last call seems to go on."""
+        if _next_word(text, len(self.form.open)) == FUNCTION:
+            in_value = text.count(PARAMETER) > text.count(END_PARAMETER)
+            return in_value or text.rfind(self.form.open) > text.rfind(self.form.close)
+        at = 0
+        while (start := text.find(self.form.open, at)) >= 0:
+            at = start + len(self.form.open)
+            if _next_word(text, at)[:1] in ("", "{", "["):
+                if (found := self._json.match(text, at)) is None or not found[2]:
+                    return True
+                at = found.end()
+        return False
+
+    def settled(self, text: str, parallel: bool) -> int:
+        """How much of it can be read before the answer has ended.
+
+        In XML, only what follows a closing tag shows that it was not part of a value. If one call is all that is
+        wanted, the start of another has to do.
+        """
+        if _next_word(text, len(self.form.open)) != FUNCTION:
+            found = self._json.match(text, len(self.form.open))
+            return found.end() if found and found[2] else 0
+        if not parallel and text.endswith(self.form.open):
+            end = max((found.end() for found in self._next_call.finditer(text)), default=0)
+            return end if end and isinstance(self.read(text[:end])[0], ToolCall) else 0
+        return 0
+
+    def read(self, text: str, cut: bool = False) -> list[ToolCall | str]:
+        """Its calls and the text around them. cut: the answer reached its token limit where the text ends."""
+        items: list[ToolCall | str] = []
+        at, after_xml = 0, False
+        while at < len(text):
+            calls, end = self._calls(text, at, cut)
+            # The true end of a call would be left over if a value had been cut at tags that it holds.
+            if after_xml and not calls and self._is_leftover(text[at:end], cut and end == len(text)):
+                return [text]
+            after_xml = after_xml or (bool(calls) and _next_word(text, at + len(self.form.open)) == FUNCTION)
+            items += calls or [text[at:end]]
+            at = end
+        return items
+
+    def _is_leftover(self, text: str, cut: bool) -> bool:
+        starts_call = self.form.open.startswith(text.lstrip()[: len(self.form.open)])
+        return self._xml.ending.search(text) is not None or (cut and not starts_call)
+
+    def _calls(self, text: str, at: int, cut: bool) -> tuple[list[ToolCall], int]:
+        """The calls that start at `at`, and their end. If there are none, the end of the text that stays text."""
+        body = at + len(self.form.open)
+        word = _next_word(text, body) if text.startswith(self.form.open, at) else ""
+        if word == FUNCTION:
+            with suppress(*UNREADABLE):
+                if (read := self._xml.read(text, body)) and (not cut or text.endswith(self.form.close, 0, read[1])):
+                    return [_call(*each) for each in read[0]], read[1]
+            close = -1 if is_laid_out(text, body) else text.find(self.form.close, body)
+            return [], len(text) if close < 0 else close + len(self.form.close)
+        if word.startswith(("{", "[")):
+            found = self._json.match(text, body)
+            return (self._json_calls(found[1].strip()), found.end()) if found else ([], len(text))
+        following = text.find(self.form.open, at + 1)
+        return [], len(text) if following < 0 else following
+
+    def _json_calls(self, text: str) -> list[ToolCall]:
+        with suppress(*UNREADABLE):
+            value = literal(text + "]" if text.startswith("[") and text.endswith("}") else text)  # a list left open
+            return [self._json_call(each) for each in (value if isinstance(value, list) else [value])]
+        return []
+
+    def _json_call(self, value: object) -> ToolCall:
+        if not isinstance(value, dict) or value.get("name") not in self._tools:
+            raise ValueError("expected the name of a tool")
+        keys = value.keys() - {"name", "id", "type"}
+        if keys not in (set(), {"arguments"}, {"parameters"}):
+            raise ValueError("the other keys would be lost")
+        arguments = value[keys.pop()] if keys else {}
+        return _call(value["name"], literal(arguments) if isinstance(arguments, str) else arguments)

@@ -73,7 +73,7 @@ class Conversation:
             for token in request:
                 answer.append(token)
                 printer.show(parser.add(token))
-            printer.show(parser.finish())
+            printer.show(parser.finish(cut=request.finish_reason == "length"))
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise

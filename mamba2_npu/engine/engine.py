@@ -14,8 +14,9 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from ..backends import release_threads
 from ..decoder import models
 from ..hf.loading import load_language_model
+from .answer_form import AnswerForm
 from .arguments import ANY_VOCABULARY, checked_integer, checked_number, checked_tokens
-from .grammar import Calls, CompiledSchema
+from .grammar import CompiledSchema
 from .inbox import Inbox
 from .job import Job, owner_path
 from .memory import DEFAULT_MAX_BATCH, Limits
@@ -211,7 +212,7 @@ class Engine:
         self._inbox.put(job, timeout if block else 0)
         return request
 
-    def compile_schema(self, schema: Mapping[str, Any] | Calls) -> CompiledSchema:
+    def compile_schema(self, schema: Mapping[str, Any] | AnswerForm) -> CompiledSchema:
         """A `json_schema` for many requests, which `submit` then does not compile again."""
         return self._text.compiled(schema, models.vocab_size(self._open_model()))
 

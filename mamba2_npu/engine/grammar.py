@@ -2,22 +2,20 @@
 
 import json
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from ..chat.tool_calls import CallFormat
+from .answer_form import SPACING, AnswerForm, LarkWriter, Schema
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import JsonCompileOptions, LLMatcher, LLTokenizer
     from transformers import TokenizersBackend
 
     Vocabulary = LLTokenizer
 
-# With free whitespace, a model that is unsure can write it until the token limit.
-_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance follows references by recursion. Past about 2,000 levels it overflows the stack, which ends the process.
 MAX_REFERENCE_DEPTH = 1500
 
@@ -51,39 +49,30 @@ def grammar_vocabulary(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> "
     return from_tokenizer(fast, n_vocab=max(vocab_size, len(tokenizer)))
 
 
-class Calls(NamedTuple):
-    """In place of a schema: free text, in which each tool call is a JSON value of `schema`.
-
-    parallel: whether the answer may go on after its first call.
-    """
-
-    schema: Mapping[str, Any]
-    form: CallFormat
-    parallel: bool = True
+def _check_references(schema: Schema) -> None:
+    if (depth := _reference_depth(json.loads(json.dumps(dict(schema))))) > MAX_REFERENCE_DEPTH:
+        raise ValueError(f"its $refs stand {depth:,} levels deep in all; the limit is {MAX_REFERENCE_DEPTH:,}")
 
 
-def _calls_grammar(
-    schema: dict[str, Any], calls: Calls, vocabulary: "Vocabulary", tokenizer: PreTrainedTokenizerBase
-) -> str:
-    """In llguidance's Lark. Its patterns match no special token, so a tag may be either text or such a token."""
-    form, added = calls.form, tokenizer.get_added_vocab()
-    special = {text: f"<[{token}]>" for text, token in added.items() if vocabulary.is_special_token(token)}
-    openings = ["spelled", *([f"TEXT {special.pop(form.open)}"] if form.open in special else [])]
-    closings = [json.dumps(form.close), *([special[form.close]] if form.close in special else [])]
-    others = ",".join(token[2:-2] for token in special.values())
-    marked, tagged = [f"TEXT <[{others}]>"] if others else [], ["opening body closing"]
-    repeated, last = (tagged + marked, ["TEXT"]) if calls.parallel else (marked, [*tagged, "TEXT"])
-    loop = f"({' | '.join(repeated)})* " if repeated else ""
-    rules = [
-        f"start: {loop}({' | '.join(last)})",
-        r"TEXT: /(.|\n)*/",
-        f"spelled[lazy]: TEXT {json.dumps(form.open)}",
-        f"opening: {' | '.join(openings)}",
-        f"closing: {' | '.join(closings)}",
-        'body: "[" call (", " call)* "]"' if "[" in form.lead else r'body: "\n"? call "\n"?',
-        f"call: %json {json.dumps(schema | {'x-guidance': _SPACING})}",
-    ]
-    return "\n".join(rules)
+def _matcher(grammar: str, vocabulary: "Vocabulary") -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    # The default limits bound the work of compiling, and that of each mask, which the whole batch waits for.
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # only this finds a schema that no value can start, such as {"$ref": "#"}
+    return matcher
+
+
+def _grammar(schema: Schema | AnswerForm, vocabulary: "Vocabulary", tokenizer: PreTrainedTokenizerBase) -> str:
+    from llguidance import LLMatcher
+
+    if not isinstance(schema, AnswerForm):
+        _check_references(schema)
+        text = json.dumps(dict(schema), allow_nan=False)
+        return LLMatcher.grammar_from_json_schema(text, defaults=cast("JsonCompileOptions", SPACING))
+    special = {text: token for text, token in tokenizer.get_added_vocab().items() if vocabulary.is_special_token(token)}
+    writer = LarkWriter(special, _check_references, lambda lark: not _matcher(lark, vocabulary).is_error())
+    return LLMatcher.grammar_from_lark(writer.grammar(schema))
 
 
 class SchemaError(ValueError):
@@ -99,24 +88,13 @@ class CompiledSchema:
     """A schema that any number of answers can follow."""
 
     def __init__(self, schema: Any, vocabulary: "Vocabulary", tokenizer: PreTrainedTokenizerBase) -> None:
-        from llguidance import LLMatcher, LLParserLimits
-
-        schema, calls = (schema.schema, schema) if isinstance(schema, Calls) else (schema, None)
-        if not isinstance(schema, Mapping):
+        if not isinstance(schema, (Mapping, AnswerForm)):
             raise TypeError(f"json_schema is of type {type(schema).__name__}; expected a dict")
         try:
-            text = json.dumps(dict(schema), allow_nan=False)
-            if (depth := _reference_depth(json.loads(text))) > MAX_REFERENCE_DEPTH:
-                raise ValueError(f"its $refs stand {depth:,} levels deep in all; the limit is {MAX_REFERENCE_DEPTH:,}")
-            if calls is None:
-                grammar = LLMatcher.grammar_from_json_schema(text, defaults=_SPACING)
-            else:
-                grammar = LLMatcher.grammar_from_lark(_calls_grammar(json.loads(text), calls, vocabulary, tokenizer))
+            grammar = _grammar(schema, vocabulary, tokenizer)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema cannot be used: {error}") from None
-        # The default limits bound the work of compiling, and that of each mask, which the whole batch waits for.
-        self.matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        self.matcher.compute_bitmask()  # only this finds a schema that no value can start, such as {"$ref": "#"}
+        self.matcher = _matcher(grammar, vocabulary)
         _check(self.matcher)
         self.vocabulary = vocabulary
 

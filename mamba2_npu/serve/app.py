@@ -10,29 +10,28 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from . import chat, text
+from . import chat, responses, text, tokens
 from .admission import Lanes
 from .body import parse_body, read_body
-from .completion import Completion
+from .completion import Json, Reply
 from .delivery import CLIENT_LEFT, Delivery
 from .errors import ApiError, as_api_error
-from .fields import ChatFields, CommonFields, CompletionFields
+from .fields import CallerFields, ChatFields, CompletionFields
 from .guard import KEY, Guard
 from .metrics import RESPONSE, CountResponses
 from .service import Service
 
-Start = Callable[[Service, Any], Completion]
+Start = Callable[[Service, Any], Reply | Json]
 
 
-def _start(service: Service, key: int, body: bytes, kind: type[CommonFields], start: Start) -> Completion:
+def _start(service: Service, key: int, body: bytes, kind: type[CallerFields], start: Start) -> Response:
     fields = parse_body(body, kind)
     service = service.for_request(fields.model, key)
-    if fields.stream_options and not fields.stream:
-        raise ApiError(400, "stream_options needs stream to be true", "stream_options")
     try:
-        return start(service, fields)
+        reply = start(service, fields)
     except (ValueError, TypeError) as error:  # how messages, templates and the engine refuse their input
         raise ApiError(400, str(error)) from None
+    return JSONResponse(reply) if isinstance(reply, dict) else Delivery(reply, service)
 
 
 def create_app(
@@ -51,18 +50,18 @@ def create_app(
         card = {"id": name, "object": "model", "created": service.created, "owned_by": "mamba2-npu"}
         return card | {"max_model_len": service.max_length} | ({} if name == service.name else {"parent": service.name})
 
-    async def complete(request: Request, kind: type[CommonFields], start: Start) -> Response:
+    async def complete(request: Request, kind: type[CallerFields], start: Start) -> Response:
         try:
             key, body = request.scope[KEY], await read_body(request, service.limits.max_body_bytes)
             async with lanes.lane(key, len(body)):
                 if await request.is_disconnected():
                     return Response(status_code=CLIENT_LEFT)
                 # Templates, tokenizers and schemas would stall the other clients' streams.
-                completion = await asyncio.to_thread(_start, service, key, body, kind, start)
+                response = await asyncio.to_thread(_start, service, key, body, kind, start)
         except Exception as error:
             return as_api_error(error).response()
-        request.scope[RESPONSE] = delivery = Delivery(completion, service)
-        return delivery
+        request.scope[RESPONSE] = response
+        return response
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
@@ -71,6 +70,18 @@ def create_app(
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await complete(request, CompletionFields, text.start)
+
+    @app.post("/v1/responses")
+    async def create_response(request: Request) -> Response:
+        return await complete(request, responses.ResponsesFields, responses.start)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await complete(request, tokens.TokenizeFields, tokens.tokenize)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await complete(request, tokens.DetokenizeFields, tokens.detokenize)
 
     @app.get("/v1/models")
     async def models() -> Response:

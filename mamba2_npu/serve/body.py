@@ -9,7 +9,7 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect
 
-from .errors import ApiError
+from .errors import ApiError, invalid_field
 
 MAX_DEPTH = 64
 MAX_SCHEMA_VALUES = 10_000
@@ -80,6 +80,4 @@ def parse_body(body: bytes, kind: type[Fields]) -> Fields:
         return kind.model_validate(value)
     except ValidationError as errors:
         first = errors.errors(include_url=False, include_input=False)[0]
-        param = ".".join(map(str, first["loc"]))[:200]
-        problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-        raise ApiError(400, f"{param}: {problem.removeprefix('Value error, ')}", param) from None
+        raise invalid_field(".".join(map(str, first["loc"])), first) from None

@@ -1,27 +1,18 @@
 """/v1/chat/completions."""
 
-import json
-import math
-from collections.abc import Iterator
 from functools import partial
-from typing import Any
 from uuid import uuid4
 
-from torch import Tensor
-
 from ..chat.answers import AnswerParser, Part
-from ..chat.messages import Message, checked_text, read_messages
+from ..chat.encoder import END_THINK
 from ..engine import Request
-from ..engine.processors import LogitsProcessor
-from .body import check_depth
 from .completion import Choice, Completion, Json
 from .errors import ApiError
 from .fields import ChatFields
+from .forms import answer_form, compiled
+from .prompt import chat_prompt
+from .reasoning import Budget
 from .service import Service, Stops
-from .tools import forced_call_schema, offered_tools, strict_calls
-
-_MESSAGE_KEYS = {"role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id"}
-_COPIED_KEYS = {"parsed"}  # the openai client's second copy of the content, in a message that is sent back
 
 
 class ChatChoice(Choice):
@@ -29,17 +20,21 @@ class ChatChoice(Choice):
         self, request: Request, service: Service, fields: ChatFields, parser: AnswerParser, stops: Stops
     ) -> None:
         super().__init__(request)
-        self._parser, self._stop_tokens, self._parallel = parser, stops.tokens, fields.parallel_tool_calls
+        self._parser, self._stop_tokens = parser, stops.tokens
         self._logprobs = service.logprobs if fields.logprobs else None
         self._count = self._calls = 0
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens
 
     def _delta(self, parts: list[Part]) -> Json:
         texts: dict[str, list[str]] = {}
         calls = []
         for kind, value in parts:
-            if kind != "tool_calls":
+            if isinstance(value, str):
                 texts.setdefault(kind, []).append(value)
-            elif self._parallel or not self._calls:
+            else:
                 call = {"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": value._asdict()}
                 calls.append({"index": self._calls} | call)
                 self._calls += 1
@@ -51,8 +46,13 @@ class ChatChoice(Choice):
         scores = [each for each in self.request.logprobs[start:stop] if each.token not in self._stop_tokens]
         return {"logprobs": self._logprobs.for_chat(scores)}
 
-    def _finish_reason(self) -> str | None:
-        return "tool_calls" if self._calls and self.request.finish_reason == "stop" else self.request.finish_reason
+    def _last_parts(self) -> list[Part]:
+        return self._parser.finish(cut=self.request.finish_reason == "length")
+
+    def _finish_reason(self) -> str:
+        if self.request.finish_reason == "length" and not self._parser.is_done:
+            return "length"
+        return "tool_calls" if self._calls else "stop"
 
     def start(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
@@ -63,42 +63,17 @@ class ChatChoice(Choice):
         return {"delta": delta} | scores if delta or scores else None
 
     def finish(self) -> list[Json]:
-        delta = self._delta(self._parser.finish())
+        delta = self._delta(self._last_parts())
         last: Json = {"delta": {}, "finish_reason": self._finish_reason()}
         return [{"delta": delta}, last] if delta else [last]
 
     def whole(self) -> Json:
         parts = [part for token in self.request.tokens for part in self._parser.add(token)]
-        message = self._delta(parts + self._parser.finish())
+        message = self._delta(parts + self._last_parts())
         for call in message.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | message
         return {"message": message, "finish_reason": self._finish_reason()} | self._scores(0)
-
-
-def _unsupported(given: Json, message: Message) -> Iterator[str]:
-    """The fields of a message that would have no effect. `message` is `given`, as it was read."""
-    yield from message.keys() - _MESSAGE_KEYS - _COPIED_KEYS
-    if "reasoning_content" in message and message["role"] != "assistant":
-        yield "reasoning_content"
-    if isinstance(parts := given.get("content"), list):
-        for index, part in enumerate(parts):
-            if isinstance(part, dict) and part.get("type") == "text":
-                yield from (f"content.{index}.{key}" for key in part.keys() - {"type", "text"} if part[key] is not None)
-
-
-def _messages(fields: ChatFields) -> list[Message]:
-    messages = read_messages(fields.messages, "messages")
-    check_depth(messages)  # the arguments of calls were text until now
-    for index, message in enumerate(messages):
-        for key in _unsupported(fields.messages[index], message):
-            param = f"messages.{index}.{key[:60]}"
-            raise ApiError(400, f"{param}: this field is not supported", param)
-        for key in message.keys() & {"name", "tool_call_id"}:
-            checked_text(message[key], f"the {key} of message {index + 1}", "messages")
-        if calls := message.get("tool_calls"):
-            checked_text(json.dumps(calls, ensure_ascii=False), f"a tool call of message {index + 1}", "messages")
-    return messages
 
 
 def _max_tokens(fields: ChatFields) -> int | None:
@@ -108,41 +83,37 @@ def _max_tokens(fields: ChatFields) -> int | None:
     return given.pop() if given else None
 
 
-def _one_call_only(parser: AnswerParser, prompt_length: int, end_token: int) -> LogitsProcessor:
-    """Ends the answer after its first call. A stop string would also end it at a closing tag inside an argument."""
+def _watchers(parser: AnswerParser, budget: int | None, ending: list[int]) -> dict[str, object]:
+    """The options with which the engine's worker follows an answer as its client will see it."""
 
-    def process(input_ids: Tensor, scores: Tensor) -> Tensor:
-        parts = parser.add(int(input_ids[0, -1])) if input_ids.shape[1] > prompt_length else []
-        if any(part.kind == "tool_calls" for part in parts):
-            scores.fill_(-math.inf)[0, end_token] = 0
-        return scores
+    def is_done(token: int) -> bool:
+        parser.add(token)
+        return parser.is_done
 
-    return process
+    return {"stop_when": is_done, "logits_processor": None if budget is None else Budget(parser, budget, ending)}
 
 
 def start(service: Service, fields: ChatFields) -> Completion:
-    if (template := service.template) is None:
-        message = "the model has no chat template; use /v1/completions, or start the server with --chat-template"
-        raise ApiError(400, message, "messages")
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     service.check_choices(fields.n)
-    messages, tools, forced = _messages(fields), offered_tools(fields), forced_call_schema(fields)
-    if tools and template.calls is None:
-        message = "the model's chat template has no tool calls in a form that the server reads; see --chat-template"
-        raise ApiError(400, message, "tools")
-    schema = forced or fields.response_format.enforced()
-    service.check_length(template.render(messages, "messages", tools), "messages")
-    prompt = template.encode(messages, "messages", tools, fields.chat_template_kwargs, reasoning=schema is None)
-    opening = template.calls.open + template.calls.lead if forced and template.calls else ""
-    prompt += service.tokenizer.encode(opening, add_special_tokens=False)
-    limit = service.new_token_limit(len(prompt), _max_tokens(fields), service.limits.max_new_tokens, "messages")
-    enforced = strict_calls(fields, template.calls) or schema
-    stops = service.stops(fields, template.end_tokens)
-    new_parser = partial(AnswerParser, template, prompt, stops.tokens, stops.strings, tools, opening)
-    options: dict[str, Any] = {"json_schema": enforced, "logprobs": fields.top_logprobs if fields.logprobs else None}
-    if tools and stops.tokens and not (fields.parallel_tool_calls or enforced):  # a grammar ends the answer by itself
-        options["per_choice"] = lambda: {"logits_processor": _one_call_only(new_parser(), len(prompt), stops.tokens[0])}
-    requests = service.submit(fields, [(prompt, limit)], stops, **options)
+    prompt = chat_prompt(service, fields)
+    template, ids, offer = prompt.template, prompt.ids, prompt.offer
+    limit = service.new_token_limit(len(ids), _max_tokens(fields), service.limits.max_new_tokens, "messages")
+    stops, mixed = service.stops(fields, template.end_tokens), fields.content() is None
+    new_parser = partial(
+        AnswerParser, template, ids, stops.tokens, stops.strings, offer.shown(), offer.parallel, mixed, prompt.begun
+    )
+    form = answer_form(fields.content(), prompt)
+    is_watched = stops.strings or prompt.budget is not None or (offer.tools and not offer.parallel)
+    ending = template.tokenizer.encode(END_THINK, add_special_tokens=False)
+    requests = service.submit(
+        fields,
+        [(ids, limit)],
+        Stops(stops.tokens, ()),
+        per_choice=lambda: _watchers(new_parser(), prompt.budget, ending) if is_watched else {},
+        json_schema=compiled(service, form),
+        logprobs=fields.top_logprobs if fields.logprobs else None,
+    )
     choices = [ChatChoice(request, service, fields, new_parser(), stops) for request in requests]
-    return Completion(fields, service.name, ("chat.completion", "chat.completion.chunk"), choices, len(prompt))
+    return Completion(fields, service.name, ("chat.completion", "chat.completion.chunk"), choices, len(ids))

@@ -5,18 +5,20 @@ The engine never waits for a client: tokens gather in their request until they c
 
 import asyncio
 import json
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from .completion import Choice, Completion, Json
+from .completion import Choice, Event, Json, Reply
 from .errors import as_api_error
 from .service import Service
 
 CLIENT_LEFT = 499  # as nginx counts it; nobody receives it
 _TICK_SECONDS = 0.1  # while several requests run, all streams are written together, this often
 _MOST_TOKENS_PER_WRITE = 32
+_MOST_ITEMS_PER_PIECE = 256
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -28,8 +30,25 @@ _STREAM_HEADERS = [
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
-def _event(data: Json) -> bytes:
-    return f"data: {_encode(data)}\n\n".encode()
+def _encode_in_pieces(value: object, key: str = "") -> str:
+    """One call for a million logprobs would hold the GIL, and so the engine, for seconds."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_encode(name)}:{_encode_in_pieces(item, name)}" for name, item in value.items()) + "}"
+    if not isinstance(value, list):
+        return _encode(value)
+    if key == "choices":
+        return "[" + ",".join(map(_encode_in_pieces, value)) + "]"
+    starts = range(0, len(value), _MOST_ITEMS_PER_PIECE)
+    return "[" + ",".join(_encode(value[at : at + _MOST_ITEMS_PER_PIECE])[1:-1] for at in starts) + "]"
+
+
+def _lines(events: Iterable[Event], encode: Callable[[Json], str] = _encode) -> bytes:
+    lines = []
+    for data, name in events:
+        if name is not None:
+            lines.append(f"event: {name}\n")
+        lines.append(f"data: {data if isinstance(data, str) else encode(data)}\n\n")
+    return "".join(lines).encode()
 
 
 async def _next_tick(ended: asyncio.Event) -> None:
@@ -40,7 +59,7 @@ async def _next_tick(ended: asyncio.Event) -> None:
 
 
 class Delivery(Response):
-    def __init__(self, completion: Completion, service: Service) -> None:
+    def __init__(self, completion: Reply, service: Service) -> None:
         super().__init__()
         self._completion, self._service = completion, service
 
@@ -55,13 +74,14 @@ class Delivery(Response):
                     pass
                 sending.cancel()
         finally:
-            self._completion.cancel()
+            for choice in self._completion.choices:
+                choice.request.cancel()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             for choice in self._completion.choices:
                 await choice.request
-            body = await asyncio.to_thread(lambda: _encode(self._completion.whole()))
+            body = await asyncio.to_thread(lambda: _encode_in_pieces(self._completion.whole()))
             response = Response(body, media_type="application/json")
         except Exception as error:
             response = as_api_error(error).response()
@@ -70,24 +90,25 @@ class Delivery(Response):
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if opening := _lines(self._completion.opening()):
+            await send({"type": "http.response.body", "body": opening, "more_body": True})
         try:
             async with asyncio.TaskGroup() as tasks:
                 for index, choice in enumerate(self._completion.choices):
                     tasks.create_task(self._stream_choice(index, choice, send))
-            usage = _event(self._completion.usage_chunk()) if self._completion.streams_usage else b""
-            self.status_code, last = 200, usage + b"data: [DONE]\n\n"
+            self.status_code, last = 200, _lines(self._completion.closing())
         except Exception as error:
             failure = as_api_error(error)
-            self.status_code, last = failure.status, _event(failure.body())
+            self.status_code, last = failure.status, _lines(self._completion.failure(failure))
         await send({"type": "http.response.body", "body": last})
 
     async def _stream_choice(self, index: int, choice: Choice, send: Send) -> None:
-        def events(*chunks: Json | None) -> bytes:
-            return b"".join(_event(self._completion.chunk(index, chunk)) for chunk in chunks if chunk)
+        def events(*chunks: Json | None, encode: Callable[[Json], str] = _encode) -> bytes:
+            return b"".join(_lines(self._completion.events(index, chunk), encode) for chunk in chunks if chunk)
 
         async def start() -> bytes:
             if choice.request.prompt_logprobs:  # there can be many
-                return await asyncio.to_thread(lambda: events(choice.start()))
+                return await asyncio.to_thread(lambda: events(choice.start(), encode=_encode_in_pieces))
             return events(choice.start())
 
         async def emit(body: list[bytes]) -> None:

@@ -5,6 +5,7 @@ import traceback
 from typing import Any
 
 from fastapi.responses import JSONResponse
+from pydantic_core import ErrorDetails
 
 from ..engine.grammar import SchemaError
 
@@ -26,6 +27,11 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         headers = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
         return JSONResponse(self.body(), self.status, headers.get(self.status))
+
+
+def invalid_field(param: str, error: ErrorDetails) -> ApiError:
+    problem = "this field is not supported" if error["type"] == "extra_forbidden" else error["msg"]
+    return ApiError(400, f"{param[:200]}: {problem.removeprefix('Value error, ')}", param[:200])
 
 
 def as_api_error(error: BaseException) -> ApiError:

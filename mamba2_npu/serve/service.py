@@ -14,12 +14,10 @@ from transformers import PreTrainedModel
 from ..chat.encoder import ChatEncoder
 from ..engine import Engine, Request
 from ..engine.arguments import checked_tokens
-from ..engine.grammar import Calls
 from ..engine.params import ContextLengthError, MaxLength, SamplingParams, token_limit
 from ..hf.tokenizers.streaming import token_stream
 from ..hf.tokenizers.tokenizer import stop_strings, stop_token_ids, turn_off_word_cache
 from .admission import OVERFLOW, Places
-from .body import check_schema_size
 from .errors import ApiError
 from .fields import MAX_CHOICES, CommonFields
 from .health import Health
@@ -86,7 +84,8 @@ class Service:
         return view
 
     def stops(self, fields: CommonFields, tokens: Collection[int] = ()) -> Stops:
-        return Stops(stop_token_ids(self._model, self.tokenizer, tokens), stop_strings(self._config, fields.stop))
+        own = [] if fields.ignore_eos else stop_token_ids(self._model, self.tokenizer, tokens)
+        return Stops([*own, *fields.stop_token_ids], stop_strings(self._config, fields.stop))
 
     def checked_ids(self, ids: list[int]) -> list[int]:
         return checked_tokens("prompt", ids, self._model.config.vocab_size).tolist()
@@ -119,6 +118,7 @@ class Service:
             temperature = 1.0  # OpenAI's default, where the engine's would be greedy
         return {
             "temperature": 0.0 if fields.top_p == 0 else temperature,  # only the likeliest token is left
+            "min_new_tokens": fields.min_tokens,
             "top_p": fields.top_p or None,
             "top_k": 0 if fields.top_k == -1 else fields.top_k,
             "logit_bias": {int(token): bias for token, bias in fields.logit_bias.items()}
@@ -139,6 +139,8 @@ class Service:
 
         per_choice: makes the options that have a state, which each request needs for itself.
         """
+        if (fields.min_tokens or 0) > (limit := min(limit for _, limit in prompts)):
+            raise ApiError(400, f"min_tokens is {fields.min_tokens}, but the answer's limit is {limit}", "min_tokens")
         if (top := options["logprobs"]) is not None:
             scored = sum(limit + len(ids) * (options.get("prompt_logprobs") is not None) for ids, limit in prompts)
             if (count := fields.n * scored * (top + 1)) > MAX_LOGPROBS:
@@ -146,9 +148,6 @@ class Service:
                     400, f"the request asks for {count:,} logprobs; the limit is {MAX_LOGPROBS:,}", "logprobs"
                 )
         options |= self._sampling(fields) | {"stop_tokens": stops.tokens, "stop_strings": stops.strings, "block": False}
-        if (schema := options["json_schema"]) is not None:
-            check_schema_size(schema.schema if isinstance(schema, Calls) else schema)
-            options["json_schema"] = self.engine.compile_schema(schema)
         # Hashed once, since a label may be as long as the body and there may be many choices.
         options["cache_salt"] = hashlib.sha256(ascii([self._key, *fields.cache_labels()]).encode()).hexdigest()
         options["owner"] = self._key, fields.safety_identifier or fields.user, object()

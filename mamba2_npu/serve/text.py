@@ -5,10 +5,12 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ..engine import Request
+from ..engine.answer_form import AnswerForm
 from ..hf.tokenizers.streaming import Detokenizer
 from ..hf.tokenizers.tokenizer import encode_prompt
 from .completion import Choice, Completion, Json
 from .fields import CompletionFields
+from .forms import compiled
 from .service import Service, Stops
 
 _DEFAULT_NEW_TOKENS = 16  # OpenAI's
@@ -88,11 +90,12 @@ def start(service: Service, fields: CompletionFields) -> Completion:
         for given, (ids, _) in zip(fields.prompt, prompts, strict=True)
     ]
     stops, scored = service.stops(fields), fields.logprobs is not None
+    content = fields.content()
     requests = service.submit(
         fields,
         prompts,
         stops,
-        json_schema=fields.response_format.enforced(),
+        json_schema=compiled(service, None if content is None else AnswerForm(content)),
         logprobs=fields.logprobs,
         prompt_logprobs=fields.logprobs if fields.echo else None,
     )

@@ -1,66 +1,66 @@
 """What a chat request's `tools` and `tool_choice` ask of the model."""
 
-from typing import Any
+import json
+from functools import cache
+from itertools import groupby
+from typing import NamedTuple
 
-from ..chat.tool_calls import CallFormat
-from ..engine.grammar import Calls
-from .errors import ApiError
-from .fields import ChatFields, Function
+from ..chat import messages as chat
+from ..chat.encoder import ChatEncoder
+from .errors import ApiError, logger
+from .fields import ChatFields, Tool
 
-
-def _moved(schema: Any, root: str) -> Any:
-    """A schema whose references still hold once it stands at `root` in another."""
-    if isinstance(schema, list):
-        return [_moved(item, root) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, root) for key, value in schema.items()}
-    if isinstance(reference := schema.get("$ref"), str) and (reference == "#" or reference.startswith("#/")):
-        moved["$ref"] = root + reference[1:]
-    return moved
+_NO_CALLS = "the model's chat template has no tool calls in a form that the server reads"
 
 
-def _call_schema(function: Function, root: str) -> dict[str, Any]:
-    arguments = {"type": "object"} | _moved(function.parameters, f"{root}/properties/arguments")
-    return {
-        "type": "object",
-        "properties": {"name": {"const": function.name}, "arguments": arguments},
-        "required": ["name", "arguments"],
-        "additionalProperties": False,
-    }
+class Offer(NamedTuple):
+    """tools: those that the model is shown. demanded: those of which it must call one, if it must."""
+
+    tools: list[Tool]
+    demanded: list[Tool]
+    parallel: bool
+
+    def shown(self) -> list[chat.Tool] | None:
+        return [tool.as_given() for tool in self.tools] or None
 
 
-def _any_call_schema(functions: list[Function]) -> dict[str, Any]:
-    return {"anyOf": [_call_schema(function, f"#/anyOf/{index}") for index, function in enumerate(functions)]}
+def _named(tools: list[Tool], names: set[str]) -> list[Tool]:
+    if missing := names - {tool.function.name for tool in tools}:
+        raise ApiError(400, f"tool_choice names {min(missing)[:60]!r}, which is not in tools", "tool_choice")
+    return [tool for tool in tools if tool.function.name in names]
 
 
-def offered_tools(fields: ChatFields) -> list[dict[str, Any]] | None:
-    """The tools that the template shows to the model."""
-    if fields.tool_choice.type == "none" or not fields.tools:
-        return None
-    if fields.response_format.type != "text":
-        message = "response_format would leave the model no way to call a tool; set tool_choice to 'none'"
-        raise ApiError(400, message, "response_format")
-    return [tool.as_given() for tool in fields.tools]
+@cache
+def _log_once_that_tools_are_left_out(model: str) -> None:
+    logger.warning("%s answers without the tools that requests offer: %s; see --chat-template", model, _NO_CALLS)
 
 
-def forced_call_schema(fields: ChatFields) -> dict[str, Any] | None:
-    """The JSON schema of the one call that `tool_choice` demands, if it demands one."""
-    choice = fields.tool_choice
-    if choice.type in ("auto", "none"):
-        return None
-    functions = [
-        tool.function for tool in fields.tools if not choice.function or tool.function.name == choice.function.name
-    ]
-    if not functions:
+def offer(fields: ChatFields, template: ChatEncoder, model: str) -> Offer:
+    choice, parallel = fields.tool_choice, fields.parallel_tool_calls
+    tools, is_demanded = [] if choice.type == "none" else fields.tools, choice.type in ("required", "function")
+    if choice.allowed_tools:
+        tools = _named(tools, {each.function.name for each in choice.allowed_tools.tools})
+        is_demanded = choice.allowed_tools.mode == "required"
+    if is_demanded and not tools:
         raise ApiError(400, "tool_choice demands a tool that is not in tools", "tool_choice")
-    return _any_call_schema(functions)
+    if tools and template.calls is None:
+        if is_demanded:
+            raise ApiError(400, f"tool_choice demands a call, but {_NO_CALLS}; see --chat-template", "tool_choice")
+        _log_once_that_tools_are_left_out(model)
+        tools = []
+    if choice.function:
+        return Offer(tools, _named(tools, {choice.function.name}), parallel=False)
+    return Offer(tools, tools if is_demanded else [], parallel)
 
 
-def strict_calls(fields: ChatFields, form: CallFormat | None) -> Calls | None:
-    """What binds the calls that the model chooses to make, if a tool is strict. The other tools take any object."""
-    functions = [tool.function for tool in fields.tools]
-    if form is None or fields.tool_choice.type != "auto" or not any(function.strict for function in functions):
-        return None
-    functions = [each if each.strict else Function(name=each.name, parameters={}) for each in functions]
-    return Calls(_any_call_schema(functions), form, fields.parallel_tool_calls)
+def calls_as_text(messages: list[chat.Message]) -> list[chat.Message]:
+    """For a template that has no tools: earlier calls become part of their answers, and their results a user's turn."""
+    plain = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            plain.append({"role": "user", "content": "\n".join(message["content"] for message in group)})
+            continue
+        for message in map(dict, group):
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
+            plain.append(message | {"content": "\n".join(filter(None, (message["content"], *calls)))})
+    return plain

@@ -138,7 +138,8 @@ def test_without_parallel_calls_the_answer_ends_after_one_whole_call(serve, fami
             [("weather", {"city": tag, "days": 3})],
             "tool_calls",
         )
-    assert response.usage.completion_tokens == 2 * (len(server.tokenizer.encode(wanted)) + 1)
+    wanted += "\n<tool_call>" if family == "nemotron_3" else ""  # which shows that the last tags were not a value's
+    assert response.usage.completion_tokens == 2 * len(server.tokenizer.encode(wanted))
 
 
 class Place(pydantic.BaseModel):
@@ -185,7 +186,8 @@ def test_thinking_can_be_turned_off(serve):
 
 
 @pytest.mark.parametrize(
-    ("family", "fields", "message"), [(None, {}, "no chat template"), ("chatml", {"tools": TOOLS}, "no tool calls")]
+    ("family", "fields", "message"),
+    [(None, {}, "no chat template"), ("chatml", {"tools": TOOLS, "tool_choice": "required"}, "no tool calls")],
 )
 def test_what_the_model_s_template_lacks_is_refused(serve, family, fields, message):
     with pytest.raises(openai.BadRequestError, match=message):

@@ -95,7 +95,6 @@ def test_without_tools_nothing_is_a_call():
 
 def test_reasoning_that_is_cut_short_is_not_content():
     assert parse("nemotron_3", "Still thinking") == ("Still thinking", "", [])
-    assert parse("nemotron_3", "Hmm.</think>a", stops=["</think>"]) == ("Hmm.", "", [])
 
 
 @pytest.mark.parametrize("family", WITH_TOOLS)
@@ -137,7 +136,7 @@ def test_what_the_template_would_drop_is_refused(messages, tools, lost):
         encode("chatml", messages, tools)
 
 
-@pytest.mark.parametrize("name", ["tokenize", "chat_template", "messages", "add_generation_prompt", "role", "m", "x"])
+@pytest.mark.parametrize("name", ["tokenize", "chat_template", "messages", "add_generation_prompt", "eos_token"])
 def test_only_the_template_s_own_variables_can_be_set(name):
     with pytest.raises(ValueError, match=f"no variable '{name}'"):
         encode("nemotron_3", [QUESTION], variables={name: True})
@@ -149,12 +148,12 @@ def encoder_with(template):
     return ChatEncoder(tokenizer)
 
 
-def test_a_name_that_the_template_only_sets_itself_is_refused():
+def test_a_name_that_the_template_only_sets_itself_has_no_effect():
     own = "{% set ns = namespace(enable_thinking=true) %}{% generation %}{{ brief }}{% endgeneration %}"
     encoder = encoder_with(own + FAMILIES["chatml"].template)
     assert encoder.tokenizer.decode(encoder.encode([QUESTION], "chat", variables={"brief": True})).startswith("True")
-    with pytest.raises(ValueError, match="no variable 'enable_thinking'"):
-        encoder.encode([QUESTION], "chat", variables={"enable_thinking": False})
+    unread = {"enable_thinking": False, "ns": 1, "m": [2], "namespace": None}
+    assert encoder.encode([QUESTION], "chat", variables=unread) == encoder.encode([QUESTION], "chat")
 
 
 def test_tags_in_an_answer_do_not_hide_a_forged_token():

@@ -41,6 +41,28 @@ def token_stream(tokenizer: Any, chunks: Iterable[str]) -> Iterator[int]:
     yield from (token for token, _ in _encode_from(tokenizer, text, first))
 
 
+class StopStrings:
+    """Passes text on up to the first of `strings` to be completed, which `found` then names."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self.strings = tuple(strings)
+        self.found: str | None = None
+        self._held, self._shown = "", list[bool]()  # the text that may start a stop string, and which of it to show
+
+    def release(self, new: str, shown: bool = True, hold: bool = True) -> str:
+        """The text that is safe to show. shown: False only watches `new`. hold: False gives up what was held back."""
+        if self.found is not None:
+            return ""
+        text, flags = self._held + new, self._shown + [shown] * len(new)
+        end = len(text)
+        if found := [(start + len(stop), start, stop) for stop in self.strings if (start := text.find(stop)) >= 0]:
+            _, end, self.found = min(found)
+        elif hold and self.strings:
+            end = next((at for at in range(end) if any(stop.startswith(text[at:]) for stop in self.strings)), end)
+        self._held, self._shown = text[end:], flags[end:]
+        return "".join(compress(text[:end], flags))
+
+
 class Detokenizer:
     """Turns new tokens into text one at a time.
 
@@ -59,10 +81,8 @@ class Detokenizer:
         skip_special_tokens: bool = True,
         keep_open: bool = False,
     ) -> None:
-        self.tokenizer, self.stop_ids, self.stop_strings = tokenizer, set(stop_ids), tuple(stop_strings)
+        self.tokenizer, self.stop_ids, self._stops = tokenizer, set(stop_ids), StopStrings(stop_strings)
         self.skip_special_tokens = skip_special_tokens
-        self.stop_string: str | None = None
-        self._held, self._shown = "", list[bool]()  # the text that may start a stop string, and which of it to show
         # A token's text can depend on those before it. The tokens of a character that the prompt leaves open wait.
         for end in range(len(prompt), max(len(prompt) - _CONTEXT_TOKENS, 0) - 1, -1):
             self.context, self.pending = list(prompt[max(end - _CONTEXT_TOKENS, 0) : end]), list(prompt[end:])
@@ -76,6 +96,10 @@ class Detokenizer:
         # Replacement characters that are the prompt's, unless they become whole.
         self._open = 0 if keep_open else len(rest) - self._taken
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
     def _decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(
             tokens, skip_special_tokens=self.skip_special_tokens, clean_up_tokenization_spaces=False
@@ -87,13 +111,13 @@ class Detokenizer:
             return ""
         self.pending.append(token)
         text = self._characters(only_whole=True)
-        if self.stop_strings and not text and not self._decode([token]):
-            return self._release(self.tokenizer.decode([token], skip_special_tokens=False), shown=False)
-        return self._release(text)
+        if self._stops.strings and not text and not self._decode([token]):
+            return self._stops.release(self.tokenizer.decode([token], skip_special_tokens=False), shown=False)
+        return self._stops.release(text)
 
     def flush(self) -> str:
         """The text that was held back."""
-        return "" if self.stop_string is not None else self._release(self._characters(only_whole=False), hold=False)
+        return self._stops.release(self._characters(only_whole=False), hold=False)
 
     def _characters(self, only_whole: bool) -> str:
         tokens = self.context + self.pending
@@ -110,13 +134,3 @@ class Detokenizer:
         if new and self._open:
             new, self._open = new[: self._open].lstrip("\ufffd") + new[self._open :], 0
         return new
-
-    def _release(self, new: str, shown: bool = True, hold: bool = True) -> str:
-        text, flags = self._held + new, self._shown + [shown] * len(new)
-        end = len(text)
-        if found := [(start + len(stop), start, stop) for stop in self.stop_strings if (start := text.find(stop)) >= 0]:
-            _, end, self.stop_string = min(found)
-        elif hold:
-            end = next((at for at in range(end) if any(stop.startswith(text[at:]) for stop in self.stop_strings)), end)
-        self._held, self._shown = text[end:], flags[end:]
-        return "".join(compress(text[:end], flags))
