@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..checkpoints.adapters import Adapter
 from ..checkpoints.hub import hub_options
 from ..checkpoints.sources import checked_source, first_file, pinned, read_config
+from .pieces import pieces_tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 STATE_SPACES_TOKENIZER = "EleutherAI/gpt-neox-20b"
@@ -24,7 +25,6 @@ _SENTENCEPIECE = (
     "tokenizer.model.v1",
     "tokenizer.model",
 )
-_SPACE = "\u2581"  # as SentencePiece writes it
 _MISTRAL_CHAT = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.role == 'user' %}[INST]{{ message.content }}[/INST]"
@@ -54,24 +54,15 @@ def turn_off_word_cache(tokenizer: Any) -> None:
 
 
 def _sentencepiece_tokenizer(path: str) -> PreTrainedTokenizerBase:
-    """Mistral's BPE. transformers' conversion ranks merges by id and not by score, so it splits indents wrongly."""
+    """Mistral's."""
     import sentencepiece
 
     source = sentencepiece.SentencePieceProcessor(model_file=path)
     vocab = {source.id_to_piece(token): token for token in range(len(source))}
     special = [piece for piece, token in vocab.items() if source.is_control(token) or source.is_unknown(token)]
-    pieces = sorted(vocab, key=lambda piece: -source.get_score(vocab[piece]))
-    splits = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(len(piece) - 1, 0, -1))
-    merges = [
-        (left, right) for left, right in splits if left in vocab and right in vocab and left + right not in special
-    ]
-    backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    backend = pieces_tokenizer(vocab, [source.get_score(token) for token in range(len(source))], special)
     backend.add_special_tokens(special)
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)])
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", source.bos_id())])
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
-    )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
     if "[INST]" in tokenizer.get_added_vocab():
         tokenizer.chat_template = _MISTRAL_CHAT

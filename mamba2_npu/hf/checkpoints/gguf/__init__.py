@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files, read as checkpoints in transformers' layout."""

@@ -1,0 +1,101 @@
+"""A checkpoint's files in any format -> the tensors that `from_pretrained` takes, none of the large ones read yet."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.encoding import PLAIN
+from ...quantization import bits_for, is_vocabulary
+from ...quantization.rounding import check_range, round_again, round_rows
+from ...utils.dtypes import FOR_NPU
+from .compressed import is_ours
+from .formats import format_of
+from .gguf.container import read_contents
+from .gguf.names import SUFFIX
+from .gguf.tensors import model_tensors
+from .multimodal import text_config, text_tensors, with_single_experts
+from .scaled import with_scaled_weights
+from .streamed import Rows, Stored, StoredWeight, as_floats, encoding_of, joined, stacked
+from .weights import open_weights
+
+Tensors = dict[str, Stored | Tensor]
+
+_EXPERT = re.compile(r"(.*\.(?:mixer|block_sparse_moe))\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
+_NOT_RUN = "mtp."
+
+
+def quantization_config(values: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Of a checkpoint's config, which may be a multimodal one."""
+    return (text_config(values) or values).get("quantization_config") or values.get("compression_config")
+
+
+def _round(tensor: Stored, rounding: Callable[[Tensor], tuple[Tensor, Tensor]], at: Rows) -> tuple[Tensor, Tensor]:
+    """From the stored values, so that an adapter meets the same integers in every dtype."""
+    rows = tensor.part(at).float()
+    check_range(tensor.name, rows)
+    return rounding(rows)
+
+
+def _as_it_runs(name: str, tensor: Stored, dtype: torch.dtype, kind: str | None, is_saved_by_us: bool) -> Stored:
+    if bits_for(name, tensor.shape, "int8") is None:  # such as a router, which the kernels take only as floats
+        return as_floats(tensor) if encoding_of(tensor) else tensor
+    if encoding_of(tensor) or not tensor.dtype.is_floating_point:
+        return tensor
+    if is_saved_by_us and tensor.dtype == torch.float16 and is_vocabulary(name):
+        return StoredWeight(name, tensor.shape, PLAIN[8], dtype, partial(_round, tensor, round_again))
+    if kind is not None and (bits := bits_for(name, tensor.shape, kind)):
+        rounding = partial(round_rows, bits=bits, for_npu=kind.endswith(FOR_NPU))
+        return StoredWeight(name, tensor.shape, PLAIN[bits], dtype, partial(_round, tensor, rounding))
+    return tensor
+
+
+def _with_stacks(tensors: Tensors) -> Tensors:
+    """Stacks the experts as they are read. transformers stacks only Nemotron's, and holds those twice meanwhile."""
+    experts: defaultdict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for name in tensors:
+        if match := _EXPERT.fullmatch(name):
+            experts[match[1], match[3]][int(match[2])] = name
+    rest: dict[str, Any] = dict(tensors)
+    stacks = {}
+    for (path, projection), names in experts.items():
+        if path.endswith("mixer") and not any(encoding_of(rest[name]) for name in names.values()):
+            continue  # so that transformers knows to save them one by one
+        if absent := set(range(max(names))) - names.keys():
+            raise ValueError(f"the checkpoint lacks {path}.experts.{min(absent)}.{projection}_proj.weight")
+        stacks[path, projection] = stacked([rest.pop(names[index]) for index in sorted(names)])
+    for (path, projection), stack in stacks.items():
+        if path.endswith("mixer"):
+            rest[f"{path}.experts.{projection}_proj"] = stack
+        elif projection == "down":
+            rest[f"{path}.output_linear.weight"] = stack
+        elif {(path, "gate"), (path, "up")} <= stacks.keys():
+            rest[f"{path}.input_linear.weight"] = joined(stacks[path, "gate"], stacks[path, "up"])
+    return rest
+
+
+def _stored(files: Sequence[str], values: Mapping[str, Any], dtype: torch.dtype, rename: bool) -> Tensors:
+    if files and files[0].endswith(SUFFIX):
+        return dict(model_tensors(read_contents(files[0]), dtype))
+    stored = {name if rename else tensor.name: tensor for name, tensor in open_weights(files).items()}
+    stored = stored if text_config(values) is None else text_tensors(stored)
+    stored = {name: tensor for name, tensor in stored.items() if not name.startswith(_NOT_RUN)}
+    stored_as = format_of(quantization_config(values))
+    return dict(with_single_experts(stored if stored_as is None else with_scaled_weights(stored, stored_as, dtype)))
+
+
+def read_tensors(
+    files: Sequence[str], values: Mapping[str, Any], dtype: torch.dtype, kind: str | None = None, rename: bool = False
+) -> Tensors:
+    """values: the checkpoint's config. kind: a type of `quantize`, for float weights. rename: as `open_weights` does."""
+    tensors = _stored(files, values, dtype, rename)
+    is_saved_by_us = is_ours(quantization_config(values)) and any(map(encoding_of, tensors.values()))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            tensors[name] = _as_it_runs(name, tensor, dtype, kind, is_saved_by_us)
+    return _with_stacks(tensors)
