@@ -8,26 +8,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    GenerationConfig,
-)
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 from .. import quantization
 from ..backends import release_threads
-from ..families import HYBRIDS
 from ..nn.mixer import RECURRENCE_PARAMETERS
 from ..utils.dtypes import torch_name
 from ..utils.resources import data_dir
 from .checkpoints.adapters import Adapter, note_source
-from .checkpoints.compressed import is_ours, with_quantized_weights
-from .checkpoints.hub import hub_options
+from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.layouts import has_other_layers, translate_config
-from .checkpoints.sources import checked_source, first_file, pinned, read_config
+from .checkpoints.sources import checked_source, pinned, read_config
 from .checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
 from .fit import Check, check_checkpoint, refuse_too_large
 from .hybrids import convert, mamba2_mixers
@@ -82,46 +73,38 @@ def _dtype_on(device: torch.device, dtype: torch.dtype | str | None) -> torch.dt
     return torch.float16 if chosen == "auto" and lacks_bf16(device) else chosen
 
 
-def _read_hybrid(auto_class: Any, source: str, quantize: str | None, revision: str, **options: Any) -> tuple[Any, Any]:
-    """The model and transformers' report on loading it. We read the weights that are, or are to be, quantised."""
+def _read_hybrid(auto_class: Any, checkpoint: Checkpoint, quantize: str | None, **options: Any) -> tuple[Any, Any]:
+    """The model and transformers' report on loading it. We read the weights that it cannot, or that we quantise."""
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
-    stored_as = read_config(source, revision=revision)[0].get("quantization_config")
-    if not (files := weight_files(source, hub := hub_options({"revision": revision}))):
-        raise FileNotFoundError(f"{source} has no weight files")
-    if not is_ours(stored_as) and (stored_as or not quantize):
-        return auto_class.from_pretrained(source, trust_remote_code=False, **hub, **options)
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub)
-    vars(config).pop("quantization_config", None)
-    dtype: Any = (config.dtype or torch.float32) if options["dtype"] == "auto" else options["dtype"]
-    options["dtype"] = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    if not checkpoint.needs_our_reader and (checkpoint.quantization or not quantize):
+        return auto_class.from_pretrained(checkpoint.source, trust_remote_code=False, **checkpoint.options, **options)
+    config, options["dtype"] = checkpoint.hybrid_config(), checkpoint.chosen_dtype(options["dtype"])
+    if "num_labels" in options:
+        config.num_labels = options.pop("num_labels")
     with torch.device("meta"):
         kind = type(auto_class.from_config(config, trust_remote_code=False))
-    if kind.can_generate() and first_file(source, (GENERATION_CONFIG_NAME,), hub):
-        options["generation_config"] = GenerationConfig.from_pretrained(source, **hub)
-    elif kind.can_generate():
-        options["generation_config"] = GenerationConfig.from_model_config(config)
-    stored = {tensor.name: tensor for tensor in open_weights(files).values()}
-    tensors = with_quantized_weights(stored, options["dtype"], quantize)
+    if kind.can_generate():
+        options["generation_config"] = checkpoint.generation_config(config)
+    tensors = checkpoint.tensors(options["dtype"], quantize)
     return kind.from_pretrained(None, config=config, state_dict=tensors, **options)
 
 
-def _load_hybrid(auto_class: Any, source: str, quantize: str | None, **options: Any) -> Any:
-    model, info = _read_hybrid(auto_class, source, quantize, **options)
+def _load_hybrid(auto_class: Any, checkpoint: Checkpoint, quantize: str | None, **options: Any) -> Any:
+    model, info = _read_hybrid(auto_class, checkpoint, quantize, **options)
     missing = set(info["missing_keys"])
     if not is_classifier(model.config.architectures):
         missing.discard("score.weight")  # an adapter brings its own head
     extra = [name for name in info["unexpected_keys"] if name != "lm_head.weight"]
-    refuse_misfit(source, missing, extra, info["mismatched_keys"])
-    files = weight_files(source, options)
+    refuse_misfit(checkpoint.source, missing, extra, info["mismatched_keys"])
     if model.dtype.itemsize == 2:  # transformers has rounded the recurrence's parameters too, so read them again
-        stored = {name.partition("layers.")[2]: tensor for name, tensor in open_weights(files).items()}
+        stored = {name.partition("layers.")[2]: tensor for name, tensor in checkpoint.tensors(model.dtype).items()}
         for path, mixer in mamba2_mixers(model).items():
             for name in RECURRENCE_PARAMETERS:
                 parameter = getattr(mixer, name)
                 parameter.data = stored[f"{path.partition('layers.')[2]}.{name}"][...].to(
                     parameter.device, torch.float32
                 )
-    note_source(model, source, os.path.dirname(files[0]), options)
+    note_source(model, checkpoint.source, checkpoint.path, checkpoint.options)
     return quantization.prepare(convert(model))
 
 
@@ -150,6 +133,7 @@ def load_model(
 ) -> Any:
     """A Mamba2 checkpoint in any layout, a hybrid (converted), or a PEFT adapter (merged, where that is exact).
 
+    The checkpoint may be quantised by ModelOpt or compressed-tensors, a GGUF file, or a multimodal Nemotron's.
     It is a language model, unless it was saved as a classifier or is an adapter for another task.
     By default the dtype is fp32 on a CPU, where 16-bit GEMMs are often far slower, and the stored one elsewhere.
     base: for an adapter, the place to which its base model has moved.
@@ -179,11 +163,14 @@ def _load(
         options["num_labels"] = shape[0]
 
     def load(source: str, revision: str | None, kind: str | None) -> Any:
+        checkpoint = Checkpoint(source, {"revision": revision})
+        if quantize is not None:
+            checkpoint.refuse_rounding_again()
         if device.type != "cpu":
             needs = check if ours is Mamba2ForCausalLM else None
             check_checkpoint(source, revision, (ours, auto_class), options["dtype"], kind or quantize, device, needs)
-        if read_config(source, revision=revision)[0].get("model_type") in HYBRIDS:
-            return _load_hybrid(auto_class, source, kind, revision=revision or "main", **options)
+        if checkpoint.is_hybrid:
+            return _load_hybrid(auto_class, checkpoint, kind, **options)
         return ours.from_checkpoint(source, revision, kind, **options)
 
     kind = None if quantize is None else quantization.kind_on(device, quantize)

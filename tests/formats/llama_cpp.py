@@ -25,7 +25,9 @@ def _metadata(config):
     else:
         sizes = config.mamba_n_heads, config.mamba_d_head, config.mamba_n_groups, config.mamba_d_state
     names = "time_step_rank", "inner_size", "group_count", "state_size", "conv_kernel"
-    keys |= {f"ssm.{name}": size for name, size in zip(names, (sizes[0], sizes[0] * sizes[1], *sizes[2:], 4), strict=True)}
+    keys |= {
+        f"ssm.{name}": size for name, size in zip(names, (sizes[0], sizes[0] * sizes[1], *sizes[2:], 4), strict=True)
+    }
     if kind == "mamba2":
         return "mamba2", keys
     has_attention = [each in ("full_attention", "hybrid") for each in config.layers_block_type]
@@ -75,7 +77,9 @@ def _tensors(model, architecture):
     for name, tensor in [*model.named_parameters(), *((n, b) for n, b in model.named_buffers() if "e_score" in n)]:
         if theirs := next((theirs.split() for end, theirs in by_hand.items() if name.endswith(end)), None):
             layer = re.search(r"\d+", name)[0]
-            yield from zip((f"blk.{layer}.{each}.weight" for each in theirs), tensor.chunk(len(theirs), -2), strict=True)
+            yield from zip(
+                (f"blk.{layer}.{each}.weight" for each in theirs), tensor.chunk(len(theirs), -2), strict=True
+            )
             continue
         name = name.replace("dt_bias", "dt_proj.bias").replace("correction_bias", "correction.bias")
         name = name.replace("model.", "backbone.") if architecture == "nemotron_h_moe" else name

@@ -59,7 +59,9 @@ def compress(weight, scheme):
     scale = scale.bfloat16().float()
     state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
     state |= {} if factor is None else {"weight_global_scale": factor}
-    packed = BaseCompressor.get_value_from_registry(layout).compress(state, QuantizationScheme(targets=[], weights=args))
+    packed = BaseCompressor.get_value_from_registry(layout).compress(
+        state, QuantizationScheme(targets=[], weights=args)
+    )
     if packed["weight_scale"].dtype == torch.float32:
         packed["weight_scale"] = scale.bfloat16()
     return packed, fake_quantize(weight, scale, zero, args, global_scale=factor)

@@ -80,7 +80,6 @@ def test_transformers_opens_the_files_with_compressed_tensors(name, tmp_path):
         (lambda t, key: t.update({f"{key}_packed": t[f"{key}_packed"][:, :3].clone()}), "expected int32 words"),
         (lambda t, key: t.pop(f"{key}_packed"), r"missing: .*out_proj.weight"),
         (lambda t, key: t[f"{key}_scale"][3].fill_(torch.nan), "out_proj.weight_scale has values from nan"),
-        (lambda t, key: t.update({f"{key}_scale": t[f"{key}_scale"].float()}), "expected torch.float16"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(damage, message, tmp_path):

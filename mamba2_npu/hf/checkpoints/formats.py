@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 MODELOPT_CONFIG = "hf_quant_config.json"
 GGUF_METHOD = "gguf"
 
+_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' earlier one
 _OF_OTHER_LIBRARIES = ("bitsandbytes", "torchao")  # transformers opens these, and they run on their own kernels
 _MODELOPT = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"}
 _COMPRESSED_TENSORS = {
@@ -72,6 +73,17 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Format:
             blocks.add((1, weights["group_size"]))
     has_zeros = not any(group["weights"].get("symmetric", True) for group in groups)
     return Format(f"compressed-tensors {' and '.join(sorted(layouts))}".strip(), frozenset(blocks), has_zeros)
+
+
+def quantization_config(values: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Of a model's config."""
+    return next(filter(None, map(values.get, _KEYS)), None)
+
+
+def without_quantization(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A config for transformers, which would give a format that we read to another package, or pass over it."""
+    dropped = _KEYS if format_of(quantization_config(values)) else ()
+    return {key: value for key, value in values.items() if key not in dropped}
 
 
 def format_of(config: Mapping[str, Any] | None) -> Format | None:

@@ -23,7 +23,7 @@ def text_config(values: Mapping[str, Any]) -> dict[str, Any] | None:
     """The config of the language model, if this is that of a multimodal Nemotron."""
     for key in ("text_config", "llm_config"):
         if isinstance(text := values.get(key), dict) and text.get("model_type") == _TEXT_MODEL:
-            shared = ("quantization_config", "dtype", "torch_dtype")
+            shared = ("quantization_config", "compression_config", "dtype", "torch_dtype")
             config = {key: values[key] for key in shared if values.get(key)}
             config |= {key: value for key, value in text.items() if value is not None or key not in shared}
             config.pop("auto_map", None)  # it names the whole checkpoint's code

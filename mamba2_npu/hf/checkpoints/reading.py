@@ -3,19 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ...backends.encoding import PLAIN
+from ...backends.encoding import PLAIN, Encoding
 from ...quantization import bits_for, is_vocabulary
 from ...quantization.rounding import check_range, round_again, round_rows
 from ...utils.dtypes import FOR_NPU
 from .compressed import is_ours
-from .formats import format_of
+from .formats import Format, format_of, quantization_config
 from .gguf.container import read_contents
 from .gguf.names import SUFFIX
 from .gguf.tensors import model_tensors
@@ -25,14 +24,11 @@ from .streamed import Rows, Stored, StoredWeight, as_floats, encoding_of, joined
 from .weights import open_weights
 
 Tensors = dict[str, Stored | Tensor]
+Maker = Literal["us", "publisher"] | None  # of a checkpoint's quantised weights
 
+_HALF_CODES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _EXPERT = re.compile(r"(.*\.(?:mixer|block_sparse_moe))\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
 _NOT_RUN = "mtp."
-
-
-def quantization_config(values: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Of a checkpoint's config, which may be a multimodal one."""
-    return (text_config(values) or values).get("quantization_config") or values.get("compression_config")
 
 
 def _round(tensor: Stored, rounding: Callable[[Tensor], tuple[Tensor, Tensor]], at: Rows) -> tuple[Tensor, Tensor]:
@@ -42,12 +38,25 @@ def _round(tensor: Stored, rounding: Callable[[Tensor], tuple[Tensor, Tensor]], 
     return rounding(rows)
 
 
-def _as_it_runs(name: str, tensor: Stored, dtype: torch.dtype, kind: str | None, is_saved_by_us: bool) -> Stored:
+def _unwidened(tensor: Stored, code: str) -> StoredWeight:
+    """In fp32, what a publisher left in 16 bits would take a good part of the file's size again."""
+    encoding = Encoding(code, tensor.shape[-1])
+
+    def read(at: Rows) -> tuple[Tensor, Tensor]:
+        rows = tensor.part(at)
+        return encoding.pack(rows, torch.ones(len(rows), 1, dtype=encoding.scale_dtype))
+
+    return StoredWeight(tensor.name, tensor.shape, encoding, torch.float32, read)
+
+
+def _as_it_runs(name: str, tensor: Stored, dtype: torch.dtype, kind: str | None, maker: Maker) -> Stored:
     if bits_for(name, tensor.shape, "int8") is None:  # such as a router, which the kernels take only as floats
         return as_floats(tensor) if encoding_of(tensor) else tensor
     if encoding_of(tensor) or not tensor.dtype.is_floating_point:
         return tensor
-    if is_saved_by_us and tensor.dtype == torch.float16 and is_vocabulary(name):
+    if maker == "publisher" and dtype == torch.float32 and tensor.dtype in _HALF_CODES:
+        return _unwidened(tensor, _HALF_CODES[tensor.dtype])
+    if maker == "us" and tensor.dtype == torch.float16 and is_vocabulary(name):
         return StoredWeight(name, tensor.shape, PLAIN[8], dtype, partial(_round, tensor, round_again))
     if kind is not None and (bits := bits_for(name, tensor.shape, kind)):
         rounding = partial(round_rows, bits=bits, for_npu=kind.endswith(FOR_NPU))
@@ -79,23 +88,40 @@ def _with_stacks(tensors: Tensors) -> Tensors:
     return rest
 
 
-def _stored(files: Sequence[str], values: Mapping[str, Any], dtype: torch.dtype, rename: bool) -> Tensors:
+def _is_large(name: str, shape: Sequence[int]) -> bool:
+    return len(shape) > 1 and not name.endswith(".gate.weight")  # Nemotron's router is fp32 in any model
+
+
+def _stored(
+    files: Sequence[str], values: Mapping[str, Any], stored_as: Format | None, dtype: torch.dtype, rename: bool
+) -> Tensors:
     if files and files[0].endswith(SUFFIX):
         return dict(model_tensors(read_contents(files[0]), dtype))
     stored = {name if rename else tensor.name: tensor for name, tensor in open_weights(files).items()}
     stored = stored if text_config(values) is None else text_tensors(stored)
     stored = {name: tensor for name, tensor in stored.items() if not name.startswith(_NOT_RUN)}
-    stored_as = format_of(quantization_config(values))
+    if any(name.endswith("_packed") for name in stored):  # we save an empty tensor in place of a packed stack
+        stored = {name: tensor for name, tensor in stored.items() if tensor.shape != (0,)}
     return dict(with_single_experts(stored if stored_as is None else with_scaled_weights(stored, stored_as, dtype)))
 
 
 def read_tensors(
     files: Sequence[str], values: Mapping[str, Any], dtype: torch.dtype, kind: str | None = None, rename: bool = False
 ) -> Tensors:
-    """values: the checkpoint's config. kind: a type of `quantize`, for float weights. rename: as `open_weights` does."""
-    tensors = _stored(files, values, dtype, rename)
-    is_saved_by_us = is_ours(quantization_config(values)) and any(map(encoding_of, tensors.values()))
+    """values: the checkpoint's config. kind: a type of `quantize`, for float weights.
+
+    rename: from a pure Mamba2's other layouts into transformers'.
+    """
+    stated = quantization_config(text_config(values) or values)
+    tensors = _stored(files, values, format_of(stated), dtype, rename)
+    maker: Maker = None
+    if any(map(encoding_of, tensors.values())):
+        maker = "us" if is_ours(stated) else "publisher"
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
-            tensors[name] = _as_it_runs(name, tensor, dtype, kind, is_saved_by_us)
-    return _with_stacks(tensors)
+            tensors[name] = _as_it_runs(name, tensor, dtype, kind, maker)
+    tensors = _with_stacks(tensors)
+    for name, tensor in tensors.items():  # cast while reading, so that no large tensor exists in two dtypes
+        if not isinstance(tensor, Tensor) and tensor.dtype.is_floating_point and _is_large(name, tensor.shape):
+            tensor.dtype = dtype
+    return tensors

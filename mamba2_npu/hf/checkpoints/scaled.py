@@ -20,9 +20,7 @@ from .weights import StoredTensor
 _PARTS = ("_scale_2", "_global_scale", "_scale", "_zero_point", "_shape", "_g_idx")
 # Activations and the cache are not rounded here, so their scales have no use.
 _UNUSED = {
-    f"{what}_{part}"
-    for what in ("input", "output", "q", "k", "v")
-    for part in ("scale", "global_scale", "zero_point")
+    f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "global_scale", "zero_point")
 }
 _CODES = {torch.float8_e4m3fn: "fp8", torch.int8: "int8", torch.uint8: "fp4"}
 
@@ -55,7 +53,9 @@ class _Weight:
 
     def _part(self, suffix: str) -> StoredTensor:
         if suffix not in self.parts:
-            raise ValueError(f"the checkpoint has {self.codes.name} in {self.codes.dtype}, but lacks {self.name}{suffix}")
+            raise ValueError(
+                f"the checkpoint has {self.codes.name} in {self.codes.dtype}, but lacks {self.name}{suffix}"
+            )
         return self.parts[suffix]
 
     def _code_and_shape(self) -> tuple[str, torch.Size]:
@@ -143,6 +143,8 @@ class _Weight:
         codes, scales = self.codes.part(at).view(torch.uint8), self._rows_of(self.scales, at, self.block[0])
         scales = _powers_of_two(scales) if scales.dtype == torch.uint8 else scales
         check_range(self.scales.name, scales.float())
+        if self.code == "fp8" and (codes & 127).max() == 127:
+            raise ValueError(f"{self.name} has values that are NaN; expected finite ones")
         factors = None
         if self.has_factor:
             factors = self.factors[at[0] if len(self.factors) > 1 else 0].expand(len(scales))
@@ -185,4 +187,4 @@ def with_scaled_weights(stored: Mapping[str, StoredTensor], stored_as: Format, d
             name = key.removesuffix("_packed")
             parts = {suffix: rest.pop(name + suffix) for suffix in _PARTS if name + suffix in rest}
             weights[name] = _Weight(name, rest.pop(key), parts, stored_as).streamed(dtype)
-    return rest | weights  # which replaces the empty tensor that we save beside a packed stack
+    return rest | weights

@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from .layouts import MISTRAL_WEIGHTS, translate_name
-from .sources import first_file, pinned
+from .sources import first_file, gguf_files, pinned
 
 _MAPPED_SHARE = 1 / 20  # of a file, that may be resident beside the copies made from it
 _NAMES_SHOWN = 8
@@ -68,7 +68,7 @@ class StoredTensor:
             return self.file.view(self.name, index).clone()
 
     def equals(self, other: "StoredTensor") -> bool:
-        return self.shape == other.shape and all(
+        return (self.shape, self.dtype) == (other.shape, other.dtype) and all(
             torch.equal(block, other.file.tensors[other.name][rows]) for rows, block in self.file.blocks(self.name)
         )
 
@@ -107,6 +107,8 @@ def weight_files(source: str, options: Mapping[str, Any]) -> list[str]:
     """The files that a loader would read the source's weights from."""
     names = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME, MISTRAL_WEIGHTS)
     options = {**options, "revision": pinned(source, options)}
+    if parts := gguf_files(source, options):
+        return parts
     path = first_file(source, names, options, required=True)
     if path is None or not path.endswith(".json"):
         return [] if path is None else [path]

@@ -20,6 +20,7 @@ from ..checkpoints.saving import save_pretrained
 from ..model.layer import Mamba2Mixer
 from .documents import add_layout, add_layout_as_mask
 from .modules import ConvertedMamba1Mixer, ConvertedMixer, ConvertedNorm, converted_class
+from .scales import refuse_lost_scales
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -114,6 +115,8 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
     stock: dict[str, Any] = {name: mixer for name, mixer in mixers.items() if _is_stock(mixer)}
     for name, mixer in stock.items():
         _check_supported(name or type(mixer).__name__, mixer)
+    if stock:
+        refuse_lost_scales(model)
 
     for mixer in stock.values():
         if _is_mamba1(mixer):

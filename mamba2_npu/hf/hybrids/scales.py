@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.formats import MODELOPT_CONFIG
-from ..checkpoints.reading import read_tensors
-from ..checkpoints.sources import checked_source, first_file, read_config
+from ..checkpoints.sources import checked_source, first_file
 from ..checkpoints.streamed import StoredWeight
-from ..checkpoints.weights import weight_files
 
 _AT_HAND = {"local_files_only": True}
 _STACKS = {"input_linear.weight": "experts.gate_up_proj", "output_linear.weight": "experts.down_proj"}
@@ -21,8 +20,7 @@ _LARGEST_DISTANCE = 0.5  # relative. Rounding and training stay far below it, an
 
 def _has_other_experts(stacks: Mapping[str, Tensor], source: str) -> bool:
     """Whether a few rows of each quantised stack of experts are not what the files hold."""
-    values = read_config(source, **_AT_HAND)[0]
-    for name, stored in read_tensors(weight_files(source, _AT_HAND), values, torch.float32).items():
+    for name, stored in Checkpoint(source, _AT_HAND).tensors(torch.bfloat16).items():
         for theirs, ours in _STACKS.items():
             name = name.replace(theirs, ours)
         stack = stacks.get(name.partition("layers.")[2])
@@ -43,6 +41,8 @@ def _has_lost_scales(model: PreTrainedModel) -> bool:
         for name, weight in model.named_parameters()
         if ".experts." in name and weight.dim() == 3 and type(weight) is nn.Parameter and not weight.is_meta
     }
+    if not model.name_or_path or hasattr(model, "origin"):  # it was not loaded, or we have loaded it
+        return False
     try:
         source = checked_source(model.name_or_path)
         if not is_quantized:

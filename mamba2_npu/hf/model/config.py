@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from huggingface_hub.dataclasses import strict
 
-from ..checkpoints.compressed import without_quantization
+from ..checkpoints.formats import without_quantization
 from ..checkpoints.layouts import FLA_KEYS, translate_config
 from ..checkpoints.sources import read_config
 

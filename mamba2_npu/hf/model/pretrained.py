@@ -22,11 +22,13 @@ from ...quantization.bitsandbytes import prevent_repacking
 from ...upstream import LoadsItsOwnWeights
 from ...utils.dtypes import torch_name
 from ..checkpoints.adapters import Adapter, note_source
-from ..checkpoints.compressed import with_quantized_weights
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.formats import without_quantization
 from ..checkpoints.hub import hub_options
 from ..checkpoints.layouts import MISTRAL_CONFIG
+from ..checkpoints.reading import read_tensors
 from ..checkpoints.saving import save_pretrained
-from ..checkpoints.sources import checked_source, first_file, pinned, read_config
+from ..checkpoints.sources import checked_source, first_file, gguf_files, pinned, read_config
 from ..checkpoints.weights import is_classifier, open_weights, refuse_misfit, weight_files
 from .config import Mamba2Config
 from .layer import Mamba2Layer, Mamba2Mixer
@@ -34,6 +36,12 @@ from .layer import Mamba2Layer, Mamba2Mixer
 _LM_HEAD, _EMBEDDINGS, _SCORE = "lm_head.weight", "backbone.embeddings.weight", "score.weight"
 # The type to which weights are quantised as they are read. transformers passes no option of ours on to that stage.
 _quantize_on_load: ContextVar[str | None] = ContextVar("quantize_on_load", default=None)
+
+
+def _stores_a_copy_as_head(paths: list[str]) -> bool:
+    stored = open_weights(paths)
+    pairs = [(name, name.replace(_LM_HEAD, _EMBEDDINGS)) for name in stored if name.startswith(_LM_HEAD)]
+    return all(other in stored and stored[name].equals(stored[other]) for name, other in pairs)
 
 
 class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrainedModel):
@@ -69,7 +77,7 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Open a folder or hub id that holds a checkpoint in any layout, or an adapter.
+        """Open a folder or hub id that holds a checkpoint in any layout or an adapter, or a GGUF file.
 
         Takes transformers' options, `backend`, and for an adapter `base`, the place to which its base has moved.
         A tensor that is missing, extra, misshapen or truncated is an error.
@@ -86,6 +94,8 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
         if (adapter := Adapter.at(source, adapter_options, base)) is not None:
             return cls._from_adapter(adapter, args, kwargs)
         kwargs |= hub_options(kwargs | {"revision": revision})
+        if gguf_files(source, kwargs):
+            return cls._from_gguf(Checkpoint(source, kwargs), args, kwargs)
         config_file = first_file(source, (CONFIG_NAME, MISTRAL_CONFIG), kwargs)
         if config_file is None and "config" not in kwargs:
             read_config(source, **hub_options(kwargs))  # it says what is missing
@@ -110,6 +120,21 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
             for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
                 if getattr(model.generation_config, key) is None:
                     setattr(model.generation_config, key, getattr(model.config, key))
+        return result
+
+    @classmethod
+    def _from_gguf(cls, checkpoint: Checkpoint, args: tuple, kwargs: dict[str, Any]) -> Any:
+        dtype = checkpoint.chosen_dtype(kwargs.pop("dtype"))
+        options = {key: value for key, value in kwargs.items() if key not in checkpoint.options}
+        if (config := options.pop("config", None)) is None:
+            values = without_quantization(checkpoint.values)
+            config, options = Mamba2Config.from_dict(values, return_unused_kwargs=True, **options)
+        if cls.can_generate():
+            options.setdefault("generation_config", checkpoint.generation_config(config))
+        tensors = checkpoint.tensors(dtype, _quantize_on_load.get())
+        result: Any = super().from_pretrained(None, *args, config=config, state_dict=tensors, dtype=dtype, **options)
+        model = result[0] if kwargs.get("output_loading_info") else result
+        note_source(prepare(model), checkpoint.source, checkpoint.path, checkpoint.options)
         return result
 
     @classmethod
@@ -160,15 +185,13 @@ class Mamba2PreTrainedModel(LoadsItsOwnWeights, HasBackend, transformers.PreTrai
         return info, offload_index
 
     def _stored_tensors(self, paths: list[str], load_config: Any) -> dict[str, Any]:
-        stored = open_weights(paths)
-        if _LM_HEAD in stored and _EMBEDDINGS in stored:
+        folder = os.path.dirname(paths[0])
+        values = read_config(folder)[0] if first_file(folder, (CONFIG_NAME,), {}) else {}
+        tensors = read_tensors(paths, values, load_config.dtype, _quantize_on_load.get(), rename=True)
+        if _LM_HEAD in tensors and _EMBEDDINGS in tensors:
             unused = self.get_output_embeddings() is None
-            if unused or (self.config.tie_word_embeddings and stored[_LM_HEAD].equals(stored[_EMBEDDINGS])):
-                del stored[_LM_HEAD]
-        tensors = with_quantized_weights(stored, load_config.dtype, _quantize_on_load.get())
-        for tensor in tensors.values():  # cast while reading, so that no large tensor exists in two dtypes
-            if tensor.dtype.is_floating_point and len(tensor.shape) > 1:
-                tensor.dtype = load_config.dtype
+            if unused or (self.config.tie_word_embeddings and _stores_a_copy_as_head(paths)):
+                del tensors[_LM_HEAD]
         return tensors
 
     def _refuse_misfit(self, info: Any, load_config: Any) -> None:

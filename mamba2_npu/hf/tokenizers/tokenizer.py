@@ -10,8 +10,10 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..checkpoints.adapters import Adapter
+from ..checkpoints.gguf.container import read_contents
 from ..checkpoints.hub import hub_options
-from ..checkpoints.sources import checked_source, first_file, pinned, read_config
+from ..checkpoints.sources import checked_source, first_file, gguf_files, pinned, read_config
+from .gguf import gguf_tokenizer
 from .pieces import pieces_tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
@@ -31,6 +33,10 @@ _MISTRAL_CHAT = (
     "{% elif message.role == 'assistant' %}{{ message.content }}{{ eos_token }}"
     "{% else %}{{ raise_exception('expected only user and assistant messages') }}{% endif %}{% endfor %}"
 )
+
+
+class NoTokenizer(ValueError):
+    """A checkpoint ships none."""
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -64,6 +70,7 @@ def _sentencepiece_tokenizer(path: str) -> PreTrainedTokenizerBase:
     backend.add_special_tokens(special)
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", source.bos_id())])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    tokenizer.vocab_file = path
     if "[INST]" in tokenizer.get_added_vocab():
         tokenizer.chat_template = _MISTRAL_CHAT
     return tokenizer
@@ -84,13 +91,17 @@ def load_tokenizer(
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub_options({"revision": revision}))
     if path := first_file(source, _SENTENCEPIECE, {"revision": revision}):
         return _sentencepiece_tokenizer(path)
+    if parts := gguf_files(source, {"revision": revision}):
+        if (metadata := read_contents(parts[0]).metadata).get("tokenizer.ggml.model", "none") == "none":
+            raise NoTokenizer(f"{source} ships no tokenizer; name one")
+        return gguf_tokenizer(metadata)
     if (adapter := Adapter.at(source, {"revision": revision}, base)) is not None:
         base_source, base_revision = adapter.base()
         return load_tokenizer(base_source, revision=base_revision)
     vocab_size = read_config(source, revision=revision)[0].get("vocab_size")
     if vocab_size not in _STATE_SPACES_VOCABULARY:
         first_file(source, _SHIPPED, {"revision": revision}, required=True)  # only the hub may know that it has none
-        raise ValueError(
+        raise NoTokenizer(
             f"{source} ships no tokenizer, and its vocabulary of {vocab_size} is not that of {STATE_SPACES_TOKENIZER}, "
             "which state-spaces' models use; name a tokenizer"
         )

@@ -48,7 +48,9 @@ class _Model:
         return [layer for layer in self.layers if f"blk.{layer}.{name}" in self.tensors]
 
     def inputs(self, name: str) -> int | None:
-        return next((self.tensors[f"blk.{layer}.{name}.weight"].shape[-1] for layer in self.has(f"{name}.weight")), None)
+        return next(
+            (self.tensors[f"blk.{layer}.{name}.weight"].shape[-1] for layer in self.has(f"{name}.weight")), None
+        )
 
 
 def _mixer(model: _Model, keys: str) -> dict[str, Any]:

@@ -95,7 +95,9 @@ def _halves_apart(outputs: int, heads: int) -> Tensor:
     return torch.arange(outputs).view(heads, -1, 2).mT.flatten()
 
 
-def _tensor(entry: Entry, factors: Entry | None, config: Mapping[str, Any], dtype: torch.dtype) -> Tensor | StoredWeight:
+def _tensor(
+    entry: Entry, factors: Entry | None, config: Mapping[str, Any], dtype: torch.dtype
+) -> Tensor | StoredWeight:
     module = entry.name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
     if module == "ssm_a":
         return entry.whole().flatten().neg().log()
