@@ -119,7 +119,7 @@ def test_a_split_file_opens_by_any_part_or_by_its_folder(tmp_path):
     (tmp_path / "mmproj-F16.gguf").write_bytes(b"")
     for name in (first, str(second), tmp_path):
         assert_same_logits(load_model(name), expected)
-    assert_same_logits(Mamba2ForCausalLM.from_pretrained(first), expected)
+    assert_same_logits(Mamba2ForCausalLM.from_pretrained(first, dtype="fp32"), expected)
     assert load_tokenizer(third).encode("a<|im_end|>") == [97, 256]
     write_model(copy.deepcopy(expected), tmp_path / "other.gguf")
     with pytest.raises(ValueError, match=r"has 2 GGUF models.*other\.gguf"):

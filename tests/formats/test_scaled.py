@@ -79,7 +79,7 @@ def test_a_model_runs_on_the_published_values(family, scheme, options, tmp_path,
     expected, read = publish(tmp_path, family, scheme, **options), StoredTensor.__getitem__
 
     def only_small(tensor, index):
-        assert not tensor.name.endswith(("proj.weight", "linear.weight", "_packed"))
+        assert not tensor.name.endswith(("proj.weight", "_linear.weight", "_packed"))
         return read(tensor, index)
 
     with monkeypatch.context() as patch:

@@ -70,8 +70,8 @@ def _mxfp4(block: Array) -> tuple[Array, ...]:
 
 
 def _nvfp4(block: Array) -> tuple[Array, ...]:
-    scales = block["scales"] & 127
-    return _fields(block["low"], 4, 8), scales * (scales != 127)  # llama.cpp reads NaN as zero
+    scales = block["scales"]
+    return _fields(block["low"], 4, 8), (scales & 127) * (scales != 127)  # they have no sign, and NaN stands for zero
 
 
 class _Type(NamedTuple):
