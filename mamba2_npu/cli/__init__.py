@@ -16,6 +16,7 @@ COMMANDS = {
     "serve": "serve a model over HTTP, with OpenAI's API",
     "eval": "measure a model's perplexity on a text file, or on chats",
     "quantize": "save a copy of a model with int8 or int4 weights",
+    "merge": "merge an adapter into its base, and save that model",
     "build-ascend": "build the Ascend kernels and check them on the device",
 }
 _WITHOUT_MODELS = ("info", "build-ascend")

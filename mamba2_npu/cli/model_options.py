@@ -9,6 +9,8 @@ from typing import Any
 
 from ..utils import dtypes
 
+_MODEL = "folder or hub id of a Mamba2 checkpoint in any layout, a hybrid, or an adapter"
+
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     """An argument type for a finite number from `low` to `high`."""
@@ -23,9 +25,9 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
     return parse
 
 
-def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+def add_source_arguments(parser: argparse.ArgumentParser, name: str = "model", about: str = _MODEL) -> None:
     """Where a model and its tokenizer are."""
-    parser.add_argument("model", help="folder or hub id of a Mamba2 checkpoint in any layout, a hybrid, or an adapter")
+    parser.add_argument("model", metavar=name, help=about)
     parser.add_argument("--revision", help="the hub's branch, tag or commit")
     parser.add_argument("--base", help="for an adapter, the folder to which its base model has moved")
     parser.add_argument("--tokenizer", help="folder, hub id or 'bytes' (default: the model's own)")

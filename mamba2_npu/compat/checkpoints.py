@@ -11,22 +11,29 @@ from torch import Tensor, nn
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "pytorch_model.bin"
 
 
-def load_config_hf(model_name: str | os.PathLike) -> dict[str, Any]:
+def pinned_revision(model_name: str | os.PathLike) -> str | None:
+    """With this, a hub model's config and weights come from one commit."""
+    from ..hf.checkpoints.sources import checked_source, pinned
+
+    return pinned(checked_source(model_name), {})
+
+
+def load_config_hf(model_name: str | os.PathLike, *, revision: str | None = None) -> dict[str, Any]:
     """The content of the checkpoint's config.json."""
     from ..hf.checkpoints.sources import checked_source, first_file
 
-    path = first_file(checked_source(model_name), (CONFIG_FILE,), {})
+    path = first_file(checked_source(model_name), (CONFIG_FILE,), {"revision": revision}, required=True)
     if path is None:
         raise FileNotFoundError(f"{model_name} has no {CONFIG_FILE}; expected a checkpoint's folder or hub id")
     return json.loads(Path(path).read_bytes())
 
 
-def _stored_tensors(model_name: str | os.PathLike) -> dict[str, Any]:
+def _stored_tensors(model_name: str | os.PathLike, revision: str | None = None) -> dict[str, Any]:
     """The checkpoint's tensors under their own names, not yet read."""
     from ..hf.checkpoints.sources import checked_source
     from ..hf.checkpoints.weights import open_weights, weight_files
 
-    files = weight_files(checked_source(model_name), {})
+    files = weight_files(checked_source(model_name), {"revision": revision})
     if not files:
         raise FileNotFoundError(f"{model_name} has no weights; expected {WEIGHTS_FILE} or safetensors")
     return {stored.name: stored for stored in open_weights(files).values()}
@@ -42,11 +49,11 @@ def load_state_dict_hf(
     }
 
 
-def load_weights(model: nn.Module, model_name: str | os.PathLike) -> None:
+def load_weights(model: nn.Module, model_name: str | os.PathLike, revision: str | None) -> None:
     """Fill the model one tensor at a time. Of tensors that it ties, the checkpoint needs only one."""
     from ..hf.checkpoints.weights import refuse_misfit
 
-    stored, wanted = _stored_tensors(model_name), model.state_dict(keep_vars=True)
+    stored, wanted = _stored_tensors(model_name, revision), model.state_dict(keep_vars=True)
     found = [name for name in wanted if name in stored]
     filled = {id(wanted[name]) for name in found}
     refuse_misfit(

@@ -223,14 +223,15 @@ class MambaLMHeadModel(HasBackend, GenerationMixin):
         **kwargs: Any,
     ) -> Self:
         """Open a checkpoint in the state-spaces layout, from a folder or the hub."""
-        values = checkpoints.load_config_hf(pretrained_model_name)
+        revision = checkpoints.pinned_revision(pretrained_model_name)
+        values = checkpoints.load_config_hf(pretrained_model_name, revision=revision)
         if unknown := sorted(values.keys() - {each.name for each in fields(MambaConfig)}):
             raise ValueError(
                 f"the config of {pretrained_model_name} has the unknown keys {', '.join(unknown[:5])}; expected the "
                 "state-spaces layout. mamba2_npu.load_model opens the other layouts"
             )
         model = cls(MambaConfig(**values), device=device, dtype=dtype, **kwargs)
-        checkpoints.load_weights(model, pretrained_model_name)
+        checkpoints.load_weights(model, pretrained_model_name, revision)
         return model
 
     def save_pretrained(self, save_directory: str | os.PathLike) -> None:

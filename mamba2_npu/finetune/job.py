@@ -11,20 +11,22 @@ from transformers import IntervalStrategy, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import logging
 
 from ..chat.template import DEFAULT_CHAT_TEMPLATE
+from ..hf.checkpoints.adapters import name_classes
 from ..hf.checkpoints.hub import find_commit
 from ..hf.checkpoints.sources import checked_source
 from ..hf.loading import byte_tokenizer, load_tokenizer
+from ..hf.merging import load_merged
+from ..hf.tokenizers.saving import save_tokenizer
 from ..nn.parallel import context_parallel
-from ..quantization import is_quantized
 from ..utils.atomic import move_into_place
 from . import migration
 from .arguments import RecipeArguments, training_arguments
 from .data import Data, Sources, open_data
 from .experts import autocast_experts
-from .folder import MERGED, RunFolder
+from .folder import MERGED, RunFolder, manifest_of_model
 from .identity import run_identity
 from .lora import base_name, lora_config
-from .model import Inputs, build_model, load_trained
+from .model import Inputs, build_model
 from .processes import on_main, say
 from .recipe import Recipe
 from .report import bigram_loss, plot_losses, print_results
@@ -172,11 +174,11 @@ def _train(
 
 def _merge(folder: RunFolder) -> None:
     if not folder.has_merged():
-        model = load_trained(str(folder.path))
-        if is_quantized(model):
-            raise ValueError("the base model is quantized, so the run cannot use merge")
+        model = load_merged(folder.path)
+        if labels := manifest_of_model(str(folder.path))["results"].get("labels"):
+            name_classes(model.config, labels)  # older adapters do not record them
         model.save_pretrained(folder.fresh_staging())
-        load_tokenizer(str(folder.path)).save_pretrained(folder.staging)
+        save_tokenizer(load_tokenizer(folder.path), folder.staging)
         folder.publish_merged()
     say(f"The merged model is in {folder.path / MERGED}")
 

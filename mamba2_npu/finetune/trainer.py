@@ -22,6 +22,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from ..hf import Mamba2ForCausalLM
 from ..hf.checkpoints.base_record import record_base
 from ..hf.model.loss import summed_cross_entropy
+from ..hf.tokenizers.saving import save_tokenizer
 from ..nn.weight_decay import takes_weight_decay
 from ..quantization import QuantizedWeight
 from ..upstream import ResumesLoadedModel
@@ -206,7 +207,7 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
             staged = Path(output_dir)
             destination = self.folder.path / staged.relative_to(self.folder.staging)
             record_base(staged, destination, self.model)
-            self.processing_class.save_pretrained(output_dir)
+            save_tokenizer(self.processing_class, output_dir)
 
     def try_saving(self) -> None:
         """Whatever would make the last save fail should do so before the first step."""

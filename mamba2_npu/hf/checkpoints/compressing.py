@@ -73,6 +73,11 @@ def compressed_state_dict(model: PreTrainedModel, state_dict: Any) -> tuple[Any,
         return state_dict, None
     tensors = dict(model.state_dict() if state_dict is None else state_dict)
     weights = {name: value for name, value in tensors.items() if type(value) is QuantizedWeight}
+    if other := next((name for name, weight in weights.items() if weight.number), None):
+        raise ValueError(
+            f"{other} is quantised as its publisher did it, which we run but do not write. Keep the published files, "
+            "and save an adapter on them; `mamba2-npu merge` makes one float model of both"
+        )
     for name, value in tensors.items():
         if name not in weights and _is_nemotron_stack(name, value):
             path = name.rpartition(".")[0]

@@ -94,9 +94,10 @@ def code_file(reference: str) -> str | None:
     return None if "--" in reference else f"{reference.rpartition('.')[0]}.py"
 
 
-def _named_files(source: str, config: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, bytes]:
+def named_files(source: str, config: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, bytes]:
     """The files that the config names, and those that their code imports. They are copied, and never run."""
-    classes = [each for each in (config.get("auto_map") or {}).values() if isinstance(each, str)]
+    entries = (each if isinstance(each, list) else [each] for each in (config.get("auto_map") or {}).values())
+    classes = [name for entry in entries for name in entry if name]  # a tokenizer has a slow and a fast one
     own = ("_name_or_path", "transformers_weights")
     names = [*map(code_file, classes), *(value for key, value in config.items() if key not in own)]
     files: dict[str, bytes] = {}
@@ -131,7 +132,7 @@ def remember_published(model: nn.Module, source: str, options: Mapping[str, Any]
     if config["model_type"] == "nemotron_h":
         for file in weight_files(source, options):
             tensors |= _tensors_not_run(file)
-    vars(model)["published"] = Published(config, _named_files(source, config, options), tensors)
+    vars(model)["published"] = Published(config, named_files(source, config, options), tensors)
 
 
 def recover_published(model: nn.Module) -> None:

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from .spelling import as_published
 _SHARD = r"(-\d{5}-of-\d{5})?"
 _ADAPTER_FILES = rf"{re.escape(ADAPTER_CONFIG_NAME)}|{re.escape(BASE_RECORD)}|adapter_model{_SHARD}\.(safetensors|bin)"
 _MODEL_CARD = "README.md"
+_DROP_MTP = "to drop them, call model.published.tensors.clear() and set model.config.num_nextn_predict_layers to 0"
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 
 
@@ -55,15 +57,21 @@ def _write_model(save: Callable[..., None], model: Any, folder: Path, options: d
     state_dict, quantization_config = compressed_state_dict(model, options.get("state_dict"))
     if published is not None and published.tensors:
         if getattr(model, "hf_quantizer", None) is not None:  # transformers would ignore our state_dict
-            raise ValueError(
-                "a model that another tool has quantised cannot be saved with its mtp.* tensors; to drop them, call "
-                "model.published.tensors.clear() and set model.config.num_nextn_predict_layers to 0"
-            )
+            raise ValueError(f"a model that another tool has quantised cannot keep its mtp.* tensors; {_DROP_MTP}")
+        if any(name.endswith("_scale") for name in published.tensors):
+            raise ValueError(f"the model's mtp.* tensors are quantised in a format that we do not write; {_DROP_MTP}")
         kept = {name: tensor[...] for name, tensor in published.tensors.items()}
         state_dict = kept | dict(model.state_dict() if state_dict is None else state_dict)
     save(model, folder, **options | {"state_dict": state_dict})
     if (folder / CONFIG_NAME).exists():  # of a distributed model's ranks, only one writes
         _write_config(folder, published, quantization_config)
+
+
+def _refuse_to_replace_multimodal(folder: Path) -> None:
+    """We open only the text model of such a checkpoint, so a save over it would lose the rest."""
+    with suppress(FileNotFoundError, json.JSONDecodeError):
+        if "llm_config" in json.loads((folder / CONFIG_NAME).read_bytes()):
+            raise ValueError(f"{folder} holds a multimodal model, and this one is for text; save it in another folder")
 
 
 def _write_added_adapter(
@@ -89,6 +97,7 @@ def save_pretrained(save: Callable[..., None], model: PreTrainedModel, *args: An
         if has_added_adapter(model):
             _write_added_adapter(save, model, staging, folder, options | hub_options)
         else:
+            _refuse_to_replace_multimodal(folder)
             _write_model(save, model, staging, options | hub_options)
 
     if not options.get("is_main_process", True):  # it writes nothing, but may help to gather the weights
