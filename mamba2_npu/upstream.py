@@ -207,6 +207,11 @@ def has_added_adapter(model: nn.Module) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
+def save_under_original_names(model: nn.Module) -> None:
+    """transformers undoes only the renamings that its loading used. Have it undo all that the family has."""
+    vars(model).pop("_weight_conversions", None)
+
+
 def accelerate_hook(module: nn.Module) -> object | None:
     """The hook that accelerate has wrapped around the module's `forward`, if any."""
     return vars(module).get("_hf_hook")

@@ -26,7 +26,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mamba2_npu import Mamba2ForCausalLM, Mamba2State, upstream
 
-from .hf.tiny import tiny_model
+from .hf.tiny import tiny_hybrid, tiny_model
 from .test_imports import MODULES
 
 PACKAGE = Path(upstream.__file__).parent
@@ -316,3 +316,10 @@ def test_an_added_adapter_is_told_from_a_peft_model_s():
     added.add_adapter(peft.LoraConfig(target_modules=["in_proj"]))
     peft.get_peft_model(wrapped, peft.LoraConfig(target_modules=["in_proj"]))
     assert upstream.has_added_adapter(added) and not upstream.has_added_adapter(wrapped)
+
+
+def test_a_model_that_was_loaded_under_new_names_saves_under_the_original_ones(tmp_path):
+    tiny_hybrid("nemotron_h").save_pretrained(tmp_path, save_original_format=False)
+    upstream.save_under_original_names(model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    model.save_pretrained(tmp_path / "copy")
+    assert b"backbone.norm_f" in (tmp_path / "copy/model.safetensors").read_bytes()

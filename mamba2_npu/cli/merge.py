@@ -18,10 +18,14 @@ def run(args: argparse.Namespace) -> None:
     output = checked_output(args.output)
 
     from ..hf.merging import load_merged
+    from ..hf.tokenizers.tokenizer import NoTokenizer
 
     with quiet_transformers():
         pin_revision(args)
-        tokenizer = chosen_tokenizer(args)
+        try:
+            tokenizer = chosen_tokenizer(args)
+        except NoTokenizer:
+            tokenizer = None
         model = load_merged(args.model, dtype=args.dtype, revision=args.revision, base=args.base)
         size = save_copy(model, tokenizer, output)
     print(f"Saved {size:.1f} MB of {str(model.dtype).removeprefix('torch.')} weights in {output}")

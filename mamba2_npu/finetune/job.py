@@ -13,7 +13,7 @@ from transformers.utils import logging
 from ..chat.template import DEFAULT_CHAT_TEMPLATE
 from ..hf.checkpoints.adapters import name_classes
 from ..hf.checkpoints.hub import find_commit
-from ..hf.checkpoints.sources import checked_source
+from ..hf.checkpoints.sources import checked_source, repository
 from ..hf.loading import byte_tokenizer, load_tokenizer
 from ..hf.merging import load_merged
 from ..hf.tokenizers.saving import save_tokenizer
@@ -50,7 +50,7 @@ def _pinned(recipe: Recipe, folder: RunFolder) -> Recipe:
     stored = folder.started_run().get("recipe", {})
     commit = stored.get("revision") if stored.get("model") == recipe.model else None
     if commit is None or recipe.revision != stored["requested_revision"]:
-        commit = find_commit(source, {"revision": recipe.revision}).resolved
+        commit = find_commit(repository(source), {"revision": recipe.revision}).resolved
     return recipe.model_copy(update={"revision": commit})
 
 

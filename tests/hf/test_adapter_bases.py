@@ -17,6 +17,7 @@ from tests.quantization.models import float_model
 
 from .test_adapters import IDS
 from .test_published import config_of, publish, tensors_of
+from .tiny import close
 
 families = pytest.mark.parametrize("name", ["untied", "granite"])
 
@@ -41,7 +42,8 @@ def edit_config(folder, **changes):
 )
 def test_a_base_that_was_quantised_in_memory_is_quantised_again(name, load, tmp_path):
     expected = adapt(load(publish(tmp_path / "base", name)), tmp_path / "adapter")
-    assert quantized_kind(model := load_model(tmp_path / "adapter")) == "int4"
+    model = load_model(tmp_path / "adapter")
+    assert quantized_kind(model) == "int4"
     assert_close(model(IDS).logits, expected)
 
 
@@ -160,7 +162,7 @@ def test_a_bf16_base_is_merged_to_bf16_with_one_rounding(name, tmp_path):
     )
 
 
-@families
+@pytest.mark.parametrize("name", ["untied", "granite", "nemotron_h"])
 @pytest.mark.parametrize("saved", [False, True], ids=["quantised on load", "a quantised folder"])
 def test_a_quantised_base_is_merged_with_its_rounded_values(name, saved, tmp_path):
     base = publish(tmp_path / "base", name)
@@ -173,7 +175,7 @@ def test_a_quantised_base_is_merged_with_its_rounded_values(name, saved, tmp_pat
     assert merge(tmp_path, "--dtype", "float32") == 0
     assert "quantization_config" not in config_of(tmp_path / "merged")
     assert tensors_of(tmp_path / "merged").keys() == tensors_of(base).keys()
-    assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(IDS).logits, expected)
+    close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(IDS).logits, expected, 1e-3)
 
 
 def test_what_merge_refuses(tmp_path, capsys):

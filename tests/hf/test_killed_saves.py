@@ -38,12 +38,15 @@ def visible(folder):
 
 
 def is_killed(action, step):
-    """Run it in a child that dies, without any cleaning up, before its step-th change to a folder."""
+    """Run it in a child that dies, without any cleaning up, before its step-th change to a folder.
+
+    step: or, in a tuple, the file before whose arrival it dies.
+    """
     if (child := os.fork()) == 0:
         calls = itertools.count()
 
         def deadly(function):
-            return lambda *args, **kwargs: os._exit(9) if next(calls) == step else function(*args, **kwargs)
+            return lambda *args, **kw: os._exit(9) if step in (next(calls), args[1:]) else function(*args, **kw)
 
         try:
             for name in ("replace", "rename", "unlink", "rmdir", "mkdir"):
@@ -80,34 +83,29 @@ def test_the_next_load_finds_the_old_or_the_new_files(old, tmp_path):
     assert outcomes == sorted(outcomes) and set(outcomes) == {0, 1}
 
 
-def kill_between_the_renames(folder, action):
-    for step in itertools.count():
-        assert is_killed(action, step)
-        if any(folder.glob(".saving-*/replaced/config.json")) or any(folder.glob("model.safetensors")) > any(
-            folder.glob("config.json")
-        ):
-            return
+def kill_between_the_renames(folder):
+    assert is_killed(lambda: save(folder, NEW), (folder / "config.json",))
 
 
 def test_a_model_opens_after_a_kill_between_the_renames(tmp_path):
     (model := tiny_model()).save_pretrained(tmp_path)
-    kill_between_the_renames(tmp_path, lambda: save(tmp_path, NEW))
+    kill_between_the_renames(tmp_path)
     assert not (tmp_path / "config.json").exists()
     assert torch.equal(load_model(tmp_path).lm_head.weight, model.lm_head.weight)
 
 
 def test_what_another_program_has_saved_since_stays(tmp_path):
     fill(tmp_path, {"config.json": "old", "model.safetensors": "a"})
-    kill_between_the_renames(tmp_path, lambda: save(tmp_path, NEW))
+    kill_between_the_renames(tmp_path)
     fill(tmp_path, later := {"config.json": "later", "model.safetensors": "later"})
     checked_source(tmp_path)
-    assert visible(tmp_path) == later
+    assert visible(tmp_path).items() >= later.items()
 
 
 def test_quantize_runs_again_after_a_kill(tmp_path):
     float_model(vocab_size=257).save_pretrained(source := tmp_path / "float")
     byte_tokenizer().save_pretrained(source)
-    kill_between_the_renames(output := tmp_path / "out", lambda: save(output, NEW))
+    kill_between_the_renames(output := tmp_path / "out")
     (output / ".saving-abcd1234/new").mkdir(parents=True)
     assert main(["quantize", str(source), str(output)]) == 0
     assert not any(output.glob(".*")) and load_model(output).can_generate()

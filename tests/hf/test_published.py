@@ -21,7 +21,7 @@ from tests.finetune.runs import sentences, train, write_jsonl
 from tests.quantization.models import float_model
 
 CODE = {"configuration_x.py": "from .helpers import a\n", "helpers.py": "a = 1\n", "modeling_x.py": "1 / 0\n"}
-# What transformers writes in other words, or leaves out. None: a key that the publisher's file lacks.
+# What transformers writes in other words, or leaves out.
 SPELLINGS = {
     "granite": {"layer_types": ["mamba", "attention", "mamba"], "rope_theta": 10000, "rope_scaling": None},
     "falcon_h1": {"rope_theta": 1e11, "rope_scaling": None, "mamba_use_mlp": True},
@@ -157,7 +157,8 @@ def test_finetune_keeps_the_rest(lora, tmp_path):
 VLLM_NAMES = {
     "falcon_h1": ("model.2.mixer.in_proj model.layers.0.qkv_proj model.layers.0.feed_forward.up_proj", "lm_head"),
     "granite": (
-        "model.layers.0.mixer.out_proj model.layers.0.shared_mlp.input_linear",
+        "model.layers.0.mixer.out_proj model.layers.0.shared_mlp.input_linear"
+        " model.layers.0.block_sparse_moe.experts.0.gate_proj",
         "model.layers.0.block_sparse_moe.gate model.layers.0.mixer.conv1d",
     ),
     "zamba2": (

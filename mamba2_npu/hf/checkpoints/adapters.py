@@ -17,7 +17,9 @@ from transformers.utils import (
     logging,
 )
 
+from ...families import HYBRIDS
 from ...quantization import is_quantized, quantize
+from ...upstream import save_under_original_names
 from .base_record import BASE_RECORD, check_config, check_rounding
 from .hub import hub_options
 from .origin import ADAPTER_WEIGHTS, holds_adapter, is_packed, set_origin, weights_digest
@@ -35,6 +37,8 @@ def note_source(model: PreTrainedModel, source: str, path: str, options: Mapping
     set_origin(model, source, path, options, is_adapter=False)
     remember_published(model, source, options)
     watch_peft_models()
+    if model.config.model_type in HYBRIDS:  # our readers give transformers some tensors under their new names
+        save_under_original_names(model)
     if holds_adapter(path):
         adapter = Adapter(source, os.path.join(path, ADAPTER_CONFIG_NAME), options, None)
         if adapter.is_its_own_base and "config" in adapter.record:  # earlier records may have the adapter's digest

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
-from ...quantization import QuantizedWeight, is_vocabulary, quantized_kind
+from ...quantization import QuantizedWeight, quantized_kind
 from .origin import is_packed, weights_digest
 
 BASE_RECORD = "base_model.json"
@@ -24,6 +24,7 @@ _FREE_SETTINGS = re.compile(
     r"|_.*|output_.*|use_cache|use_mamba_kernels|use_mem_eff_path|num_logits_to_keep|mtp_.*|num_nextn_predict_layers"
     r"|initializer_range|rescale_prenorm_residual|time_step_(max|floor)|.*(_token_id|dropout|chunk_size.*|_loss_coef.*)"
 )
+_VOCABULARY = re.compile(r"embed|lm_head")  # under whatever PEFT wraps them in. An adapter may resize them
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES = 8, 64
 _SAME_ROUNDING = 0.03  # 16-bit dtypes move the values by 0.002, and two ways of making int4 differ by about 0.1
 
@@ -37,12 +38,13 @@ def _settings(config: PreTrainedConfig) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in known and not _FREE_SETTINGS.fullmatch(key)}
 
 
+@torch.no_grad()
 def _quantized_sample(model: nn.Module) -> Tensor:
     """[weights, values]: from the first rows of a few quantised projections."""
     weights = [
         weight
         for name, weight in model.named_parameters()
-        if type(weight) is QuantizedWeight and not is_vocabulary(name)
+        if type(weight) is QuantizedWeight and not _VOCABULARY.search(name)
     ]
     rows = []
     for weight in weights[:: max(1, len(weights) // _SAMPLED_WEIGHTS)][:_SAMPLED_WEIGHTS]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...backends.encoding import GROUP
 from ...backends.packing import dequantize, slabs, to_rows
 from ...quantization import QuantizedWeight, is_vocabulary
 from .compressed import FORMAT, WEIGHTS
@@ -36,7 +37,7 @@ def _quantization_config(weights: Collection[QuantizedWeight], tensors: Mapping[
     bits = {weight.bits for weight in weights}
     if len(bits) != 1:  # transformers would read them all as one type
         raise ValueError("the model's projections are not of one quantised type; quantize it as a whole")
-    packed = {re.sub(r"(\.weight)?_packed$", "", name) for name in tensors if name.endswith("_packed")}
+    packed = {name.removesuffix(".weight_packed") for name in tensors if name.endswith("_packed")}
     floats = {
         name.removesuffix(".weight") for name, value in tensors.items() if name.endswith(".weight") and value.dim() == 2
     }
@@ -49,21 +50,29 @@ def _is_nemotron_stack(name: str, weight: Tensor) -> bool:
     return ".mixer.experts." in name and weight.dim() == 3
 
 
+def _packed_form(name: str, words: Tensor, scales: Tensor) -> dict[str, Tensor]:
+    """words, scales: a row for each output. Each is copied, since a file holds no views."""
+    shape = torch.tensor([len(scales), scales.shape[1] * GROUP])
+    return {f"{name}_packed": words.clone(), f"{name}_scale": scales.clone(), f"{name}_shape": shape}
+
+
 def _stored_form(name: str, weight: Any) -> dict[str, Tensor]:
-    if _is_nemotron_stack(name, weight):
-        path, _, projection = name.rpartition(".")
-        forms = (_stored_form(f"{path}.{i}.{projection}.weight", weight[i]) for i in range(len(weight)))
-        return {key: value.clone() for form in forms for key, value in form.items()}
     packed, scales = weight.packed.cpu(), weight.scales.cpu()
     if is_vocabulary(name):
         return {name: torch.cat([dequantize(*slab, torch.float16) for _, slab in slabs(packed, scales, len(weight))])}
     words, scales = to_rows(packed, scales, weight.outputs)
-    # transformers cannot read a packed stack, and would fill it with random values. It refuses one that is empty.
-    return ({name: torch.empty(0)} if weight.dim() == 3 else {}) | {
-        f"{name}_packed": words,
-        f"{name}_scale": scales,
-        f"{name}_shape": torch.tensor(weight.shape),
-    }
+    if weight.dim() == 2:
+        return _packed_form(name, words, scales)
+    # vLLM reads packed experts only one by one, with the gate apart.
+    path, _, stack = name.rpartition(".")
+    projections = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
+    # transformers cannot read Granite's so, and would fill them with random values. It refuses an empty stack.
+    tensors = {} if _is_nemotron_stack(name, weight) else {name: torch.empty(0)}
+    for expert in range(len(weight)):
+        parts = (each[expert].chunk(len(projections)) for each in (words, scales))
+        for projection, *part in zip(projections, *parts, strict=True):
+            tensors |= _packed_form(f"{path}.{expert}.{projection}.weight", *part)
+    return tensors
 
 
 def compressed_state_dict(model: PreTrainedModel, state_dict: Any) -> tuple[Any, dict[str, Any] | None]:
@@ -73,7 +82,8 @@ def compressed_state_dict(model: PreTrainedModel, state_dict: Any) -> tuple[Any,
         return state_dict, None
     tensors = dict(model.state_dict() if state_dict is None else state_dict)
     weights = {name: value for name, value in tensors.items() if type(value) is QuantizedWeight}
-    if other := next((name for name, weight in weights.items() if weight.number), None):
+    foreign = (name for name, weight in weights.items() if weight.number or (is_vocabulary(name) and weight.bits != 8))
+    if other := next(foreign, None):
         raise ValueError(
             f"{other} is quantised as its publisher did it, which we run but do not write. Keep the published files, "
             "and save an adapter on them; `mamba2-npu merge` makes one float model of both"

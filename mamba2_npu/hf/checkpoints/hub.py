@@ -39,6 +39,7 @@ class Commit(ResolvedRevision):
     """
 
     failure: Exception | None = None
+    files: list[str] | None = None  # once the hub has listed them
 
     def __reduce__(self) -> tuple:
         return *super().__reduce__(), {"failure": self.failure and ConnectionError(str(self.failure))}
@@ -146,7 +147,9 @@ def list_files(repo: str, options: Mapping[str, Any]) -> list[str]:
     failure = commit.failure
     if failure is None:
         try:
-            return HfApi().list_repo_files(repo, revision=commit.resolved, token=options.get("token"))
+            if commit.files is None:
+                commit.files = HfApi().list_repo_files(repo, revision=commit.resolved, token=options.get("token"))
+            return commit.files
         except _FAILURES as error:
             failure = error
     if not (cached := [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]):

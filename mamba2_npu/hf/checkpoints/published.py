@@ -98,8 +98,7 @@ def named_files(source: str, config: Mapping[str, Any], options: Mapping[str, An
     """The files that the config names, and those that their code imports. They are copied, and never run."""
     entries = (each if isinstance(each, list) else [each] for each in (config.get("auto_map") or {}).values())
     classes = [name for entry in entries for name in entry if name]  # a tokenizer has a slow and a fast one
-    own = ("_name_or_path", "transformers_weights")
-    names = [*map(code_file, classes), *(value for key, value in config.items() if key not in own)]
+    names = [*map(code_file, classes), *(value for key, value in config.items() if key != "transformers_weights")]
     files: dict[str, bytes] = {}
     for name in names:  # it grows
         is_new = isinstance(name, str) and _FILE_NAME.fullmatch(name) and name not in files

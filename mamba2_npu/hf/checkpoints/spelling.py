@@ -57,7 +57,7 @@ def as_published(saved: Mapping[str, Any], published: Published) -> dict[str, An
 
     If those cannot be spelled so that transformers reads the same, it is `saved`.
     """
-    stale = ("quantization_config", "transformers_weights", "_name_or_path")
+    stale = ("quantization_config", "transformers_weights")
     try:
         result = _with_changes(saved, {key: value for key, value in published.config.items() if key not in stale})
     except (StrictDataclassError, ValueError, KeyError, TypeError):  # transformers cannot read that spelling
