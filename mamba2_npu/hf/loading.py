@@ -77,7 +77,9 @@ def _read_hybrid(auto_class: Any, checkpoint: Checkpoint, quantize: str | None, 
     """The model and transformers' report on loading it. We read the weights that it cannot, or that we quantise."""
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
     if not checkpoint.needs_our_reader and (checkpoint.quantization or not quantize):
-        return auto_class.from_pretrained(checkpoint.source, trust_remote_code=False, **checkpoint.options, **options)
+        # With a hub id, the Auto classes ask the hub for an adapter's config even under local_files_only.
+        source = checkpoint.path if checkpoint.options.get("local_files_only") else checkpoint.source
+        return auto_class.from_pretrained(source, trust_remote_code=False, **checkpoint.options, **options)
     config, options["dtype"] = checkpoint.hybrid_config(), checkpoint.chosen_dtype(options["dtype"])
     if "num_labels" in options:
         config.num_labels = options.pop("num_labels")
