@@ -126,22 +126,27 @@ constexpr int input_of_byte(Code code, int i, int b) {
   return code == Code::kInt8 ? 4 * i + b : i / 2 * 8 + 2 * b + i % 2;
 }
 
-// The kPanel floats of line k. Shifted into fp16, an e4m3 number is 256 times too small, but subnormal ones are right.
+// A line of e4m3 numbers, shifted into fp16. They are then 256 times too small, but the subnormal ones are right.
+MAMBA2_INLINE void fp8_to_halves(const void* lines, Index k, Float16* to) {
+  const int8_t* const bytes = static_cast<const int8_t*>(lines) + k * kPanel;
+#if defined(MAMBA2_AVX2) || defined(MAMBA2_AVX512)
+  const __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(~0x4000));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kPanel), aligned(1), may_alias));
+  typedef int16_t Wide __attribute__((vector_size(2 * kPanel)));
+  const Wide wide = __builtin_convertvector(*reinterpret_cast<const Bytes*>(bytes), Wide);
+  const Wide shifted = wide * int16_t{128} & int16_t{~0x4000};
+  std::memcpy(to, &shifted, sizeof shifted);
+#endif
+}
+
+// The kPanel floats of line k, in their units.
 template <Code kCode>
 MAMBA2_INLINE void load_floats(const void* lines, Index k, Vec* to) {
   if constexpr (kCode == Code::kFp8) {
-    const int8_t* const bytes = static_cast<const int8_t*>(lines) + k * kPanel;
     Float16 halves[kPanel];
-#if defined(MAMBA2_AVX2) || defined(MAMBA2_AVX512)
-    const __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
-    const __m256i shifted = _mm256_and_si256(_mm256_slli_epi16(wide, 7), _mm256_set1_epi16(~0x4000));
-#else
-    typedef int8_t Bytes __attribute__((vector_size(kPanel), aligned(1), may_alias));
-    typedef int16_t Wide __attribute__((vector_size(2 * kPanel)));
-    const Wide shifted =
-        __builtin_convertvector(*reinterpret_cast<const Bytes*>(bytes), Wide) * int16_t{128} & int16_t{~0x4000};
-#endif
-    std::memcpy(halves, &shifted, sizeof halves);
+    fp8_to_halves(lines, k, halves);
     load_floats<Code::kFloat16>(halves, 0, to);
   } else {
     using Half = std::conditional_t<kCode == Code::kBfloat16, Bfloat16, Float16>;

@@ -27,20 +27,39 @@ struct FloatDot {
 
   template <Code kCode, int kFirst, int kCount, int R, int V>
   static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const Input* x, Bits, Vec (&sums)[R][V]) {
-    constexpr int kBits = bits_of(kCode), kPerLine = 32 / kBits;
-    MAMBA2_UNROLL
-    for (int r = 0; r < R; ++r) std::fill_n(sums[r], V, Vec{});
-    _Pragma("GCC unroll 4") for (int k = kFirst; k < kFirst + kCount; ++k) {
-      Vec weights[V];
+    constexpr int kBits = bits_of(kCode), kPerLine = 32 / kBits, kRun = 4;
+    constexpr bool kIsFp8 = kCode == Code::kFp8;
+    // In a pass of its own, so that no load waits for its store.
+    alignas(64) Float16 halves[V / kPanelVectors][kGroup * kPanel];
+    for (Index k = kFirst; kIsFp8 && k < kFirst + kCount; k += kRun) {
       MAMBA2_UNROLL
       for (int v = 0; v < V; v += kPanelVectors) {
-        if (kBits < 32 && k % kPerLine == 0) fetch_ahead<8, R>(words[v] + k / kPerLine * kPanel, v);
-        load_floats<kCode>(words[v], k, weights + v);
-      }
-      MAMBA2_UNROLL
-      for (int r = 0; r < R; ++r) {
         MAMBA2_UNROLL
-        for (int v = 0; v < V; ++v) sums[r][v] += weights[v] * x[r].values[k];
+        for (int i = 0; i < kRun; ++i) fp8_to_halves(words[v], k + i, halves[v / kPanelVectors] + (k + i) * kPanel);
+      }
+    }
+    MAMBA2_UNROLL
+    for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Vec{};
+    for (Index first = kFirst; first < kFirst + kCount; first += kRun) {
+      MAMBA2_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        const Index k = first + i;
+        Vec weights[V];
+        MAMBA2_UNROLL
+        for (int v = 0; v < V; v += kPanelVectors) {
+          if (kBits < 32 && i % kPerLine == 0)
+            fetch_ahead<kBits, R>(words[v] + k * kBits / 2 + (kIsFp8 ? 8 * kPanel : 0), v);
+          if constexpr (kIsFp8) {
+            load_floats<Code::kFloat16>(halves[v / kPanelVectors], k, weights + v);
+          } else {
+            load_floats<kCode>(words[v], k, weights + v);
+          }
+        }
+        MAMBA2_UNROLL
+        for (int r = 0; r < R; ++r) {
+          MAMBA2_UNROLL
+          for (int v = 0; v < V; ++v) sums[r][v] += weights[v] * x[r].values[k];
+        }
       }
     }
   }
@@ -128,10 +147,14 @@ struct GeneralTile {
   static MAMBA2_INLINE void add(const QuantizedWeight& weight, const uint32_t* const (&words)[V],
                                 const char* const (&scales)[V / kPanelVectors], const Input* x, Bits table,
                                 Vec (&totals)[R][V]) {
+    Vec scale[V], offset[V];
+    const Index line = kFirst ? weight.lines_per_group() : 0;
+    if (R > 2) weight.load_scales(scales, line, scale);
+    // With many rows these wait in memory, and nothing is kept from the last half, or the sums would be spilled.
+    if (R > 2) asm volatile("" : "+m"(totals), "+m"(scale)::"memory");
     std::conditional_t<is_float(kCode), Vec, Ints> sums[R][V];
     Dot::template sum_group<kCode, kFirst, kCount>(words, x, table, sums);
-    Vec scale[V], offset[V];
-    weight.load_scales(scales, kFirst ? weight.lines_per_group() : 0, scale);
+    if (R <= 2) weight.load_scales(scales, line, scale);
     MAMBA2_UNROLL
     for (int v = 0; v < V; ++v) {
       MAMBA2_UNROLL
@@ -139,7 +162,7 @@ struct GeneralTile {
     }
     if constexpr (!is_float(kCode) && !has_table(kCode)) {
       if (!weight.encoding.offsets) return;
-      weight.load_scales(scales, kFirst ? 3 : 1, offset);
+      weight.load_scales(scales, line + 1, offset);
       MAMBA2_UNROLL
       for (int v = 0; v < V; ++v) {
         if (weight.encoding.offsets == Encoding::kZero) offset[v] *= -scale[v];
@@ -150,12 +173,17 @@ struct GeneralTile {
   }
 
   template <int R, int V>
-  __attribute__((noinline)) static void run(const QuantizedWeight& stored, Index panel, Index spacing, const Input* x,
-                                            float* y, Index y_pitch) {
+  static void run(const QuantizedWeight& weight, Index panel, Index spacing, const Input* x, float* y, Index y_pitch) {
+    (weight.encoding.group == kHalf ? run_by<kHalf, R, V> : run_by<kGroup, R, V>)(weight, panel, spacing, x, y,
+                                                                                  y_pitch);
+  }
+
+  template <int kCount, int R, int V>
+  __attribute__((noinline)) static void run_by(const QuantizedWeight& stored, Index panel, Index spacing,
+                                               const Input* x, float* y, Index y_pitch) {
     constexpr int kPanels = V / kPanelVectors;
     const QuantizedWeight weight = stored;
-    const Index group = weight.encoding.group,
-                step = weight.lines_per_group() * weight.line_bytes * (group == kHalf ? 2 : 1);
+    const Index group = weight.encoding.group, step = weight.lines_per_group() * weight.line_bytes * (kGroup / kCount);
     const Bits table = table_of(weight.encoding.code);
     const char* scales[kPanels];
     MAMBA2_UNROLL
@@ -168,12 +196,8 @@ struct GeneralTile {
         const Index number = (panel + v / kPanelVectors * spacing) * weight.groups + g;
         words[v] = weight.words + number * bits_of(kCode) * kPanel + v % kPanelVectors * kLanes;
       }
-      if (group == kHalf) {
-        add<0, kHalf>(weight, words, scales, x, table, totals);
-        add<kHalf, kHalf>(weight, words, scales, x, table, totals);
-      } else {
-        add<0, kGroup>(weight, words, scales, x, table, totals);
-      }
+      add<0, kCount>(weight, words, scales, x, table, totals);
+      if constexpr (kCount == kHalf) add<kHalf, kHalf>(weight, words, scales, x, table, totals);
       if ((left -= kGroup) > 0) continue;
       left = group;
       MAMBA2_UNROLL
