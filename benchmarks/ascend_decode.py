@@ -13,7 +13,7 @@ import torch
 
 from mamba2_npu import Engine
 from mamba2_npu.cli.model_report import BATCHES, WEIGHTS, on_device, prompt
-from mamba2_npu.hf.small_models import MODELS, small_model
+from mamba2_npu.cli.small_models import MODELS, small_model
 from tests.ascend.standin import ledger
 from tests.ascend.standin.launches import Launch, recording
 

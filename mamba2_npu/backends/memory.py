@@ -15,7 +15,8 @@ def free_bytes(device: torch.device) -> int | None:
     if device.type not in ("npu", "cuda"):
         return None
     accelerator = torch.get_device_module(device)
-    free, stats = accelerator.mem_get_info(device)[0], accelerator.memory_stats(device)
+    index = accelerator.current_device() if device.index is None else device.index  # an older torch_npu insists on one
+    free, stats = accelerator.mem_get_info(index)[0], accelerator.memory_stats(index)
     reserved, active, fragments = (
         stats.get(f"{kind}_bytes.all.current", 0) for kind in ("reserved", "active", "inactive_split")
     )

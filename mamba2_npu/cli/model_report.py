@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
-from transformers import PreTrainedModel
+from torch import nn
 
 from ..engine import Engine, Request
-from ..hf.small_models import MODELS, VOCABULARY, small_model
 from ..quantization import quantize
+from .small_models import MODELS, VOCABULARY, small_model
 
 WEIGHTS = ("bf16", "int8", "int4")
 PROMPT_LENGTHS = (3, 150, 300)  # the longest is cut in two, and its second piece shares a step with decoded tokens
@@ -20,7 +20,7 @@ BATCHES = (1, 8)
 TOLERANCE = 0.1  # rounding gives up to a third of it, and an unrelated model more than 1
 
 
-def on_device(model: PreTrainedModel, weights: str, device: torch.device) -> PreTrainedModel:
+def on_device(model: nn.Module, weights: str, device: torch.device) -> nn.Module:
     """A copy in bf16. With int8 or int4 weights, `model` itself is quantised first."""
     return copy.deepcopy(model if weights == "bf16" else quantize(model, weights, device=device)).to(
         device, torch.bfloat16
@@ -32,13 +32,13 @@ def prompt(length: int) -> list[int]:
 
 
 @torch.no_grad()
-def error(model: PreTrainedModel, prompts: Sequence[list[int]], requests: Sequence[Request]) -> float:
+def error(model: nn.Module, prompts: Sequence[list[int]], requests: Sequence[Request]) -> float:
     """The mean distance of the answers' logprobs from those of `model`'s forward, in standard deviations of those."""
     distances = []
     for token_ids, request in zip(prompts, requests, strict=True):
         answer = request.result()
         text = torch.tensor([token_ids + answer[:-1]])
-        expected = model(text, use_cache=False).logits[0, len(token_ids) - 1 :].log_softmax(-1)
+        expected = model(text).logits[0, len(token_ids) - 1 :].log_softmax(-1)
         for row, token, scored in zip(expected, answer, request.logprobs, strict=True):
             distances.append(abs(scored.logprob - row[token].item()) / row.std().item())
     return statistics.fmean(distances)

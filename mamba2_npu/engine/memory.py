@@ -4,9 +4,12 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
+from ..backends import native_kernel
 from ..backends.memory import DoesNotFit, free_bytes, size_text
+from ..backends.portable.attention import MOST_GATHERED
 from ..decoder import models
 from ..decoder.cache import PAGE_SIZE
 from ..decoder.decoder import Decoder
@@ -32,6 +35,9 @@ _STATE_COPIES = 4  # of one layer's state, for each sequence
 _SPAN_TOKENS = 512
 _SPAN_STATISTICS = 16  # values beside the head's own
 _SPAN_COPIES = 3  # a step without a graph, the widest graph, and all the narrower ones before it
+# The portable attention copies keys and values out of their pages instead.
+_GATHERED_COPIES = 4  # of the keys or the values
+_MASK_BYTES = 6  # for each query and key
 SCRATCH_BYTES = 10 * 2**20  # what the scan's cores hold, however narrow the model is
 
 
@@ -53,6 +59,21 @@ class Limits(NamedTuple):
         return Footprint.of(model, decoder).plan(self, free_bytes(decoder.device))
 
 
+def _gathers(decoder: Decoder) -> bool:
+    """Whether a layer takes the portable attention on a device. Before a model is loaded, that is not known."""
+    if decoder.device.type in ("cpu", "meta"):
+        return False
+    for spec in decoder.specs:
+        if spec.per_page:
+            pages = spec.per_page["values"].empty(1, decoder.device)
+            query, key = pages.new_empty(1, *spec.queries), pages[:, :, 0]
+            table = pages.new_empty(1, 1, dtype=torch.int32)
+            args = query, key, key, pages, pages, table, table[0], table[0], 1.0, 1, 1
+            if native_kernel("paged_attention", args, decoder.device.type, decoder.backend) is None:
+                return True
+    return False
+
+
 class Plan(NamedTuple):
     max_batch: int
     piece_length: int
@@ -67,6 +88,7 @@ class Footprint:
     slot, page: of one in the `Cache`. entry: of a cached prefix, without its pages. largest_state, largest_page: one
     tensor's share of a slot and of a page. width: the most values that one layer makes of a token.
     attended_page: what one layer's attention holds for a decoded token, for each page of the widest block table.
+    gathering_heads: the most query heads, if attention is the portable one.
     """
 
     slot: int
@@ -78,6 +100,7 @@ class Footprint:
     vocab_size: int
     max_positions: int | None
     attended_page: int = 0
+    gathering_heads: int = 0
 
     @classmethod
     def of(cls, model: nn.Module, decoder: Decoder) -> "Footprint":
@@ -93,7 +116,8 @@ class Footprint:
         largest = max(states, default=0), max(pages, default=0)
         span = max((heads * (size + _SPAN_STATISTICS) for heads, size in (s.queries for s in decoder.specs)), default=0)
         vocab_size, attended = models.vocab_size(model), 4 * span * PAGE_SIZE // _SPAN_TOKENS
-        return cls(sum(states), sum(pages), entry, *largest, width, vocab_size, decoder.max_positions, attended)
+        heads = max(spec.queries[0] for spec in decoder.specs) if _gathers(decoder) else 0
+        return cls(sum(states), sum(pages), entry, *largest, width, vocab_size, decoder.max_positions, attended, heads)
 
     def _kv_bytes(self, tokens: int) -> int:
         return -(-tokens // PAGE_SIZE) * self.page
@@ -105,12 +129,22 @@ class Footprint:
         scoring = min(chunk_length, MOST_SCORED_ROWS) * _SCORING_BYTES * self.vocab_size
         return SCRATCH_BYTES + 2 * max_batch * row + max(chunk_length * token, scoring)
 
-    def attention_bytes(self, plan: Plan) -> int:
-        """Of one layer in a decode step. Every row takes as much as the longest that the plan allows."""
+    def _widest_table(self, plan: Plan) -> int:
         pages = plan.kv_cache_bytes // self.page
         if self.max_positions is not None:
             pages = min(pages, -(-self.max_positions // PAGE_SIZE))
-        return plan.max_batch * device_width(pages) * self.attended_page
+        return device_width(pages)
+
+    def _gathered_pages(self, plan: Plan) -> int:
+        width = self._widest_table(plan)
+        return max(width, min(plan.max_batch * width, MOST_GATHERED // PAGE_SIZE))
+
+    def attention_bytes(self, plan: Plan) -> int:
+        """Of one layer in a decode step. Every row takes as much as the longest that the plan allows."""
+        if not self.gathering_heads:
+            return plan.max_batch * self._widest_table(plan) * self.attended_page
+        masks = _MASK_BYTES * PAGE_SIZE * self.gathering_heads
+        return self._gathered_pages(plan) * (_GATHERED_COPIES * self.largest_page + masks)
 
     def bytes(self, plan: Plan) -> int:
         """The most that an engine takes."""
@@ -123,6 +157,8 @@ class Footprint:
             # While they grow, one of their tensors exists twice.
             total += (running + plan.cache_bytes) // self.page * (self.page + self.largest_page)
             total += _SPAN_COPIES * self.attention_bytes(plan)
+            if self.gathering_heads:
+                total += _MASK_BYTES * plan.piece_length * self._gathered_pages(plan) * PAGE_SIZE
         return total
 
     def _least(self, limits: Limits) -> Plan:

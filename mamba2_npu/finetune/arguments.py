@@ -46,6 +46,11 @@ class RecipeArguments(TrainingArguments):
         return self.world_size // self.context_parallel
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the GEMMs, and of frozen weights."""
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
+
+    @property
     def n_gpu(self) -> int:
         """With several GPUs and no launcher, Trainer would multiply the batch size and use DataParallel."""
         return min(super().n_gpu, 1)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..hf.checkpoints.sources import gguf_files
 from .data import digest_of_files
 from .recipe import Recipe
 
@@ -30,6 +31,7 @@ def _by_content(value: Any) -> Any:
     if not isinstance(value, str) or value in ("bytes", "default") or not (path := Path(value)).exists():
         return value
     files = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.suffix in _MODEL_FILES)
+    files = [Path(name) for name in gguf_files(value, {})] or files
     return f"files with digest {digest_of_files(files)}"
 
 

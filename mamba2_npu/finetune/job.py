@@ -26,6 +26,7 @@ from .experts import autocast_experts
 from .folder import MERGED, RunFolder, manifest_of_model
 from .identity import run_identity
 from .lora import base_name, lora_config
+from .memory import refuse_too_large
 from .model import Inputs, build_model
 from .processes import on_main, say
 from .recipe import Recipe
@@ -134,7 +135,7 @@ def _train(
     checkpoint = on_main(folder.checkpoint_to_resume)
     steps = _set_intervals(args, recipe, data, resuming=checkpoint is not None)
     inputs = Inputs(tokenizer, new_tokens, data.labels)
-    model = build_model(recipe, inputs, checkpoint, bf16=args.bf16, sharded=args.sharded)
+    model = build_model(recipe, inputs, checkpoint, args)
     if (args.bf16 or args.fp16) and isinstance(model, PreTrainedModel):
         autocast_experts(model)
     if has_chats and adapts_to_chats:
@@ -194,6 +195,8 @@ def finetune(recipe: Recipe) -> dict[str, Any]:
     recipe = on_main(lambda: _pinned(recipe, folder))
     is_old = on_main(lambda: migration.is_needed(folder))
     tokenizer, new_tokens = migration.original_tokenizer(recipe) if is_old else build_tokenizer(recipe)
+    if on_main(lambda: (folder.manifest() or {}).get("status")) != "finished":
+        refuse_too_large(recipe, args, tokenizer)
     with ExitStack() as cleanup:
         if logging.is_progress_bar_enabled():  # transformers' own bars would break up ours
             logging.disable_progress_bar()

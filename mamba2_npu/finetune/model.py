@@ -11,10 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 
 from ..families import HYBRIDS
 from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
-from ..hf.checkpoints.adapters import name_classes
-from ..hf.checkpoints.sources import read_config
+from ..hf.checkpoints.adapters import Adapter, name_classes
+from ..hf.checkpoints.checkpoint import Checkpoint
+from ..hf.checkpoints.sources import checked_source, read_config
 from ..hf.loading import load_model, model_config, new_model
-from ..quantization import is_quantized
+from ..quantization import is_quantized, kind_on
+from .arguments import RecipeArguments
 from .folder import manifest_of_model
 from .lora import add_adapters
 from .processes import on_main
@@ -31,7 +33,7 @@ class Inputs(NamedTuple):
     labels: list[str]  # a classifier's classes
 
 
-def _new_model(spec: str | dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Any:
+def new_trained_model(spec: str | dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Any:
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     keys = dict(spec) if isinstance(spec, dict) else read_config(spec)[0] if Path(spec).is_file() else {}
     is_hybrid = keys.get("model_type") in HYBRIDS
@@ -85,14 +87,27 @@ def _classifier(base: Any, labels: list[str], lora: bool) -> Mamba2ForSequenceCl
     return model.to(base.device)
 
 
-def _base_model(recipe: Recipe, inputs: Inputs, checkpoint: Path | None, dtype: torch.dtype) -> Any:
+def _quantized_type(recipe: Recipe, checkpoint: Path | None, device: torch.device) -> str | None:
+    """The one that suits the device, unless the files have their groups already, or a resumed adapter has its own."""
+    if recipe.model is None or recipe.quantize is None:
+        return None
+    if checkpoint is not None and (adapter := Adapter.at(str(checkpoint), {})) is not None:
+        return adapter.record.get("quantize", recipe.quantize)
+    is_model = Adapter.at(source := checked_source(recipe.model), {"revision": recipe.revision}) is None
+    is_packed = is_model and Checkpoint(source, {"revision": recipe.revision}).quantization
+    return recipe.quantize if is_packed else kind_on(device, recipe.quantize)
+
+
+def _base_model(
+    recipe: Recipe, inputs: Inputs, checkpoint: Path | None, dtype: torch.dtype, device: torch.device
+) -> Any:
     if checkpoint is not None and recipe.lora is None:
         return load_trained(str(checkpoint), dtype)
     if recipe.model is None:
         assert recipe.architecture is not None
-        model = _new_model(recipe.architecture, inputs.tokenizer)
+        model = new_trained_model(recipe.architecture, inputs.tokenizer)
     else:
-        model = load_trained(recipe.model, dtype, recipe.revision, recipe.quantize)
+        model = load_trained(recipe.model, dtype, recipe.revision, _quantized_type(recipe, checkpoint, device))
         if not (inputs.labels or model.can_generate()):
             raise ValueError(f"{recipe.model} is not a language model, so the data needs text and label columns")
         if getattr(model, "peft_config", None):
@@ -127,14 +142,14 @@ def _meta_model(kind: type, config: Any, dtypes: dict[str, torch.dtype], buffers
 
 
 def build_model(
-    recipe: Recipe, inputs: Inputs, checkpoint: Path | None, *, bf16: bool, sharded: bool
+    recipe: Recipe, inputs: Inputs, checkpoint: Path | None, args: RecipeArguments
 ) -> PreTrainedModel | peft.PeftModel:
     """Build the model on the CPU. For FSDP, only the main process loads weights; the others get meta tensors."""
     set_seed(recipe.seed)
     # Weights that are trained stay fp32, or small updates would be rounded away.
-    dtype = torch.bfloat16 if bf16 and recipe.lora is not None else torch.float32
+    dtype, sharded = torch.float32 if recipe.lora is None else args.dtype, args.sharded
     loads_weights = PartialState().is_main_process or not sharded
-    model: Any = _base_model(recipe, inputs, checkpoint, dtype) if loads_weights else None
+    model: Any = _base_model(recipe, inputs, checkpoint, dtype, args.device) if loads_weights else None
     if on_main(lambda: is_quantized(model)):
         _check_quantized(recipe, sharded)
     if sharded:

@@ -26,9 +26,8 @@ def _gemms(layer: nn.Module) -> list[nn.Module]:
 def shard(model: nn.Module, args: Any) -> None:
     """Shard the main process's weights, a layer at a time. The other processes may hold meta tensors."""
     mesh, tied = init_device_mesh(args.device.type, (args.world_size,)), tied_parameters(model)
-    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-    is_cast = dtype is not None and not isinstance(model, PeftModel)  # LoRA's layers read their base's weights directly
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    is_cast = args.dtype != torch.float32 and not isinstance(model, PeftModel)  # LoRA's base is in 16 bits already
+    policy = MixedPrecisionPolicy(args.dtype, torch.float32, cast_forward_inputs=False)
     layers = next(module for name, module in model.named_modules() if name.endswith(".layers"))
     # All uses of a tied weight must be in one FSDP group, so layers that share weights stay with the root.
     for module in [*(layer for layer in layers.children() if tied.isdisjoint(layer.parameters())), model]:

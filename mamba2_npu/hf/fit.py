@@ -1,7 +1,7 @@
 """Whether a checkpoint fits on a device, before its weights are read."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -34,7 +34,11 @@ def _stored_bytes(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devi
     return total
 
 
-def weight_bytes(model: nn.Module, dtype: torch.dtype, quantize: str | None, device: torch.device) -> int:
+def weight_bytes(
+    model: nn.Module, dtype: torch.dtype, quantize: str | None, device: torch.device, packed: Checkpoint | None
+) -> int:
+    if packed is not None:
+        return _stored_bytes(packed, dtype, device)
     is_long = quantize is not None and kind_on(device, quantize).endswith(FOR_NPU)
     total = 0
     for name, weight in model.named_parameters():
@@ -59,7 +63,7 @@ def refuse_too_large(
         return
 
     def size_in(dtype: torch.dtype, quantize: str | None) -> int:
-        return weight_bytes(model, dtype, quantize, device) if packed is None else _stored_bytes(packed, dtype, device)
+        return weight_bytes(model, dtype, quantize, device, packed)
 
     def problem(dtype: torch.dtype, quantize: str | None) -> str | None:
         size = size_in(dtype, quantize)
@@ -94,12 +98,29 @@ def check_checkpoint(
     device: torch.device,
     check: Check | None,
 ) -> None:
-    """`refuse_too_large`, before any weight is read. classes: ours, and transformers' for a hybrid."""
+    """`refuse_too_large`, before any weight is read."""
+    if (stored := outline(source, revision, classes, dtype, quantize)) is not None:
+        refuse_too_large(source, stored.model, stored.dtype, stored.quantize, device, check, stored.packed)
+
+
+class Outline(NamedTuple):
+    """A checkpoint as it would be loaded, on the meta device. packed: its files, if they are quantised."""
+
+    model: nn.Module
+    dtype: torch.dtype
+    quantize: str | None = None
+    packed: Checkpoint | None = None
+
+
+def outline(
+    source: str, revision: str | None, classes: tuple[Any, Any], dtype: torch.dtype | str, quantize: str | None
+) -> Outline | None:
+    """None where its size is not known. classes: ours, and transformers' for a hybrid."""
     checkpoint = Checkpoint(source, {"revision": revision})
     if checkpoint.stored_as is not None:
         quantize = checkpoint.stored_as.name
     elif checkpoint.quantization:  # only its own tool knows its size
-        return
+        return None
     with torch.device("meta"):
         if checkpoint.is_hybrid:
             config = checkpoint.hybrid_config()
@@ -112,7 +133,8 @@ def check_checkpoint(
         chosen = stored_dtype or _first_dtype(checkpoint)
     chosen = getattr(torch, chosen, None) if isinstance(chosen, str) else chosen
     if isinstance(chosen, torch.dtype):  # or the loader will say what is wrong
-        refuse_too_large(source, model, chosen, quantize, device, check, checkpoint if checkpoint.stored_as else None)
+        return Outline(model, chosen, quantize, checkpoint if checkpoint.stored_as else None)
+    return None
 
 
 def _first_dtype(checkpoint: Checkpoint) -> torch.dtype | None:

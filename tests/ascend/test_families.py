@@ -7,13 +7,13 @@ from benchmarks.ascend_decode import SAMPLED, count_step, new_engine
 from mamba2_npu import Engine, cli
 from mamba2_npu.cli import model_report
 from mamba2_npu.cli.model_report import error, on_device, prompt
+from mamba2_npu.cli.small_models import MODELS, small_model
 from mamba2_npu.hf.loading import byte_tokenizer, load_model
-from mamba2_npu.hf.small_models import MODELS, small_model
-from tests.ascend.standin.releases import OLDER, as_release
+from tests.ascend.standin.releases import OF_A_REPLAY, OLDER, as_release
 from tests.finetune.runs import PLAIN_DESCENT, losses, sentences, train, weights, write_jsonl
 
 DEVICE = torch.device("npu", 0)
-NEMOTRON, GRANITE, FALCON, BAMBA, ZAMBA2, CODESTRAL = MODELS
+NEMOTRON, GRANITE, FALCON, BAMBA, ZAMBA2, CODESTRAL, STATE_SPACES = MODELS
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_a_token_is_one_replay_and_one_wait(name, kind, most):
     with new_engine(name, kind) as engine:
         step = count_step(engine, 1 if kind == "bf16" else 8, **SAMPLED)
     assert (step.replays, step.waits) == (1, 1) and step.launches <= most
-    assert {launch.name for launch in step.outside_graphs} == {"aten.copy_.default"}
+    assert {launch.name for launch in step.outside_graphs} - OF_A_REPLAY == {"aten.copy_.default"}
 
 
 @pytest.mark.parametrize(("name", "kind", "most"), [(NEMOTRON, "int8", 500), (GRANITE, "int4", 760)])
@@ -53,7 +53,7 @@ def save(name, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), list(zip(MODELS, ["int4", "int8", "int4", "bf16", "int8", "bf16"], strict=True))
+    ("name", "kind"), list(zip(MODELS, ["int4", "int8", "int4", "bf16", "int8", "bf16", "int8"], strict=True))
 )
 def test_answers_are_the_cpus_and_no_count_follows_the_batch(name, kind):
     on_cpu, prompts = small_model(name, shallow=True), [prompt(2), prompt(7)]
@@ -95,12 +95,15 @@ def test_the_service_completes_a_prompt(name, kind, tmp_path):
     assert error(model.to("cpu", torch.float32), [prompt(3)] * 2, requests) <= model_report.TOLERANCE
 
 
-@pytest.mark.parametrize(("name", "kind"), list(zip(MODELS, ["int8", "int4", None, "int4", None, "int8"], strict=True)))
+@pytest.mark.parametrize(
+    ("name", "kind"), list(zip([*MODELS][:-1], ["int8", "int4", None, "int4", None, "int8"], strict=True))
+)
 def test_a_step_of_lora_is_the_cpus(name, kind, tmp_path):
+    """`finetune` takes no state-spaces hybrid."""
     data = write_jsonl(tmp_path / "data.jsonl", [{"text": text} for text in sentences(2)])
     options = PLAIN_DESCENT | {"model": save(name, tmp_path / "base"), "quantize": kind, "lora": {"r": 2}}
     options |= {"max_steps": 1, "batch_size": 1, "max_length": 16, "held_out": 0}
-    train(data, tmp_path / "cpu", precision="fp32", **options)
+    train(data, tmp_path / "cpu", precision="fp32", **options | {"quantize": kind and f"{kind}-npu"})
     train(data, tmp_path / "npu", precision="bf16", device="npu", **options)
     assert losses(tmp_path / "npu") == pytest.approx(losses(tmp_path / "cpu"), rel=0.01)
     expected, actual = (

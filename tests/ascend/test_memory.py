@@ -9,14 +9,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mamba2_npu import Engine, cli, load_model, quantize
+from mamba2_npu.backends import portable
 from mamba2_npu.backends.ascend.decoder import attention
 from mamba2_npu.backends.memory import RUNTIME_BYTES, free_bytes
+from mamba2_npu.cli.small_models import small_model
 from mamba2_npu.compat.model import MambaConfig, MambaLMHeadModel
 from mamba2_npu.decoder.decoder import Decoder
 from mamba2_npu.engine.memory import SCRATCH_BYTES, Footprint, Limits, Plan
 from mamba2_npu.hf.fit import check_checkpoint
-from mamba2_npu.hf.small_models import small_model
 from tests.engine.support import WAIT, hybrid, prompt, record_steps, stock_tokens, submit_together, tiny_model
+from tests.finetune.runs import train
 
 MIB = 2**20
 
@@ -48,7 +50,7 @@ def test_a_small_device_gets_short_chunks_and_a_small_cache(leave_free, monkeypa
     on_cpu = hybrid("falcon_h1")
     model, steps = copy.deepcopy(on_cpu).to("npu:0"), record_steps(monkeypatch)
     assert Limits(2).plan(model).piece_length == 2048
-    leave_free(SCRATCH_BYTES + (free := 600_000))
+    leave_free(SCRATCH_BYTES + (free := 1_900_000))
     plan = Limits(2).plan(model)
     assert plan.piece_length == 32 and 0 < plan.cache_bytes < free // 4
     with Engine(model, frozen=True, max_batch=2) as engine:
@@ -95,6 +97,26 @@ def test_the_plan_counts_what_attention_holds_for_the_longest_context(monkeypatc
     assert footprint.bytes(largest) >= without.bytes(largest) + footprint.attention_bytes(largest)
 
 
+@pytest.mark.parametrize(("rows", "pages"), [(3, 16), (4, 512)])
+def test_the_plan_counts_what_the_portable_attention_gathers(rows, pages):
+    """The second is gathered two rows at a time."""
+    model = small_model("Falcon-H1-0.5B", shallow=True, width=64).npu()  # our kernels take no fp32
+    model.config.max_position_embeddings = 2**17
+    footprint = Footprint.of(model, Decoder(model))
+    counted = footprint.attention_bytes(Plan(rows, 256, 0, pages * footprint.page))
+    query, key, cache = torch.randn(rows, 2, 64), torch.randn(rows, 1, 64), torch.randn(pages, 1, 64, 64)
+    tables = torch.stack([torch.arange(pages, dtype=torch.int32).roll(row) for row in range(rows)])
+    integers = tables, torch.full([rows], 70, dtype=torch.int32), torch.arange(rows + 1, dtype=torch.int32)
+    args = [each.npu() for each in (query, key, key, cache, cache, *integers)]
+    before = torch.npu.memory_allocated()
+    torch.npu.reset_peak_memory_stats()
+    y = portable.paged_attention(*args, 0.1, rows, 1).cpu()
+    assert counted / 2 < torch.npu.max_memory_allocated() - before <= counted
+    for row, table in enumerate(tables):
+        keys, values = (each.cpu()[table[:2].long(), 0].flatten(0, 1)[:71] for each in args[3:5])
+        torch.testing.assert_close(y[row], (0.1 * query[row] @ keys.T).softmax(1) @ values)
+
+
 @pytest.mark.parametrize("stored", [None, "int8", "int4-npu"])
 def test_quantised_weights_take_what_was_counted_for_them(stored, tmp_path, monkeypatch):
     model, left = small_model("Granite 4.0-H-Tiny", shallow=True).bfloat16(), []
@@ -124,6 +146,23 @@ def test_what_cannot_fit_is_refused_before_its_weights_are_read(leave_free, tmp_
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n' * 64)
     assert cli.main(["generate", str(tmp_path), f"--prompts={tmp_path}/prompts.jsonl", "--max-batch=64"]) == 1
     assert "it would fit with max_batch=" in capsys.readouterr().err
+
+
+def test_a_run_that_cannot_fit_is_refused_before_it_reads_or_writes(leave_free, tmp_path):
+    model = tiny_model(torch.bfloat16, hidden_size=256, vocab_size=320)
+    model.save_pretrained(tmp_path / "base")
+    (tmp_path / "base/model.safetensors").write_bytes(b"never read")
+    weights, base = 2 * model.num_parameters(), {"model": tmp_path / "base", "tokenizer": "bytes"}
+    for free, options, advice in (
+        (3 * weights, base, r"optimiser state .* --fsdp on at least 3 devices, or lora \(.*lora and --quantize int8"),
+        (weights * 2 // 3, base | {"lora": {"r": 2}}, r"frozen weights .* 2 devices, or --quantize int8"),
+        (weights // 9, base | {"lora": {"r": 2}, "quantize": "int4"}, "No smaller type"),
+        (9000, {}, r"optimiser state .* --fsdp on at least \d+ devices$"),
+    ):
+        leave_free(free)
+        with pytest.raises(ValueError, match=f"the run does not fit on npu.*{advice}"):
+            train(tmp_path / "absent.txt", tmp_path / "run", device="npu", **options)
+        assert not (tmp_path / "run").exists()
 
 
 def test_a_state_spaces_checkpoint_with_attention_is_refused_too(leave_free, tmp_path):

@@ -16,6 +16,7 @@ from mamba2_npu.engine.params import SamplingParams
 from mamba2_npu.engine.text import TextTools
 from tests.ascend.standin import ledger
 from tests.ascend.standin.launches import recording
+from tests.ascend.standin.releases import OF_A_REPLAY
 from tests.engine.support import WAIT, prompt, record_steps, tiny_model
 
 from .test_engine import on_npu
@@ -62,7 +63,7 @@ def test_a_replay_chooses_the_cpus_tokens_and_nothing_else_is_launched_or_read(m
             reads = [index for index, launch in enumerate(log) if launch.reads_back]
             assert (len(reads), ledger.count("replays") - replays) == (3, 2)
             after_prompts = [launch for launch in log[reads[0] + 1 :] if launch.kind == "aten"]
-            assert {launch.name for launch in after_prompts} == {"aten.copy_.default"}
+            assert {launch.name for launch in after_prompts} - OF_A_REPLAY == {"aten.copy_.default"}
             assert max(launch.bytes for launch in after_prompts) <= 3 * 4 * (draws.COLUMNS + noise_size(300))
 
 
@@ -107,7 +108,7 @@ def test_penalties_biases_bans_and_grammars_choose_inside_the_graph(models, gram
             tokens, count, log = waits(partial(answers, engine, settings))
             assert tokens == first == expected(models[0], settings, generation_config=config) and count == 3
             decoding = {each.name for each in log[[each.reads_back for each in log].index(True) :]}
-            assert (decoding <= {"aten.copy_.default", "aten.zero_.default"}) == (most_edits == 300)
+            assert (decoding - OF_A_REPLAY <= {"aten.copy_.default", "aten.zero_.default"}) == (most_edits == 300)
 
 
 def test_a_grammar_that_fails_ends_only_its_request(models, grammar):

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import portable
+from ..graphs import CannotCapture
 from . import atb, fused_scan, weight_quant
 from .decoder import OFFERS
+from .graph import graph_capture
 from .routing import LAUNCHERS, atb_norm, check_name, torch_gemm, workload
 from .samples import (
     BLOCKS,
@@ -152,7 +155,22 @@ CHECKS |= {
 def _outputs(case: Case, sizes: Sizes, device: torch.device, native: bool) -> list[Tensor]:
     arguments = case.arguments(Samples(sizes, case.dtype, device))
     options = {"blocks": BLOCKS[sizes]} if sizes in BLOCKS else {}
-    result = case.calls(arguments)[0](**options) if native else case.portable(*arguments)
+    return _results(case, arguments, case.calls(arguments)[0](**options) if native else case.portable(*arguments))
+
+
+def _replayed_outputs(case: Case, sizes: Sizes, device: torch.device) -> list[Tensor]:
+    """Captured on zeros, so that an op which keeps any of its inputs' values goes wrong."""
+    arguments = case.arguments(Samples(sizes, case.dtype, device))
+    inputs = [(each, each.clone()) for each in arguments if isinstance(each, Tensor) and all(each.stride())]
+    for each, _ in inputs:
+        each.zero_()
+    graph = graph_capture(device)(case.calls(arguments)[0])
+    for each, values in inputs:
+        each.copy_(values)
+    return [each.cpu() for each in _results(case, arguments, graph.replay())]
+
+
+def _results(case: Case, arguments: Sequence[Any], result: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
     updated = (arguments[index].cpu().nan_to_num(nan=-1) for index in case.updated)  # a sample's own NaNs must stay
     return [*(result if isinstance(result, tuple) else [result]), *updated]
 
@@ -198,10 +216,22 @@ def _difference(case: Case, sizes: Sizes, device: torch.device) -> str | None:
     return None
 
 
+def _replayed_difference(case: Case, sizes: Sizes, device: torch.device) -> str | None:
+    try:
+        actual = _replayed_outputs(case, sizes, device)
+    except CannotCapture:  # then the engine has no graph either, and the op still serves
+        return None
+    if (error := relative_error(actual, _outputs(case, sizes, device, native=False))) > TOLERANCE[case.dtype]:
+        return f"differs from the portable op by {error:.1e} of its scale in a graph, for {case.dtype}, {sizes}"
+    return None
+
+
 def disagreement(check: str, device: torch.device) -> str | None:
     """How the first case that is out of tolerance differs, if one does."""
     differences = (_difference(case, sizes, device) for case in CHECKS[check] for sizes in _sizes(check, case.dtype))
-    return next(filter(None, differences), None)
+    cases = CHECKS[check] if check in OFFERED else []
+    replayed = (_replayed_difference(case, _sizes(check, case.dtype)[0], device) for case in cases[:1])
+    return next(filter(None, chain(differences, replayed)), None)
 
 
 def timings(check: str, device: torch.device) -> list[Timing] | str:

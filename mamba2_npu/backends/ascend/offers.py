@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import routing
-from .samples import RAGGED, TYPICAL, Samples, Sizes
+from .samples import RAGGED, REAL, TYPICAL, Samples, Sizes
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -30,7 +30,7 @@ class Offer(NamedTuple):
     dtypes: Sequence[torch.dtype] = FLOATS
     dtype_of: Callable[..., torch.dtype] = _first_float_dtype
     updated: tuple[int, ...] = ()  # the arguments that change in place
-    sizes: Sequence[Sizes] = (RAGGED, TYPICAL)
+    sizes: Sequence[Sizes] = (RAGGED, TYPICAL, REAL)
 
     def passed(self, dtype: torch.dtype) -> bool:
         return routing.is_usable() and routing.verdicts().get(routing.check_name(self.name, dtype), "") is None

@@ -44,6 +44,8 @@ BLOCKS = {CROWDED: CROWDED_BLOCKS, UNEVEN_HEADS: 1, WIDE_HEADS: 1, MANY_TILES: 1
 # Enough rows that each core takes several tiles, and rows too wide for one.
 MANY_ROWS = Sizes(batch=13, length=128, heads=4, headdim=32, groups=1, d_state=128, extras=False)
 WIDE_ROWS = Sizes(batch=1, length=3, heads=130, headdim=64, groups=1, d_state=8, extras=False)
+# Nemotron 3 Nano's width, on rows enough for every core. CANN chooses its kernels by size.
+REAL = Sizes(batch=8, length=16, heads=42, headdim=64, groups=1, d_state=128, extras=False)
 # CANN's quantised GEMM has other kernels for a decode step.
 FEW_ROWS = [RAGGED._replace(length=3), TYPICAL._replace(length=1)]
 # A layer of mamba2-130m, decoding for a few batch sizes, and from one token up to a training batch.

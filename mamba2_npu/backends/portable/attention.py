@@ -8,6 +8,8 @@ from torch import Tensor
 from ..precision import state_dtype
 from .padding import PaddedRows, padded_rows
 
+MOST_GATHERED = 2**16  # keys that are copied out of their pages at once, unless one row has more
+
 
 def _write(
     key: Tensor,
@@ -78,7 +80,8 @@ def paged_attention(
     y = query.new_zeros(len(query) + 1, *query.shape[1:])
     if len(query):
         _write(key, value, key_cache, value_cache, block_tables, context_lens, cu_seqlens)
-        for rows in padded_rows(cu_seqlens, num_decodes, max_seqlen):
+        most_rows = max(MOST_GATHERED // (block_tables.shape[1] * key_cache.shape[2]), 1)
+        for rows in padded_rows(cu_seqlens, num_decodes, max_seqlen, most_rows):
             rows.put(y, _attend(rows, query, key_cache, value_cache, block_tables, context_lens, scale))
     return y[:-1]
 

@@ -30,8 +30,12 @@ def zeroed(values: Tensor, kept: Tensor) -> Tensor:
     return values.masked_fill(~kept[(..., *[None] * (values.dim() - kept.dim()))], 0)
 
 
-def padded_rows(cu_seqlens: Tensor, num_decodes: int, max_seqlen: int) -> Iterator[PaddedRows]:
+def padded_rows(
+    cu_seqlens: Tensor, num_decodes: int, max_seqlen: int, most_rows: int | None = None
+) -> Iterator[PaddedRows]:
     """The decoded tokens and then the rest, so that no decoded token is padded to a prompt's length."""
     for first, last, length in ((0, num_decodes, 1), (num_decodes, len(cu_seqlens) - 1, max_seqlen)):
         if first < last and length:
-            yield PaddedRows(cu_seqlens, first, last, length)
+            step = most_rows or last - first
+            for start in range(first, last, step):
+                yield PaddedRows(cu_seqlens, start, min(start + step, last), length)

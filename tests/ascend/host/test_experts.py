@@ -10,12 +10,11 @@ from peft import LoraConfig, get_peft_model
 from mamba2_npu import Engine, ops, quantize
 from mamba2_npu.backends import graph_capture
 from mamba2_npu.backends.ascend import routing
-from mamba2_npu.backends.ascend.decoder import router
 from tests.ascend.standin import launches
 from tests.closeness import assert_close
 from tests.engine.support import WAIT
 from tests.hf.tiny import close, tokens
-from tests.ops.decoder.experts import EXPERTS, QUANTIZED_EXPERTS, ROUTERS, check_experts, check_route, expert_weights
+from tests.ops.decoder.experts import EXPERTS, QUANTIZED_EXPERTS, check_experts, expert_weights
 from tests.quantization.models import float_model
 
 from .helpers import ASCEND
@@ -77,9 +76,8 @@ def fail(monkeypatch, prefix):
 def test_a_layer_has_the_same_few_launches_for_any_batch_and_never_waits(options, more, gated):
     step, hidden = layer(**options, gated=gated), inputs(2)
     activation = launched(ops.activation, *((hidden, "silu", hidden) if gated else (hidden, "relu2")))
-    choice = 2 if router._has_wide_product() else 6
-    counts = {launched(step, inputs(count)) for count in (1, 8, 70)}
-    assert len(counts) == 1 and counts.pop() <= choice + 4 + activation + more
+    counts = {launched(step, inputs(count)) for count in (1, 8, 64)}
+    assert len(counts) == 1 and counts.pop() <= 2 + 4 + activation + more
     check_graph(step)
 
 
@@ -108,12 +106,6 @@ def test_without_the_vendors_ops_a_few_tokens_still_make_a_graph(failed, options
 def test_the_fallbacks_are_right(name, monkeypatch):
     fail(monkeypatch, "grouped")
     check_experts(ASCEND, torch.float16, "sliced", **(EXPERTS | QUANTIZED_EXPERTS)[name])
-
-
-def test_the_router_of_an_older_torch_npu(monkeypatch):
-    monkeypatch.setattr(router, "_has_wide_product", lambda: False)
-    monkeypatch.setattr(router, "_has_chosen_softmax", lambda: False)
-    check_route(ASCEND, torch.bfloat16, "sliced", **ROUTERS["softmax"], scale=0.5)
 
 
 def test_the_sizes_for_which_an_older_torch_npu_counts_in_int32():

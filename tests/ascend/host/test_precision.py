@@ -43,6 +43,22 @@ def test_fp16_trains_and_skips_a_step_that_overflows(text, tmp_path, monkeypatch
     assert all(each.isfinite().all() for each in weights(tmp_path / "run").values())
 
 
+def test_lora_in_fp16_keeps_its_base_in_fp16(text, tmp_path, monkeypatch):
+    step, dtypes = RecipeTrainer.training_step, {}
+
+    def looking(trainer, model, *args, **kwargs):
+        dtypes.update({name.partition("layers.0.mixer.")[2]: p.dtype for name, p in model.named_parameters()})
+        return step(trainer, model, *args, **kwargs)
+
+    monkeypatch.setattr(RecipeTrainer, "training_step", looking)
+    tiny_model(vocab_size=320).save_pretrained(tmp_path / "base")
+    options = {"model": tmp_path / "base", "tokenizer": "bytes", "lora": {"r": 2}, "warmup_steps": 0}
+    results = train(text, tmp_path / "run", device="npu", precision="fp16", **options)
+    names = ("in_proj.base_layer.weight", "in_proj.lora_A.default.weight", "A_log")
+    assert [dtypes[name] for name in names] == [torch.float16, torch.float32, torch.float32]
+    assert results["loss_after"] < results["loss_before"]
+
+
 def test_a_fused_optimiser_is_refused_in_fp16(text):
     with pytest.raises(ValueError, match="cannot train in fp16 on an NPU"):
         arguments(text, precision="fp16", trainer={"optim": "adamw_torch_fused"})

@@ -6,6 +6,7 @@ capture records the op instead of running it, and tensors of different devices d
 
 import json
 import math
+import os
 import traceback
 import warnings
 from functools import partial
@@ -17,6 +18,7 @@ from . import vendor
 from .launches import Recorder
 from .ledger import WORK, acl
 from .releases import lacking
+from .vendor.attention import attention_of_cann_8_3
 from .vendor.experts import BUILTINS
 
 CPU = torch.device("cpu")
@@ -302,5 +304,7 @@ def install():
                 if op is not None and base not in KEPT and not op.is_view:
                     kernel = _matmul_backward if base == "matmul_backward" else partial(_run, builtins, op)
                     _library.impl(op, kernel, "PrivateUse1")
+        if os.environ["STANDIN_CANN"].startswith("8.3"):
+            _library.impl("scaled_dot_product_attention", attention_of_cann_8_3, "AutogradPrivateUse1")
         # torch_npu's autograd kernel calls CANN itself.
         _library.impl("one_hot", partial(_run, builtins, torch.ops.aten.one_hot.default), "AutogradPrivateUse1")

@@ -17,13 +17,14 @@ from ..tiling import MOST_PITCH, SUFFIXES, ceil_div, dtype_code, empty_fp32, wit
 
 SPAN, _TASK_ROWS, _KEPT_PARTS = 512, 128, 3  # as in the kernels
 _TILE_ROWS = 16
+_PAGE_SIZES = (16, 32, 64, 128)
 
 
 def takes(
     query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, tables: Tensor, *_: object
 ) -> bool:
     pages, groups, page_size, head_dim = key_cache.shape
-    fits = page_size in (16, 32, 64, 128) and head_dim % 16 == 0 and head_dim <= 256 and query.shape[1] <= 64 * groups
+    fits = page_size in _PAGE_SIZES and head_dim % 16 == 0 and head_dim <= 256 and query.shape[1] <= 64 * groups
     is_plain = key_cache.dtype == query.dtype and key_cache.is_contiguous() and value_cache.is_contiguous()
     return fits and is_plain and query.shape[1] * head_dim <= MOST_PITCH and min(pages, *tables.shape) > 0
 
@@ -77,10 +78,17 @@ def paged_attention(
 
 
 def _sample(
-    samples: Samples, groups: int, sharing: int, head_dim: int, contexts: list[int], lengths: list[int], decodes: int
+    samples: Samples,
+    groups: int,
+    sharing: int,
+    head_dim: int,
+    contexts: list[int],
+    lengths: list[int],
+    decodes: int,
+    page_size: int = 64,
 ) -> tuple[object, ...]:
     """The activations are parts of one projection, the pages are shuffled, and two tokens are padding."""
-    page_size, tokens = 64, sum(lengths) + 2
+    tokens = sum(lengths) + 2
     needed = [ceil_div(context + length, page_size) for context, length in zip(contexts, lengths, strict=True)]
     owned = torch.randperm(sum(needed), generator=samples.generator, dtype=torch.int32).split(needed)
     tables = torch.nn.utils.rnn.pad_sequence(list(owned), batch_first=True, padding_value=-1)
@@ -101,12 +109,36 @@ def _sample(
 
 
 _LONG = _KEPT_PARTS * SPAN - 20
-# The heads of Nemotron 3 Nano, Falcon-H1 0.5B and Zamba2 7B. In the last, each block has several spans of either kind.
+# The heads of Nemotron 3 Nano, Falcon-H1 0.5B and Zamba2 7B. In the third, each block has several spans of either kind.
 # The second's prompt has whole tasks of enough spans to use each place in the scratch again, where a race would show.
 _SAMPLES = [
     partial(_sample, groups=2, sharing=16, head_dim=128, contexts=[SPAN + 70, 5], lengths=[1, 1], decodes=2),
     partial(_sample, groups=1, sharing=4, head_dim=64, contexts=[0, 9, _LONG], lengths=[1, 0, 139], decodes=2),
     partial(_sample, groups=32, sharing=1, head_dim=224, contexts=[30, 7, 0, 3], lengths=[1, 1, 9, 2], decodes=2),
+    *(
+        partial(
+            _sample,
+            groups=2,
+            sharing=2,
+            head_dim=64,
+            contexts=[SPAN + 9, 150],
+            lengths=[1, 20],
+            decodes=1,
+            page_size=size,
+        )
+        for size in _PAGE_SIZES
+        if size != 64
+    ),
+    # A real step of Nemotron 3 Nano, which keeps every core busy.
+    partial(
+        _sample,
+        groups=2,
+        sharing=16,
+        head_dim=128,
+        contexts=[*range(1500, 2300, 100), 70],
+        lengths=[1] * 8 + [128],
+        decodes=8,
+    ),
 ]
 OFFERS = {
     "paged_attention": [

@@ -14,7 +14,7 @@ from ... import packing, portable
 from ...portable.activation import ACTIVATIONS
 from .. import gated_norm, pointwise, routing, weight_quant
 from ..offers import FLOATS, Offer
-from ..samples import RAGGED, TYPICAL, WIDE_ROWS, Samples, Sizes
+from ..samples import RAGGED, REAL, TYPICAL, WIDE_ROWS, Samples, Sizes
 from ..tiling import dtype_refusal
 
 _SILU = list(ACTIVATIONS).index("silu")
@@ -201,8 +201,8 @@ def _norm_reference(*args: Any) -> tuple[Tensor, Tensor]:
     return _norm_of_two(*_as_two(*args))
 
 
-_SIZES: Sequence[Sizes] = (RAGGED, TYPICAL, _DECODED, _WIDEST_ROW)
-_GROUPED_SIZES = (RAGGED, TYPICAL, TYPICAL._replace(batch=_MOST_GROUPED_ROWS))
+_SIZES: Sequence[Sizes] = (RAGGED, TYPICAL, _DECODED, _WIDEST_ROW, REAL)
+_GROUPED_SIZES = (RAGGED, TYPICAL, TYPICAL._replace(batch=_MOST_GROUPED_ROWS), REAL)
 
 OFFERS = {
     "add_rms_norm": [
@@ -213,7 +213,7 @@ OFFERS = {
             _norm_reference,
             [partial(_norm_sample, scale=0.22, in_fp32=True)],
             _our_norm_takes,
-            sizes=(RAGGED, _WIDEST_ROW),
+            sizes=(RAGGED, _WIDEST_ROW, REAL),
         ),
     ],
     "add_two_rms_norm": [
@@ -229,7 +229,7 @@ OFFERS = {
             portable.activation,
             [partial(_activation_sample, kind=kind) for kind in pointwise.KINDS],
             lambda x, other, kind, scale: kind in pointwise.KINDS,
-            sizes=(RAGGED, WIDE_ROWS),
+            sizes=(RAGGED, WIDE_ROWS, REAL),
         ),
     ],
     "scaled_add": [
@@ -239,7 +239,7 @@ OFFERS = {
             portable.scaled_add,
             [_sum_sample],
             lambda *args: args[-1] in FLOATS and _has_our_dtypes(*args),
-            sizes=(RAGGED, WIDE_ROWS),
+            sizes=(RAGGED, WIDE_ROWS, REAL),
         )
     ],
     "embedding": [

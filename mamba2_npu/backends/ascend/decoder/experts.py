@@ -13,7 +13,7 @@ from ...portable.activation import ACTIVATIONS
 from ...portable.experts import inner_width
 from .. import weight_quant
 from ..offers import FLOATS, Offer
-from ..samples import Samples
+from ..samples import REAL, Samples
 
 _MOST_EXPERTS = 1024
 _MOST_CHOSEN = 512
@@ -42,6 +42,8 @@ def _product_sample(bits: int, group: int | None, zeros: bool, samples: Samples)
     """A stack that starts inside its storage, with an idle expert and a busy one."""
     counts = [2, 0, samples.rows // 4, 1]
     inputs, outputs = (256, 96) if samples.sizes.extras else (384, 1024)  # CANN has a kernel of its own for wide int8
+    if samples.sizes == REAL:
+        counts, inputs, outputs = counts[1:3], samples.inner, 1856
     packed, scales = samples.quantized((len(counts) + 1, outputs, inputs), bits, group or inputs, zeros)
     x = samples.activation(sum(counts), inputs)
     return x, torch.tensor(counts).to(samples.device), packed[1:], scales[1:], outputs
@@ -153,6 +155,8 @@ def _sample(gated: bool, samples: Samples) -> tuple[object, ...]:
     """With extras, the stacks start inside their storage and have adapters. The last expert is idle."""
     extras, width = samples.sizes.extras, samples.inner // 2
     tokens, count, top_k, inner, rank = (37, 6, 3, 40, 3) if extras else (1, 9, 6, 64, 0)
+    if samples.sizes == REAL:
+        tokens, count, width, inner = samples.rows, 128, samples.inner, 32
 
     def stack(outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
         return (samples.random(count + extras, outputs, inputs) / inputs**0.5).to(dtype)[int(extras) :]

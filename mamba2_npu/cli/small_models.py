@@ -6,10 +6,12 @@ A step of one launches as much on a device as a step of its original.
 from collections.abc import Callable
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from .hybrids import convert
-from .loading import new_model
+from ..compat.model import MambaConfig, MambaLMHeadModel
+from ..hf.hybrids import convert
+from ..hf.loading import new_model
 
 VOCABULARY = 320  # room for the byte tokenizer
 _COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 0, "pad_token_id": 0, "eos_token_id": None}
@@ -96,6 +98,14 @@ def _zamba2(layers: int, width: int) -> Keys:
     }
 
 
+def _state_spaces(layers: int, width: int) -> nn.Module:
+    attention = {"num_heads": 2, "head_dim": 128, "rotary_emb_dim": 64, "d_conv": 4, "causal": True}
+    attention |= {"qkv_proj_bias": False, "out_proj_bias": False}
+    attending = [index for index in (9, 18, 27, 36, 45, 56) if index < layers]
+    config = MambaConfig(width, 0, layers, VOCABULARY, {"layer": "Mamba2"}, attending, attention, tie_embeddings=False)
+    return MambaLMHeadModel(config)
+
+
 # The model type, the number of layers, how many of the first hold one of each kind, and the config's other keys.
 MODELS: dict[str, tuple[str, int, int, Callable[[int, int], Keys]]] = {
     "Nemotron 3 Nano": ("nemotron_h", 52, 6, _nemotron),
@@ -104,11 +114,12 @@ MODELS: dict[str, tuple[str, int, int, Callable[[int, int], Keys]]] = {
     "Bamba-9B": ("bamba", 32, 10, _bamba),
     "Zamba2-7B": ("zamba2", 81, 7, _zamba2),
     "Codestral Mamba": ("mamba2", 64, 2, lambda *_: {"n_groups": 2, "residual_in_fp32": True}),
+    "mamba2attn-2.7b": ("mamba_ssm", 64, 10, lambda *_: {}),
 }
 
 
 @torch.no_grad()
-def small_model(name: str, *, shallow: bool = False, width: int = 128) -> PreTrainedModel:
+def small_model(name: str, *, shallow: bool = False, width: int = 128) -> nn.Module:
     """In fp32, on the CPU, with values that bf16 holds. shallow: only its first layers, which have each kind.
 
     width: a multiple of 64. From 128 on, int4 has the long groups that it has in a real model.
@@ -122,8 +133,11 @@ def small_model(name: str, *, shallow: bool = False, width: int = 128) -> PreTra
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
+        model: nn.Module
         if model_type == "mamba2":
             model = new_model(keys)
+        elif model_type == "mamba_ssm":
+            model = _state_spaces(layers, width)
         else:
             model = convert(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **keys)))
         # Every layer must count in the result, and all together must not magnify rounding.
