@@ -15,24 +15,18 @@ struct SelectiveOperands {
   }
 };
 
-// 2 ^ (step * rates[j]), within 2 ulp, and 0 from -127 down to -10^15. These are most of the scan's work, so they are
-// cheaper than `exp`, and are written side by side: one alone is a chain too long for the processor to overlap with the
-// next.
+// 2 ^ (step * rates[j]), within 2 ulp, and 0 from -127 down. These are most of the scan's work, so they are cheaper
+// than `exp`, and are written side by side: one alone is a chain too long for the processor to overlap with the next.
 template <int kCount>
 MAMBA2_INLINE void powers_of_two(Vec step, const float* rates, Vec (&powers)[kCount]) {
-  typedef int32_t Signed __attribute__((vector_size(4 * kLanes)));
   constexpr float kRounder = 12582912.0f + 127;  // adding it leaves the nearest integer, biased, in the low bits
-  const Signed zero = Signed{} + 0x4B400000, infinity = zero + 255;  // the sums whose low bits are those exponents
   constexpr float kSeries[] = {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1.0f};
   Vec fractions[kCount], scales[kCount];
   MAMBA2_UNROLL
   for (int j = 0; j < kCount; ++j) {
-    const Vec rate = load(rates + j * kLanes), shifted = step * rate + kRounder;
-    fractions[j] = step * rate + (kRounder - shifted);
-    Signed whole = reinterpret_cast<Signed>(shifted);
-    whole = whole > zero ? whole : zero;
-    whole = whole < infinity ? whole : infinity;
-    scales[j] = reinterpret_cast<Vec>(reinterpret_cast<Bits>(whole) << 23);
+    const Vec power = clamp(step * load(rates + j * kLanes), -127.0f, 128.0f), shifted = power + kRounder;
+    fractions[j] = power + (kRounder - shifted);
+    scales[j] = reinterpret_cast<Vec>(reinterpret_cast<Bits>(shifted) << 23);
     powers[j] = splat(1.32647273e-3f);
   }
   MAMBA2_UNROLL

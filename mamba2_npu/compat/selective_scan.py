@@ -174,9 +174,10 @@ def _scan_operands(
         raise ValueError(f"x_proj_weight has {len(x_proj_weight)} rows; expected {sum(sizes)}, for delta, B and C")
     x, z = xz.transpose(1, 2).chunk(2, dim=2)
     x, _ = ops.causal_conv(x, conv1d_weight[:, 0], conv1d_bias)
-    projected = ops.linear(x, x_proj_weight)
+    # In torch's order of sums, which the tolerances of upstream's tests of these functions take for granted.
+    projected = F.linear(x, x_proj_weight)
     delta, own_B, _, own_C = projected.split([*sizes[:2], projected.shape[2] - sum(sizes), sizes[2]], dim=2)
-    delta = ops.linear(delta, delta_proj_weight)
+    delta = F.linear(delta, delta_proj_weight)
     delta = delta if norms[2] is None else ops.gated_norm(delta, None, norms[2], eps=eps)
     B, C = _selected("B", B, own_B, biases[0], norms[0], eps, A), _selected("C", C, own_C, biases[1], norms[1], eps, A)
     return x.transpose(1, 2), delta.transpose(1, 2), B, C, z.transpose(1, 2)
@@ -216,7 +217,7 @@ def mamba_inner_fn(
     biases, norms = (B_proj_bias, C_proj_bias), (b_rms_weight, c_rms_weight, dt_rms_weight)
     u, delta, B, C, z = _scan_operands(xz, *weights, A, B, C, biases, norms, b_c_dt_rms_eps)
     y, _ = _scan(u, delta, A, B, C, D, z, delta_bias, delta_softplus)
-    return ops.linear(y.transpose(1, 2), out_proj_weight, out_proj_bias)
+    return F.linear(y.transpose(1, 2), out_proj_weight, out_proj_bias)
 
 
 def mamba_inner_fn_no_out_proj(
@@ -265,4 +266,4 @@ def bimamba_inner_fn(
     y, _ = _scan(u, delta, A, B, C, D, z, delta_bias, delta_softplus)
     u, delta, B, C, z = (values if values.dim() == 2 else values.flip(-1) for values in (u, delta, B, C, z))
     y = y + _scan(u, delta, A_b, B, C, D, z, delta_bias, delta_softplus)[0].flip(-1)
-    return ops.linear(y.transpose(1, 2), out_proj_weight, out_proj_bias)
+    return F.linear(y.transpose(1, 2), out_proj_weight, out_proj_bias)

@@ -5,11 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import checked_name
+from ..backends import checked_name, portable
 from ..backends.precision import state_dtype
+from ..upstream import is_transformed
 from .checks import check_positive, check_tensor
 from .documents import DocumentNumbers, document_numbers
-from .library import Gradients, define_differentiable, define_kernel, input_gradients, twice_differentiable
+from .library import (
+    Gradients,
+    define_differentiable,
+    define_kernel,
+    input_gradients,
+    is_backward_differentiated,
+    recomputed_gradients,
+)
+from .recompute import Recomputed
 
 _ARGUMENTS = (
     "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, Tensor? state, "
@@ -24,6 +33,11 @@ _backward = define_kernel(
 )
 
 
+def _by_chunks(x: Tensor, *operands: Any) -> tuple[Tensor, Tensor]:
+    """The plain form, of which autograd would keep every token's state."""
+    return portable.selective_scan_fwd(x, *operands, call=Recomputed.apply)  # type: ignore[misc]
+
+
 class SelectiveScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
@@ -33,9 +47,10 @@ class SelectiveScan(torch.autograd.Function):
         return _forward(*args)
 
     @staticmethod
-    @twice_differentiable("selective_scan")
-    def backward(ctx: Any, saved: tuple[Tensor, ...], dy: Tensor | None, d_final: Tensor | None) -> Gradients:
-        x, *operands = saved
+    def backward(ctx: Any, dy: Tensor | None, d_final: Tensor | None) -> Gradients:
+        x, *operands = saved = ctx.saved_tensors
+        if is_backward_differentiated():
+            return recomputed_gradients(lambda *inputs: _by_chunks(*inputs, ctx.options[0]), ctx, saved, (dy, d_final))
         dy = torch.zeros_like(x) if dy is None else dy
         return input_gradients(ctx, _backward(dy, d_final, x, *operands, *ctx.options))
 
@@ -98,4 +113,7 @@ def selective_scan(
     if not torch.jit.is_tracing() and (batch == 0 or length == 0):
         final = x.new_zeros(batch, channels, d_state, dtype=state_dtype(x)) if state is None else state.clone()
         return x.clone(), final
-    return _op(x, dt, A, B, C, D, z, dt_bias, state, dt_mask, documents, softplus, backend)
+    operands = x, dt, A, B, C, D, z, dt_bias, state, dt_mask, documents, softplus
+    if is_transformed() and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        return _by_chunks(*operands)
+    return _op(*operands, backend)

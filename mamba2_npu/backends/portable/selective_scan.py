@@ -1,6 +1,8 @@
 """Mamba-1's scan, a token at a time within chunks of sqrt(T) tokens, so that few states exist at once."""
 
 import math
+import operator
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -46,14 +48,27 @@ class _Chunks:
     def start(self, chunk: int, t: int) -> Tensor | None:
         return None if (starts := self.starts[chunk]) is None else starts[:, t]
 
-    def advance(self, chunk: int, state: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The chunk's decays, and the state after each of its tokens."""
-        decays, states = (self.steps[chunk] * self.A).exp(), []
-        writes = self.inputs[chunk] * self.B[chunk]
-        for t, (decay, write) in enumerate(zip(decays.unbind(1), writes.unbind(1), strict=True)):
-            state = torch.addcmul(write, decay, _restarted(state, self.start(chunk, t)))
-            states.append(state)
-        return decays, states
+    def operands(self, chunk: int) -> tuple[Tensor | None, Tensor, Tensor, Tensor, Tensor]:
+        return self.starts[chunk], self.steps[chunk], self.inputs[chunk], self.A, self.B[chunk]
+
+
+def _advance(
+    starts: Tensor | None, steps: Tensor, inputs: Tensor, A: Tensor, B: Tensor, state: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """A chunk's decays, and the state after each of its tokens."""
+    decays, states = (steps * A).exp(), []
+    for t, (decay, write) in enumerate(zip(decays.unbind(1), (inputs * B).unbind(1), strict=True)):
+        state = torch.addcmul(write, decay, _restarted(state, None if starts is None else starts[:, t]))
+        states.append(state)
+    return decays, states
+
+
+def _outputs(
+    starts: Tensor | None, steps: Tensor, inputs: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A chunk's outputs, and its last state."""
+    states = _advance(starts, steps, inputs, A, B, state)[1]
+    return (torch.stack(states, 1) * C).sum(-1), states[-1]
 
 
 def selective_scan_fwd(
@@ -69,15 +84,15 @@ def selective_scan_fwd(
     dt_mask: Tensor | None,
     seq_idx: Tensor | None,
     softplus: bool,
+    call: Callable[..., tuple[Tensor, Tensor]] = operator.call,
 ) -> tuple[Tensor, Tensor]:
-    """It writes nothing in place, so it is the plain form too."""
+    """It writes nothing in place, so it is the plain form too. call(function, *arguments) runs each chunk."""
     biased = _masked(_biased(dt, dt_bias), dt_mask)
     chunks = _Chunks(x, _masked(F.softplus(biased), dt_mask) if softplus else biased, A, B, C, seq_idx)
     state, outputs = chunks.as_state(state), []
     for chunk, reader in enumerate(chunks.C):
-        states = chunks.advance(chunk, state)[1]
-        outputs.append((torch.stack(states, 1) * reader).sum(-1))
-        state = states[-1]
+        y, state = call(_outputs, *chunks.operands(chunk), reader, state)
+        outputs.append(y)
     y = torch.cat(outputs, 1).flatten(2)
     if D is not None:
         y = y + x * D.to(y.dtype)
@@ -107,12 +122,12 @@ def selective_scan_bwd(
     chunks = _Chunks(x, steps, A, B, C, seq_idx)
     entering = [chunks.as_state(state)]
     for chunk in range(len(chunks.steps) - 1):
-        entering.append(chunks.advance(chunk, entering[-1])[1][-1])
+        entering.append(_advance(*chunks.operands(chunk), entering[-1])[1][-1])
 
     d_ungated = dy.to(dtype) if z is None else dy * F.silu(z.to(dtype))
     carried, dA, pieces = chunks.as_state(d_final), torch.zeros_like(chunks.A), []
     for chunk, d_output in reversed(list(enumerate(chunks.by_channel(d_ungated)))):
-        decays, after = chunks.advance(chunk, entering[chunk])
+        decays, after = _advance(*chunks.operands(chunk), entering[chunk])
         states, d_states = torch.stack([entering.pop(), *after], 1), d_output * chunks.C[chunk]
         for t in reversed(range(len(after))):
             carried = _restarted(d_states[:, t].add_(carried) * decays[:, t], chunks.start(chunk, t))
