@@ -18,8 +18,10 @@ Array = np.ndarray
 
 def _fields(values: Array, bits: int, run: int) -> Array:
     """Bytes [blocks, n] -> their fields. Each `run` bytes give their lowest fields first, and then the next."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (values.reshape(len(values), -1, 1, run) >> shifts & 2**bits - 1).reshape(len(values), -1)
+    runs = np.dtype((np.void, run))  # NumPy is slow along a short axis, but moves a run as one element
+    whole = np.ascontiguousarray(values.view(runs)).view(np.uint8)
+    fields = [(whole >> shift & 2**bits - 1).view(runs) for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=-1).view(np.uint8).reshape(len(values), -1)
 
 
 def _from_zero(codes: Array, scales: Array, minima: Array, bits: int) -> tuple[Array, ...]:
@@ -29,7 +31,8 @@ def _from_zero(codes: Array, scales: Array, minima: Array, bits: int) -> tuple[A
 
 
 def _five_bits(block: Array) -> Array:
-    return _fields(block["low"], 4, 16) | np.unpackbits(block["high"], axis=-1, bitorder="little") << 4
+    high = np.unpackbits(block["high"].ravel(), bitorder="little").reshape(len(block), -1)
+    return _fields(block["low"], 4, 16) | high * 16
 
 
 def _with_six_bit_scales(block: Array, codes: Array, bits: int) -> tuple[Array, ...]:
@@ -47,16 +50,16 @@ def _q2_k(block: Array) -> tuple[Array, ...]:
 
 def _q3_k(block: Array) -> tuple[Array, ...]:
     scales = _fields(block["scales"][:, :8], 4, 8) | _fields(block["scales"][:, 8:], 2, 4) << 4
-    codes = _fields(block["low"], 2, 32) | _fields(block["high"], 1, 32) << 2
+    codes = _fields(block["low"], 2, 32) | _fields(block["high"], 1, 32) * 4
     return codes + 4, block["d"] * (scales.astype(np.float32) - 32)
 
 
 def _q5_k(block: Array) -> tuple[Array, ...]:
-    return _with_six_bit_scales(block, _fields(block["low"], 4, 32) | _fields(block["high"], 1, 32) << 4, 5)
+    return _with_six_bit_scales(block, _fields(block["low"], 4, 32) | _fields(block["high"], 1, 32) * 16, 5)
 
 
 def _q6_k(block: Array) -> tuple[Array, ...]:
-    codes = _fields(block["low"], 4, 64) | _fields(block["high"], 2, 32) << 4
+    codes = _fields(block["low"], 4, 64) | _fields(block["high"], 2, 32) * 16
     return codes, block["d"] * block["scales"].view(np.int8).astype(np.float32)
 
 
