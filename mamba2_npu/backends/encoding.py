@@ -158,16 +158,14 @@ def _looked_up(code: str, codes: Tensor) -> Tensor:
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
-def _into_bytes(fields: Tensor, bits: int) -> Tensor:
-    """uint8 [..., 8 / bits] -> [...], the first in the lowest bits."""
-    joined = fields[..., 0].clone()
-    for i in range(1, 8 // bits):
-        joined |= fields[..., i] << i * bits
-    return joined
+def _paired(fields: Tensor, bits: int) -> Tensor:
+    """uint8 [..., 2 n] -> [..., n], the first of each two in the lowest bits."""
+    pairs = fields.contiguous().view(torch.int16)
+    return (pairs | pairs >> 8 - bits).to(torch.uint8)
 
 
 def _from_bytes(values: Tensor, bits: int) -> Tensor:
-    """The inverse of `_into_bytes`, on floats, which every device can divide."""
+    """Bytes [...] -> their fields [..., 8 / bits], lowest first. On floats, which every device can divide."""
     fields = []
     for _ in range(8 // bits - 1):
         rest = (values * 2.0**-bits).floor()
@@ -180,12 +178,14 @@ def _joined(codes: Tensor, bits: int) -> Tensor:
     """[..., I] -> the bytes of their words. The upper bits lie so that one shift puts them above their half bytes."""
     if bits == 8:
         return codes
-    low = _into_bytes((codes & 15).unflatten(-1, (-1, 2)), 4)
+    low = _paired(codes & 15, 4)
     if bits == 4:
         return low
-    high = (codes >> 4).unflatten(-1, (-1, 4, 4, 2)).mT.flatten(-3, -2)  # [..., groups, shift, byte]
-    high = _into_bytes(high.unflatten(-2, (bits - 4, -1)).mT, bits - 4)
-    return torch.cat([low.unflatten(-1, (-1, 16)), high.flatten(-2)], dim=-1).flatten(-2)
+    words, width = _paired(codes >> 4, bits - 4).view(torch.int32), 2 * (bits - 4)
+    while width < 8:
+        words, width = words[..., ::2] | words[..., 1::2] << width, 2 * width
+    parts = low.view(torch.int32).unflatten(-1, (-1, 4)), words.unflatten(-1, (-1, bits - 4))
+    return torch.cat(parts, dim=-1).flatten(-2).view(torch.uint8)
 
 
 def _split(values: Tensor, bits: int) -> Tensor:

@@ -20,7 +20,7 @@ from ..ops.library import allows_kernels
 from ..ops.linear import autocast_dtype, may_skip_ops
 from . import memory
 
-_BLOCK_ELEMENTS = 1 << 17  # so that what is being packed stays in the cache, and leaves little freed memory behind
+BLOCK_ELEMENTS = 1 << 17  # so that what is being packed stays in the cache, and leaves little freed memory behind
 aten = torch.ops.aten
 
 
@@ -68,12 +68,13 @@ class QuantizedWeight(Tensor):
         encoding: Encoding,
         dtype: torch.dtype,
         read: Callable[[tuple], tuple[Tensor, Tensor]],
+        block_elements: int = BLOCK_ELEMENTS,
     ) -> "QuantizedWeight":
         """Packs, on the CPU, the words and scale lines that `read(index)` gives for a few rows at a time."""
         *stack, outputs, inputs = shape
         if inputs % GROUP:
             raise ValueError(f"the weight has {inputs} inputs; expected a multiple of {GROUP}")
-        panels, step = -(-outputs // PANEL), max(1, _BLOCK_ELEMENTS // (inputs * PANEL))
+        panels, step = -(-outputs // PANEL), max(1, block_elements // (inputs * PANEL))
         forms = encoding.words(inputs), encoding.lines(inputs)
         packed, scales = (memory.empty((*stack, panels, length, PANEL), kind) for length, kind in forms)
         for *expert, first in itertools.product(*map(range, stack), range(0, panels, step)):
