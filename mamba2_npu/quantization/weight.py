@@ -67,7 +67,7 @@ class QuantizedWeight(Tensor):
         shape: Sequence[int],
         encoding: Encoding,
         dtype: torch.dtype,
-        read: Callable[[tuple], tuple[Tensor, Tensor]],
+        read: Callable[[tuple], Sequence[Tensor]],
         block_elements: int = BLOCK_ELEMENTS,
     ) -> "QuantizedWeight":
         """Packs, on the CPU, the words and scale lines that `read(index)` gives for a few rows at a time."""

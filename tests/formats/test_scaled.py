@@ -47,6 +47,12 @@ def test_a_weight_has_the_values_that_compressed_tensors_gives_it(scheme, tmp_pa
         assert weight.packed.nbytes + weight.scales.nbytes < 1.2 * sum(part.nbytes for part in parts.values())
 
 
+def test_a_last_group_may_be_short(tmp_path):
+    parts, expected = compress(torch.randn(20, 144), "w4a16-48")
+    parts |= {"weight_packed": parts["weight_packed"][:, :16], "weight_shape": torch.tensor([20, 128])}
+    torch.testing.assert_close(read_back(tmp_path, parts, "w4a16-48").dequantize(), expected[:, :128])
+
+
 @pytest.mark.parametrize(("scheme", "inputs"), [("fp8", 20), ("nvfp4", 48), ("w4a16-channel", 20), ("w4a16-zero", 48)])
 def test_rows_that_the_kernels_do_not_take_become_floats(scheme, inputs, tmp_path):
     parts, expected = compress(torch.randn(21, inputs), scheme)
@@ -109,6 +115,19 @@ def test_shards_a_draft_head_and_a_quantised_router(tmp_path):
     close(half(ids).logits.float(), expected(ids).logits, 0.2)
 
 
+def test_what_was_left_in_16_bits_is_not_widened(tmp_path):
+    expected, file = publish(tmp_path, "granite", "fp8"), tmp_path / "published/model.safetensors"
+    tensors = load_file(file)
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        tensors[name] = tensors[name].bfloat16()
+        expected.get_parameter(name).data = tensors[name].float()
+    save_tensors(tensors, file)
+    model = load_model(file.parent)
+    assert model.dtype == torch.float32 and model.lm_head.weight.packed.dtype == torch.bfloat16
+    assert_same_logits(model, expected)
+    assert type(load_model(file.parent, dtype="bf16").lm_head.weight) is torch.nn.Parameter
+
+
 def test_from_pretrained_opens_a_pure_mamba2(tmp_path):
     expected = publish(tmp_path, "tied", "nvfp4", modelopt=True)
     assert_same_logits(Mamba2ForCausalLM.from_pretrained(tmp_path / "published"), expected)
@@ -119,6 +138,7 @@ def test_from_pretrained_opens_a_pure_mamba2(tmp_path):
     [
         ("fp8", lambda parts: parts.pop("weight_scale"), "lacks layers.0.in_proj.weight_scale"),
         ("fp8", lambda parts: parts["weight_scale"][2].fill_(torch.inf), "weight_scale has values from"),
+        ("fp8", lambda parts: parts["weight"].view(torch.uint8)[9].fill_(255), "values that are NaN"),
         ("fp8", lambda parts: parts.update(weight_scale=torch.ones(5, 3)), "one of the config's blocks"),
         ("nvfp4", lambda parts: parts.pop("weight_global_scale"), "weight_global_scale"),
         ("nvfp4", lambda parts: parts["weight_global_scale"].zero_(), "weight_global_scale has values from"),

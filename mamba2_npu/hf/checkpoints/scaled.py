@@ -13,11 +13,11 @@ from torch import Tensor
 from ...backends.encoding import GROUP, Encoding
 from ...quantization.rounding import check_range
 from .formats import INSTEAD, Format
-from .streamed import Rows, Stored, StoredWeight, row_range
+from .streamed import SLAB_ELEMENTS, Rows, Stored, StoredWeight, row_range
 from .weights import StoredTensor
 
-# After the weight's name. The first two are NVFP4's factor for the whole weight, and its inverse.
-_PARTS = ("_scale_2", "_global_scale", "_scale", "_zero_point", "_shape", "_g_idx")
+# After the weight's name and an underscore. The first two are NVFP4's factor for the whole weight, and its inverse.
+_PARTS = ("scale_2", "global_scale", "scale", "zero_point", "shape", "g_idx")
 # Activations and the cache are not rounded here, so their scales have no use.
 _UNUSED = {
     f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "global_scale", "zero_point")
@@ -35,12 +35,12 @@ class _Weight:
 
     def __init__(self, name: str, codes: StoredTensor, parts: Mapping[str, StoredTensor], stored_as: Format) -> None:
         self.name, self.codes, self.parts = name, codes, parts
-        self.scales = self._part("_scale")
-        self.zeros = self._part("_zero_point") if stored_as.has_zeros else parts.get("_zero_point")
+        self.scales = self._part("scale")
+        self.zeros = self._part("zero_point") if stored_as.has_zeros else parts.get("zero_point")
         self.code, self.shape = self._code_and_shape()
         self.block = self._block(stored_as)
         self._check_order()
-        self.has_factor = bool(parts.keys() & {"_scale_2", "_global_scale"})
+        self.has_factor = bool(parts.keys() & {"scale_2", "global_scale"})
         if self.has_factor != (self.scales.dtype == torch.float8_e4m3fn):
             raise ValueError(
                 f"{name}_scale is {self.scales.dtype}; expected torch.float8_e4m3fn together with "
@@ -54,7 +54,7 @@ class _Weight:
     def _part(self, suffix: str) -> StoredTensor:
         if suffix not in self.parts:
             raise ValueError(
-                f"the checkpoint has {self.codes.name} in {self.codes.dtype}, but lacks {self.name}{suffix}"
+                f"the checkpoint has {self.codes.name} in {self.codes.dtype}, but lacks {self.name}_{suffix}"
             )
         return self.parts[suffix]
 
@@ -66,7 +66,7 @@ class _Weight:
         if self.codes.dtype != torch.int32:
             code = _CODES[self.codes.dtype]
             return code, torch.Size((*rows, 2 * columns if code == "fp4" else columns))
-        shape = torch.Size(self._part("_shape")[...].flatten().tolist()[-len(rows) - 1 :])
+        shape = torch.Size(self._part("shape")[...].flatten().tolist()[-len(rows) - 1 :])
         for bits in (4, 8):
             if shape and self.codes.shape == (*shape[:-1], -(-shape[-1] * bits // 32)):
                 return f"int{bits}", shape
@@ -95,7 +95,7 @@ class _Weight:
         return fits[0]
 
     def _check_order(self) -> None:
-        if (order := self.parts.get("_g_idx")) is None:
+        if (order := self.parts.get("g_idx")) is None:
             return
         groups = order[...].long()
         if not ((groups == -1).all() or (groups == torch.arange(self.shape[-1]) // self.block[1]).all()):
@@ -107,9 +107,9 @@ class _Weight:
     @cached_property
     def factors(self) -> Tensor:
         """One for each expert, or one for all."""
-        tensor = self.parts.get("_scale_2") or self.parts["_global_scale"]
+        tensor = self.parts.get("scale_2") or self.parts["global_scale"]
         values = tensor[...].float().flatten()
-        values = values if "_scale_2" in self.parts else 1 / values
+        values = values if "scale_2" in self.parts else 1 / values
         check_range(tensor.name, values)
         if len(values) not in (1, math.prod(self.shape[:-2])):
             raise ValueError(f"{tensor.name} is {tensor.get_shape()}; expected one number for each weight")
@@ -174,7 +174,7 @@ class _Weight:
             offsets = None if zeros is None else in_groups(zeros)
             return encoding.pack(codes.view(torch.int32), in_groups(scales), offsets, factors)
 
-        return StoredWeight(self.name, self.shape, encoding, dtype, read)
+        return StoredWeight(self.name, self.shape, encoding, dtype, read, SLAB_ELEMENTS)
 
 
 def with_scaled_weights(stored: Mapping[str, StoredTensor], stored_as: Format, dtype: torch.dtype) -> dict[str, Stored]:
@@ -185,6 +185,6 @@ def with_scaled_weights(stored: Mapping[str, StoredTensor], stored_as: Format, d
         is_codes = not tensor.dtype.is_floating_point or tensor.dtype.itemsize == 1
         if key.endswith("_packed") or (key.endswith(".weight") and is_codes):
             name = key.removesuffix("_packed")
-            parts = {suffix: rest.pop(name + suffix) for suffix in _PARTS if name + suffix in rest}
+            parts = {suffix: rest.pop(f"{name}_{suffix}") for suffix in _PARTS if f"{name}_{suffix}" in rest}
             weights[name] = _Weight(name, rest.pop(key), parts, stored_as).streamed(dtype)
     return rest | weights

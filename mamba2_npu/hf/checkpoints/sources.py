@@ -78,6 +78,23 @@ def first_file(source: str, names: tuple[str, ...], options: Mapping[str, Any], 
     return None
 
 
+def _listed_model(source: str, kind: str | None, options: Mapping[str, Any]) -> str | None:
+    """A folder's or repository's only GGUF model, or its only one of this type."""
+    prefix = f"{subfolder.strip('/')}/" if (subfolder := options.get("subfolder")) else ""
+    if os.path.isdir(source):
+        names = [path.name for path in Path(source, prefix).glob(f"*{SUFFIX}")]
+    else:
+        names = [name.removeprefix(prefix) for name in hub.list_files(source, options) if name.startswith(prefix)]
+    if not (models := models_among(names)) and kind is None:
+        return None
+    try:
+        return chosen_model(source, models, kind)
+    except FileNotFoundError:
+        if failure := getattr(options["revision"], "failure", None):  # only the cache was listed
+            raise hub.explained(source, failure, f"a file of the type {kind}") from failure
+        raise
+
+
 def gguf_files(source: str, options: Mapping[str, Any]) -> list[str]:
     """The local files of the GGUF model that the source names, or is the only one of. Empty for any other source."""
     if os.path.isfile(source):
@@ -85,17 +102,11 @@ def gguf_files(source: str, options: Mapping[str, Any]) -> list[str]:
     options = {**options, "revision": pinned(source, options)}
     if first_file(source, (*_CONFIGS, ADAPTER_CONFIG_NAME), options):
         return []
-    is_folder = os.path.isdir(source)
-    place, wanted = (None if is_folder else _gguf_on_hub(source)) or (source, None)
-    if wanted is None or not wanted.endswith(SUFFIX):
-        prefix = f"{subfolder.strip('/')}/" if (subfolder := options.get("subfolder")) else ""
-        if is_folder:
-            names = [path.name for path in Path(place, prefix).glob(f"*{SUFFIX}")]
-        else:
-            names = [name.removeprefix(prefix) for name in hub.list_files(place, options) if name.startswith(prefix)]
-        if not (models := models_among(names)) and wanted is None:
-            return []
-        wanted = chosen_model(place, models, wanted)
+    place, wanted = (None if os.path.isdir(source) else _gguf_on_hub(source)) or (source, None)
+    if not (wanted or "").endswith(SUFFIX):
+        wanted = _listed_model(place, wanted, options)
+    if wanted is None:
+        return []
     files = []
     for name in part_names(wanted):
         if (path := first_file(place, (name,), options, required=True)) is None:
