@@ -10,6 +10,7 @@ The rows are:
     batch     8 sequences; by default only for models with experts
     long      one sequence after 4,096 tokens; by default only for the others
     adapter   one sequence with an unmerged LoRA adapter of rank 16, against none
+    mixed     8 requests on four such adapters, against 8 on none, with their prefill
 
 The programs take turns, and each shows its median. llama.cpp tries its settings in the first turn, and keeps the best.
 """
@@ -18,9 +19,11 @@ import argparse
 import gc
 import shutil
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import peft
@@ -39,7 +42,7 @@ from .llama_cpp import Build, FastestSetting
 from .shapes import SHAPES, random_hybrid
 from .table import HEADER, Row, Timings
 
-ROWS = ("prefill", "decode", "batch", "long", "adapter")
+ROWS = ("prefill", "decode", "batch", "long", "adapter", "mixed")
 LIKE = {"int8": "Q8_0", "int4": "Q4_0"}
 PROMPT, SHORT_PROMPT, LONG_PROMPT, SEQUENCES, RANK = 512, 8, 4096, 8, 16
 # llama.cpp prefills the long prompt again in every turn, so that row has few turns, which each decode several times.
@@ -93,9 +96,9 @@ def with_adapter(model: PreTrainedModel) -> peft.PeftModel:
     return adapted
 
 
-def open_engine(model: nn.Module, cache_bytes: int = 0) -> Engine:
+def open_engine(model: nn.Module, cache_bytes: int = 0, adapters: dict[str, str] | None = None) -> Engine:
     """It decodes greedily. By default it keeps no prompts, as llama.cpp's benchmarks keep none."""
-    return Engine(model, frozen=True, cache_bytes=cache_bytes, generation_config=GenerationConfig())
+    return Engine(model, adapters=adapters, frozen=True, cache_bytes=cache_bytes, generation_config=GenerationConfig())
 
 
 @dataclass
@@ -113,7 +116,7 @@ class Contest:
         self.model = load_model(self.folder / self.kind, device="cpu")
 
     def rows(self, names: list[str] | None) -> Iterator[Row]:
-        usual = ["prefill", "decode", "batch" if streaming.routed_experts(self.model) else "long", "adapter"]
+        usual = ["prefill", "decode", "batch" if streaming.routed_experts(self.model) else "long", "adapter", "mixed"]
         for name in names or usual:
             gc.collect()
             yield from getattr(self, name)()
@@ -189,6 +192,32 @@ class Contest:
         with open_engine(self.model) as plain, open_engine(adapted) as tuned:
             ours = {name: self._short_decode(tuned), self.kind: self._short_decode(plain)}
             timings, _ = self._race("decode with an adapter", self.new_tokens, ours, None, self.rounds)
+        return timings.speed(name, self.kind)
+
+    def _answer(self, engine: Engine, adapters: list[str | None]) -> None:
+        engine.pause()
+        requests = [
+            engine.submit(prompt, max_new_tokens=self.new_tokens, stop_tokens=(), adapter=adapter)
+            for prompt, adapter in zip(self._prompts(SEQUENCES, SHORT_PROMPT), cycle(adapters))
+        ]
+        engine.resume()
+        for request in requests:
+            request.result()
+
+    def mixed(self) -> list[Row]:
+        """Each adapter is a copy of one file, in memory of its own."""
+        name = f"{self.kind} on four adapters"
+        with tempfile.TemporaryDirectory() as folder:
+            adapted = with_adapter(load_model(self.folder / self.kind, device="cpu"))
+            adapted.save_pretrained(folder, save_embedding_layers=False)
+            del adapted
+            tuned = open_engine(self.model, adapters=dict.fromkeys("abcd", folder))
+        with open_engine(self.model) as plain, tuned:
+            ours = {
+                name: partial(seconds, partial(self._answer, tuned, [*"abcd"])),
+                self.kind: partial(seconds, partial(self._answer, plain, [None])),
+            }
+            timings, _ = self._race(f"{SEQUENCES} requests", SEQUENCES * self.new_tokens, ours, None, self.rounds)
         return timings.speed(name, self.kind)
 
 

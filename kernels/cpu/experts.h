@@ -11,14 +11,16 @@ namespace mamba2::MAMBA2_ISA {
 struct ExpertWeights {
   const Tensor &weight, &scales, &lora_down, &lora_up;
   Index encoding;
+  const Tensor& lora_owners;
 
   Index inputs() const {
     return scales.present() ? QuantizedWeight(weight[0], scales[0], encoding).groups * kGroup : weight.size[2];
   }
 
   // y [R, count] = one expert's outputs from `first` on, which starts a panel. It runs on the calling thread.
-  template <class Dot>
-  void project(Index expert, Index first, const Tensor& x, const Tensor& y) const {
+  // adapter_of(row) is needed if several adapters are mixed.
+  template <class Dot, class AdapterOf>
+  void project(Index expert, Index first, const Tensor& x, const AdapterOf& adapter_of, const Tensor& y) const {
     if (scales.present()) {
       const Index panel = first / kPanel, panels = ceil_div(y.size[1], kPanel);
       const QuantizedWeight part(weight[expert].narrowed(0, panel, panels), scales[expert].narrowed(0, panel, panels),
@@ -27,7 +29,10 @@ struct ExpertWeights {
     } else {
       linear_fwd(1, x, weight[expert].narrowed(0, first, y.size[1]), {}, y);
     }
-    if (lora_down.present()) add_low_rank(x, lora_down[expert], lora_up[expert].narrowed(1, first, y.size[1]), y, y);
+    if (!lora_down.present()) return;
+    const Tensor up = lora_up[expert].narrowed(1, first, y.size[1]);
+    if (lora_owners.present()) return add_own_low_rank(1, x, lora_down[expert], up, lora_owners, adapter_of, y);
+    add_low_rank(x, lora_down[expert], up, y, y);
   }
 };
 
@@ -61,7 +66,8 @@ class Routing {
 
   // y [pairs, O] = each pair's input through its expert. read_input(place, to) gives an input.
   template <class Dot, class ReadInput>
-  void project(const ExpertWeights& weights, const ReadInput& read_input, const Tensor& y) const {
+  void project(const ExpertWeights& weights, const ReadInput& read_input, const Tensor& adapter_ids,
+               const Tensor& y) const {
     const Index inputs = weights.inputs(), units = ceil_div(y.size[1], 2 * kPanel);
     parallel_for(tasks_.size(), threads_, [&](Index number) {
       const Task& task = tasks_[number];
@@ -70,7 +76,8 @@ class Routing {
       if (first >= last) return;
       const Floats x(task.rows * padded(inputs), Floats::kUninitialised);
       for (Index r = 0; r < task.rows; ++r) read_input(top + r, x + r * padded(inputs));
-      weights.project<Dot>(task.expert, first, matrix(x, task.rows, inputs, padded(inputs)),
+      const auto adapter_of = [&](Index r) { return adapter_ids.integer(tokens[top + r]); };
+      weights.project<Dot>(task.expert, first, matrix(x, task.rows, inputs, padded(inputs)), adapter_of,
                            y.narrowed(0, top, task.rows).narrowed(1, first, last - first));
     });
   }
@@ -91,10 +98,11 @@ class Routing {
 template <class Dot>
 void experts(int threads, const Tensor& x, const Tensor& weights, const Tensor& ids, const Tensor& up,
              const Tensor& up_scales, const Tensor& up_lora_down, const Tensor& up_lora_up, Index up_encoding,
-             const Tensor& down, const Tensor& down_scales, const Tensor& down_lora_down, const Tensor& down_lora_up,
-             Index down_encoding, int activation, bool gated, const Tensor& y) {
-  const ExpertWeights first{up, up_scales, up_lora_down, up_lora_up, up_encoding},
-      second{down, down_scales, down_lora_down, down_lora_up, down_encoding};
+             const Tensor& up_lora_owners, const Tensor& down, const Tensor& down_scales, const Tensor& down_lora_down,
+             const Tensor& down_lora_up, Index down_encoding, const Tensor& down_lora_owners, int activation,
+             bool gated, const Tensor& adapter_ids, const Tensor& y) {
+  const ExpertWeights first{up, up_scales, up_lora_down, up_lora_up, up_encoding, up_lora_owners},
+      second{down, down_scales, down_lora_down, down_lora_up, down_encoding, down_lora_owners};
   const Index width = x.size[1], inner = second.inputs(), wide = gated ? 2 * inner : inner, top_k = ids.size[1];
   if ((up_scales.present() && !QuantizedWeight::fits(up[0], up_scales[0], up_encoding, wide, width)) ||
       (down_scales.present() && !QuantizedWeight::fits(down[0], down_scales[0], down_encoding, width, inner))) {
@@ -106,12 +114,12 @@ void experts(int threads, const Tensor& x, const Tensor& weights, const Tensor& 
   const Floats outputs(routing.pairs * width + kLanes, Floats::kUninitialised);
 
   const auto read_token = [&](Index place, float* to) { read(x, x.offset(routing.tokens[place]), width, to); };
-  routing.project<Dot>(first, read_token, matrix(hidden, routing.pairs, wide, wide));
+  routing.project<Dot>(first, read_token, adapter_ids, matrix(hidden, routing.pairs, wide, wide));
   const auto read_hidden = [&](Index place, float* to) {
     const float* row = hidden + place * wide;
     activate(static_cast<Activation>(activation), row, 1, gated ? row + inner : nullptr, inner, to);
   };
-  routing.project<Dot>(second, read_hidden, matrix(outputs, routing.pairs, width, width));
+  routing.project<Dot>(second, read_hidden, adapter_ids, matrix(outputs, routing.pairs, width, width));
 
   parallel_rows(y, padded(width), threads, [&](Index t, float* sums) {
     std::fill_n(sums, padded(width), 0.0f);

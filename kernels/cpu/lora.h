@@ -33,8 +33,8 @@ inline void add_low_rank(const Tensor& x, const Tensor& down, const Tensor& up, 
 }
 
 // Threads share out many rows. For a few they share out the ranks, so that each reads its own part of the adapter.
-inline void lora(int threads, const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& base,
-                 const Tensor& y) {
+inline void low_rank(int threads, const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& base,
+                     const Tensor& y) {
   const Index rows = x.size[0], rank = down.size[0], outputs = up.size[1], pitch = padded(outputs);
   threads = threads_for(rows * rank * (x.size[1] + outputs), threads);
   if (rows > 4) {
@@ -50,6 +50,69 @@ inline void lora(int threads, const Tensor& x, const Tensor& down, const Tensor&
                  matrix(sums[part], rows, outputs, pitch));
   });
   write_rows(y, 0, y.stride[0], rows, outputs, sums.total(), pitch);
+}
+
+// Of several adapters that lie side by side, the ranks of one and the rows that have chosen it.
+struct AdapterRows {
+  Index first, rank;
+  std::vector<Index> rows;
+};
+
+// y [R, O] += each row's own adapter. owners [rank] has the id of each rank's, and id_of(row) that of a row's.
+template <class IdOf>
+void add_own_low_rank(int threads, const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& owners,
+                      const IdOf& id_of, const Tensor& y) {
+  std::vector<AdapterRows> chosen;
+  bool are_apart = true;  // no two of them write the same rows
+  for (Index first = 0, last = 0; first < owners.size[0]; first = last) {
+    while (last < owners.size[0] && owners.integer(last) == owners.integer(first)) ++last;
+    are_apart &= !first || owners.integer(first) > owners.integer(first - 1);
+    AdapterRows adapter{first, last - first, {}};
+    for (Index row = 0; row < x.size[0]; ++row) {
+      if (id_of(row) == owners.integer(first)) adapter.rows.push_back(row);
+    }
+    if (!adapter.rows.empty()) chosen.push_back(std::move(adapter));
+  }
+  const Index inputs = x.size[1], outputs = y.size[1], count = chosen.size();
+  // A decoded token's time goes to reading its adapter, so threads share out the adapters if there are enough.
+  const bool by_adapter = are_apart && count >= threads && x.size[0] <= count * kMostMatvecRows;
+  const auto add = [&](Index number) {
+    const AdapterRows& adapter = chosen[number];
+    const Index rows = adapter.rows.size();
+    const Floats scratch(rows * (padded(inputs) + padded(outputs)), Floats::kUninitialised);
+    const Rows own_x = {scratch, padded(inputs)}, own_y = {own_x[rows], padded(outputs)};
+    for (Index r = 0; r < rows; ++r) {
+      read(x, x.offset(adapter.rows[r]), inputs, own_x[r]);
+      read(y, y.offset(adapter.rows[r]), outputs, own_y[r]);
+    }
+    const Tensor sums = matrix(own_y.data, rows, outputs, own_y.pitch);
+    low_rank(by_adapter ? 1 : threads, matrix(own_x.data, rows, inputs, own_x.pitch),
+             down.narrowed(0, adapter.first, adapter.rank), up.narrowed(0, adapter.first, adapter.rank), sums, sums);
+    for (Index r = 0; r < rows; ++r) write(y, y.offset(adapter.rows[r]), outputs, own_y[r]);
+  };
+  if (by_adapter) return parallel_for(count, threads, add);
+  for (Index number = 0; number < count; ++number) add(number);
+}
+
+// ids [R], owners [rank] and gains [ids, O] are absent for a single adapter.
+inline void lora(int threads, const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& base,
+                 const Tensor& ids, const Tensor& owners, const Tensor& gains, const Tensor& y) {
+  if (!ids.present()) return low_rank(threads, x, down, up, base, y);
+  const Index outputs = y.size[1], pitch = padded(outputs);
+  for (Index row = 0; gains.present() && row < ids.size[0]; ++row) {
+    if (ids.integer(row) < 0 || ids.integer(row) >= gains.size[0]) {
+      throw std::invalid_argument("an adapter's id is out of range");
+    }
+  }
+  parallel_rows(y, 2 * pitch, threads, [&](Index row, float* values) {
+    read(base, base.offset(row), outputs, values);
+    if (gains.present()) {
+      read(gains, gains.offset(ids.integer(row)), outputs, values + pitch);
+      for (Index i = 0; i < outputs; i += kLanes) store(values + i, load(values + i) * load(values + pitch + i));
+    }
+    write(y, y.offset(row), outputs, values);
+  });
+  add_own_low_rank(threads, x, down, up, owners, [&](Index row) { return ids.integer(row); }, y);
 }
 
 }  // namespace mamba2::MAMBA2_ISA

@@ -113,7 +113,7 @@ def linears(x: Tensor, weights: list[Tensor], scales: list[Tensor]) -> list[Tens
     return [x.new_empty((x.shape[0], width)) for width in widths]
 
 
-def lora(x: Tensor, down: Tensor, up: Tensor, base: Tensor) -> Tensor:
+def lora(x: Tensor, down: Tensor, up: Tensor, base: Tensor, *_: object) -> Tensor:
     return _like(base)
 
 

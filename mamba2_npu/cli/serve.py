@@ -5,6 +5,8 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from ..serve.limits import DEFAULT_MAX_LENGTH, Limits
@@ -17,6 +19,11 @@ from .sampling_options import (
     set_default_settings,
     set_generation_config,
 )
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from ..hf.checkpoints.adapters import Adapter
 
 KEY_VARIABLE = "MAMBA2_NPU_API_KEY"
 # The engine gives up the interpreter for each op, and waits this long to get it back from a thread that is parsing.
@@ -34,11 +41,26 @@ def _origin(text: str) -> str:
     return f"{url.scheme}://{host}"
 
 
+def _adapter(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not name or not source:
+        raise argparse.ArgumentTypeError(f"{text} is not a name and an adapter, such as legal=runs/legal")
+    return name, source
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_template_argument(parser)
     add_config_argument(parser)
     parser.add_argument("--served-model-name", help="the name that clients give (default: the model, as typed here)")
+    parser.add_argument(
+        "--adapter",
+        type=_adapter,
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="a LoRA adapter of the model, which clients choose by giving NAME as their model; repeatable",
+    )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=number(int, 0, 65535), default=8000, help="0 takes a free one (default: 8000)")
     access = parser.add_mutually_exclusive_group()
@@ -92,12 +114,35 @@ def _api_keys(args: argparse.Namespace) -> list[str]:
     return keys
 
 
+def _own_tokenizers(
+    adapters: Mapping[str, "Adapter"], tokenizer: "PreTrainedTokenizerBase"
+) -> dict[str, "PreTrainedTokenizerBase"]:
+    """Those of the adapters that were trained with another chat template than the server's."""
+    from ..hf.loading import load_tokenizer
+
+    tokenizers = {}
+    for name, adapter in adapters.items():
+        if adapter.file("tokenizer_config.json"):
+            own = load_tokenizer(adapter.source, revision=adapter.hub_options.get("revision"))
+            if own.get_vocab() != tokenizer.get_vocab():
+                raise ValueError(
+                    f"the tokenizer of {adapter.source} has other tokens than the server's; give it as --tokenizer, "
+                    "or serve that adapter as a model of its own"
+                )
+            if own.chat_template and own.chat_template != tokenizer.chat_template:
+                tokenizers[name] = own
+    return tokenizers
+
+
 def run(args: argparse.Namespace) -> None:
     from ..serve.guard import is_loopback
     from ..serve.listening import bind, http_server, url
 
     api_keys = _api_keys(args)
-    # The address is checked before the model is loaded, which can take minutes.
+    name, adapters = args.served_model_name or args.model, dict(args.adapter)
+    if name in adapters or len(adapters) < len(args.adapter):
+        raise ValueError("the model and each --adapter need a name of their own")
+    # The address and the adapters are checked before the model is loaded, which can take minutes.
     with bind(args.host, args.port) as listener:
         is_keyless = not api_keys and not args.no_api_key
         if is_keyless and not is_loopback(listener.getsockname()[0]):
@@ -106,9 +151,11 @@ def run(args: argparse.Namespace) -> None:
             )
         import llguidance  # noqa: F401  (or its absence would show only at the first response_format)
 
+        from ..engine.adapters import open_adapters
         from ..serve.app import create_app
         from ..serve.service import Service
 
+        opened = open_adapters(adapters)
         sizes = {"max_batch": args.max_batch, "cache_bytes": args.cache_bytes, "kv_cache_bytes": args.kv_cache_bytes}
         model, tokenizer = load(args, **sizes)
         set_template(tokenizer, args)
@@ -117,14 +164,16 @@ def run(args: argparse.Namespace) -> None:
         service = Service(
             model,
             tokenizer,
-            args.served_model_name or args.model,
+            name,
             Limits(*(getattr(args, name) for name in Limits._fields)),
             thinking=args.thinking,
             reasoning_budget=args.reasoning_budget,
+            adapters=adapters,
+            tokenizers=_own_tokenizers(opened, tokenizer),
             **sizes,
         )
         try:
-            service.health.check_ready()
+            service.health.check_ready(adapters)
             app = create_app(service, api_keys, local_only=is_keyless, origins=args.allow_origin)
             server = http_server(app, service.capacity, service.metrics.count_response)
             sys.setswitchinterval(_SWITCH_SECONDS)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.precision import state_dtype
-from .bypass import is_class
+from ..quantization.weight import QuantizedWeight
+from .bypass import PEFT, is_class
 from .projections import Affine, Embedding, Linear, Lora, NewLogits, Project, Sum
 
 if TYPE_CHECKING:
@@ -16,28 +17,28 @@ if TYPE_CHECKING:
     from peft.utils.other import ModulesToSaveWrapper
 
 
-def _is_pefts(module: nn.Module, *names: str) -> bool:
+def is_pefts(module: nn.Module) -> bool:
     """By name, so that PEFT is not imported for a model without adapters."""
-    return is_class(module, *names) and type(module).__module__.startswith("peft.")
+    return type(module).__module__.startswith(PEFT)
 
 
 def is_lora(module: nn.Module) -> "TypeGuard[lora.Linear | lora.Embedding]":
-    return is_class(module, "Linear", "Embedding") and type(module).__module__ == "peft.tuners.lora.layer"
+    return is_class(module, "peft.tuners.lora.layer", "Linear", "Embedding")
 
 
 def is_parameter_lora(module: nn.Module) -> "TypeGuard[lora.ParamWrapper]":
-    return _is_pefts(module, "ParamWrapper")
+    return is_class(module, PEFT, "ParamWrapper")
 
 
 def is_trained_tokens(module: nn.Module) -> "TypeGuard[TrainableTokensLayer]":
-    return _is_pefts(module, "TrainableTokensLayer")
+    return is_class(module, PEFT, "TrainableTokensLayer")
 
 
 def chosen_module(module: nn.Module) -> nn.Module | None:
     """The module that a wrapper would call in its place, if it is such a wrapper."""
-    if _is_pefts(module, "TrainableTokensWrapper"):
+    if is_class(module, PEFT, "TrainableTokensWrapper"):
         return module.get_submodule("token_adapter")
-    if not _is_pefts(module, "ModulesToSaveWrapper"):
+    if not is_class(module, PEFT, "ModulesToSaveWrapper"):
         return None
     wrapper = cast("ModulesToSaveWrapper", module)
     names = [] if wrapper.disable_adapters else wrapper.active_adapters
@@ -64,31 +65,46 @@ def _weights(layer: "lora.Linear | lora.Embedding | lora.ParamWrapper", name: st
     return cast(Tensor, layer.lora_A[name].weight), cast(Tensor, layer.lora_B[name].weight)
 
 
-def _factors(layer: "lora.Linear | lora.Embedding", name: str) -> tuple[Tensor, Tensor]:
+def linear_factors(layer: "lora.Linear | lora.Embedding", name: str) -> tuple[Tensor, Tensor]:
     """[rank, I] and [rank, O]"""
     down, up = _weights(layer, name)
-    return down.to(state_dtype(down)), _scaled(up.T, layer.scaling[name])
+    return down.detach().to(state_dtype(down)), _scaled(up.T, layer.scaling[name])
+
+
+def embedding_factors(layer: "lora.Linear | lora.Embedding", name: str) -> tuple[Tensor, Tensor]:
+    """[rank, V] and [rank, d]"""
+    up = _scaled(layer.lora_embedding_B[name].T, layer.scaling[name])
+    return layer.lora_embedding_A[name].detach().to(up.dtype), up
+
+
+def is_dora(layer: "lora.Linear | lora.Embedding", name: str) -> bool:
+    """DoRA with a bias in its factors is left to PEFT."""
+    return type(layer.lora_variant.get(name)).__name__ == "DoraLinearVariant" and layer.lora_B[name].bias is None
+
+
+def dora_gains(weight: Tensor, down: Tensor, up: Tensor, magnitudes: Tensor) -> Tensor:
+    """[O]: what brings the rows of the adapted weight to the lengths `magnitudes`."""
+    values = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+    return magnitudes / torch.addmm(values.to(up.dtype), up.T, down).norm(dim=1)
 
 
 def with_lora(layer: "lora.Linear | lora.Embedding", base: Project, backend: str) -> Project | None:
     """None for a variant that only PEFT can run."""
-    if is_class(layer, "Embedding"):
+    if is_class(layer, PEFT, "Embedding"):
         for name in active_adapters(layer, layer.lora_embedding_A):
             if name in layer.lora_variant:
                 return None
-            rows = layer.lora_embedding_A[name].T
-            up = _scaled(layer.lora_embedding_B[name], layer.scaling[name])
-            base = Sum(base, Embedding(rows.to(up.dtype), backend), Linear(up, None, backend), backend)
+            down, up = embedding_factors(layer, name)
+            base = Sum(base, Embedding(down.T, backend), Linear(up.T.contiguous(), None, backend), backend)
         return base
     for name in active_adapters(layer, layer.lora_A):
-        down, up = _factors(layer, name)
+        down, up = linear_factors(layer, name)
         bias = layer.lora_B[name].bias
         if name not in layer.lora_variant:
             base = Lora(base, down, up, backend)
             base = base if bias is None else Affine(base, None, bias * layer.scaling[name], backend)
-        elif type(layer.lora_variant[name]).__name__ == "DoraLinearVariant" and type(base) is Linear and bias is None:
-            norms = torch.addmm(base.weight.dequantize().to(up.dtype), up.T, down).norm(dim=1)
-            gains = layer.lora_magnitude_vector[name].weight / norms
+        elif is_dora(layer, name) and type(base) is Linear:
+            gains = dora_gains(base.weight, down, up, layer.lora_magnitude_vector[name].weight)
             base = Affine(Lora(replace(base, bias=None), down, up, backend), gains, base.bias, backend)
         else:
             return None

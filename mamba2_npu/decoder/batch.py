@@ -17,7 +17,7 @@ IDLE = -1
 class Chunk(NamedTuple):
     """A sequence's next tokens, which follow the `context_len` that its slot and its pages have seen.
 
-    block_table: the numbers of its pages, with room for the new tokens.
+    block_table: the numbers of its pages, with room for the new tokens. adapter: an id; 0 is none.
     Chunks whose slot is IDLE only fill a batch up. They come last, and their tokens belong to no sequence.
     """
 
@@ -25,17 +25,20 @@ class Chunk(NamedTuple):
     slot: int
     context_len: int = 0
     block_table: Sequence[int] = ()
+    adapter: int = 0
 
 
 class Batch(NamedTuple):
     """The T tokens of S sequences, as int32 tensors, so that a captured graph can take another step's.
 
-    token_ids, positions: [T]. cu_seqlens: [S + 1]. slots, context_lens: [S]. block_tables: [S, most pages].
-    num_decodes: how many of the first sequences have one token. max_seqlen: the most that any has.
+    token_ids, positions, adapter_ids: [T]. cu_seqlens: [S + 1]. slots, context_lens: [S].
+    block_tables: [S, most pages]. num_decodes: how many of the first sequences have one token.
+    max_seqlen: the most that any has.
     """
 
     token_ids: Tensor
     positions: Tensor
+    adapter_ids: Tensor
     cu_seqlens: Tensor
     slots: Tensor
     context_lens: Tensor
@@ -46,10 +49,11 @@ class Batch(NamedTuple):
     @staticmethod
     def pack(chunks: Sequence[Chunk], width: int) -> NDArray[np.int32]:
         """The tensors' values in one array, so that one copy takes them to a device. width: of `block_tables`."""
-        token_ids, slots, context_lens, block_tables = zip(*chunks, strict=True)
+        token_ids, slots, context_lens, block_tables, adapters = zip(*chunks, strict=True)
         lengths = list(map(len, token_ids))
         values = [token for ids in token_ids for token in ids]
         values += [start + t for start, length in zip(context_lens, lengths, strict=True) for t in range(length)]
+        values += [adapter for adapter, length in zip(adapters, lengths, strict=True) for _ in range(length)]
         real_lengths = (0 if slot == IDLE else length for slot, length in zip(slots, lengths, strict=True))
         values += [*accumulate(real_lengths, initial=0), *slots, *context_lens]
         packed = np.zeros(len(values) + len(chunks) * width, np.int32)
@@ -63,11 +67,12 @@ class Batch(NamedTuple):
     def unpack(cls, packed: Tensor, lengths: Sequence[int], width: int) -> "Batch":
         """Views of what `pack` gave for chunks of these lengths."""
         tokens, count = sum(lengths), len(lengths)
-        ids, positions, bounds, slots, context_lens, tables = packed.split(
-            [tokens, tokens, count + 1, count, count, count * width]
+        ids, positions, adapters, bounds, slots, context_lens, tables = packed.split(
+            [tokens, tokens, tokens, count + 1, count, count, count * width]
         )
         decodes = next((index for index, length in enumerate(lengths) if length != 1), count)
-        return cls(ids, positions, bounds, slots, context_lens, tables.view(count, width), decodes, max(lengths))
+        tables = tables.view(count, width)
+        return cls(ids, positions, adapters, bounds, slots, context_lens, tables, decodes, max(lengths))
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], device: torch.device) -> "Batch":

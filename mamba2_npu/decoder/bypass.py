@@ -4,7 +4,9 @@ from torch import nn
 
 from ..upstream import accelerate_hook, forward_hooks, instance_forward, without_trainer_wrappers
 
-_KNOWN_CODE = ("kernels.", "mamba2_npu.", "peft.", "torch.nn.modules.", "transformers.")
+MODEL_CODE = ("kernels.", "mamba2_npu.", "torch.nn.modules.", "transformers.")
+PEFT = "peft."
+_KNOWN_CODE = (*MODEL_CODE, PEFT)
 # Their hooks describe a batch, or collect outputs that only their own forward can be asked for.
 _KNOWN_HOOKS = ("mamba2_npu.hf.", "transformers.")
 
@@ -41,9 +43,9 @@ def foreign_code(module: nn.Module) -> str | None:
     return None
 
 
-def is_class(module: object, *names: str) -> bool:
-    """Whether it is exactly a known library's class of one of these names."""
-    return type(module).__name__ in names and type(module).__module__.startswith(_KNOWN_CODE)
+def is_class(module: object, packages: str | tuple[str, ...], *names: str) -> bool:
+    """Whether it is exactly a class of one of these names, from one of these packages."""
+    return type(module).__name__ in names and type(module).__module__.startswith(packages)
 
 
 def refusal(name: str, problem: str) -> CannotBypass:

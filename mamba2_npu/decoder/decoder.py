@@ -11,6 +11,7 @@ from .batch import Batch
 from .bypass import foreign_code, refusal
 from .families import Stack
 from .layers import Output, Step
+from .mixed import MixedAdapters
 from .models import DROP_IN, OURS, model_type
 from .reader import Checked, Reader
 
@@ -34,7 +35,7 @@ class Decoder:
     """
 
     @torch.no_grad()
-    def __init__(self, language_model: nn.Module) -> None:
+    def __init__(self, language_model: nn.Module, adapters: MixedAdapters | None = None) -> None:
         model: Checked = language_model
         kind = model_type(model)
         if problem := foreign_code(model):
@@ -44,7 +45,7 @@ class Decoder:
         embeddings = model.backbone.embedding if kind == DROP_IN else model.get_input_embeddings()
         weight = next(each for name, each in embeddings.named_parameters() if "weight" in name)
         self.device, self.dtype = weight.device, weight.dtype
-        read = Reader(model, backend, self.device, self.dtype)
+        read = Reader(model, backend, self.device, self.dtype, adapters)
         if kind == OURS:
             self.stack = families.mamba2(read, read.enter(model.backbone, "Mamba2Model"))
         elif kind == DROP_IN:
@@ -59,8 +60,8 @@ class Decoder:
 
     def __call__(self, batch: Batch, cache: Sequence[Mapping[str, Tensor]]) -> Tensor:
         """The final hidden states [T, d]."""
-        return run_stack(self.stack, self._embed(batch.token_ids), batch, cache)
+        return run_stack(self.stack, self._embed(batch.token_ids, batch.adapter_ids), batch, cache)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[R, d] -> [R, V]"""
-        return scaled_add(self._head(hidden), self.stack.logit_scale, backend=self.backend)
+    def logits(self, hidden: Tensor, adapter_ids: Tensor | None = None) -> Tensor:
+        """[R, d] -> [R, V]. With mixed adapters, each row's id is needed."""
+        return scaled_add(self._head(hidden, adapter_ids), self.stack.logit_scale, backend=self.backend)

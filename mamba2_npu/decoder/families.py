@@ -143,7 +143,7 @@ def _falcon_h1(read: Reader, model: Checked, family: Family) -> Stack:
 def _granite_experts(read: Reader, module: nn.Module, shared: Layer) -> MoE:
     moe = read.enter(module, "GraniteMoeHybridMoE")
     router, factors = read.with_factors(moe.router, "GraniteMoeHybridTopKRouter")
-    route = partial(ops.route, weight=read.router_weight(router, factors), top_k=router.top_k, backend=read.backend)
+    route = read.router(router, factors, partial(ops.route, top_k=router.top_k, backend=read.backend))
     experts, factors = read.with_factors(moe.experts, "GraniteMoeHybridExperts")
     up, down = (read.expert_weights(experts, name, factors) for name in ("gate_up_proj", "down_proj"))
     return MoE(route, up, down, read.activation(experts.act_fn), True, shared, read.backend)
@@ -175,9 +175,8 @@ def _nemotron_mlp(read: Reader, module: nn.Module) -> MLP:
 def _nemotron_experts(read: Reader, module: nn.Module) -> MoE:
     moe = read.enter(module, "NemotronHMoE")
     router, factors = read.with_factors(moe.gate, "NemotronHTopkRouter")
-    route = partial(
+    choose = partial(
         ops.route,
-        weight=read.router_weight(router, factors),
         top_k=router.top_k,
         sigmoid=True,
         bias=router.e_score_correction_bias,
@@ -187,6 +186,7 @@ def _nemotron_experts(read: Reader, module: nn.Module) -> MoE:
         top_groups=router.topk_group,
         backend=read.backend,
     )
+    route = read.router(router, factors, choose)
     experts, factors = read.with_factors(moe.experts, "NemotronHExperts")
     up, down = (read.expert_weights(experts, name, factors) for name in ("up_proj", "down_proj"))
     layer = MoE(

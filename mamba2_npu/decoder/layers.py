@@ -21,6 +21,10 @@ class Step(NamedTuple):
     cache: Sequence[Mapping[str, Tensor]]
     embeddings: Tensor
 
+    @property
+    def adapters(self) -> Tensor:
+        return self.batch.adapter_ids
+
 
 class Addends(NamedTuple):
     """x * x_scale + other * other_scale, left for the next norm to add up, which saves a device the launches."""
@@ -135,7 +139,7 @@ class Mamba2:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         backend, dtype, cache = self.backend, x.dtype, step.cache[self.index]
         conv_state, ssm_state = cache["conv"], cache["ssm"]
-        projected = self.in_proj(scaled_add(x, self.input_scale, backend=backend))
+        projected = self.in_proj(scaled_add(x, self.input_scale, backend=backend), step.adapters)
         # The scan's output can exceed fp16's range before the norm brings it back.
         wider = torch.float32 if dtype == torch.float16 else None
         projected = scaled_add(projected, self.projection_scale, self.projection_gains, dtype=wider, backend=backend)
@@ -146,7 +150,7 @@ class Mamba2:
         y = self.norm(self._mix(xBC, dt, conv_state, ssm_state, step.batch), z)
         if d_mlp:
             y = concat(ops.activation(gate, "silu", value, backend=backend), y, backend=backend)
-        return self.out_proj(scaled_add(y, dtype=dtype, backend=backend))
+        return self.out_proj(scaled_add(y, dtype=dtype, backend=backend), step.adapters)
 
     def _mix(self, xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, batch: Batch) -> Tensor:
         count = batch.num_decodes
@@ -242,8 +246,8 @@ class Attention:
     o_proj: Project
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        query, key, value = project_all(x, self.q_proj, self.k_proj, self.v_proj)
-        return self.o_proj(self.attend(query, key, value, step))
+        query, key, value = project_all(x, self.q_proj, self.k_proj, self.v_proj, adapter_ids=step.adapters)
+        return self.o_proj(self.attend(query, key, value, step), step.adapters)
 
 
 @dataclass
@@ -258,7 +262,7 @@ class MHA:
     backend: str
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        projected, width = self.in_proj(x), sum(self.sizes)
+        projected, width = self.in_proj(x, step.adapters), sum(self.sizes)
         d_mlp = (projected.shape[1] - width) // 2
         qkv, value, gate = projected.split([width, d_mlp, d_mlp], dim=1)
         if self.conv is not None:
@@ -267,7 +271,7 @@ class MHA:
         y = self.attend(q, k, v, step)
         if d_mlp:
             y = concat(y, ops.activation(gate, "silu", value, backend=self.backend), backend=self.backend)
-        return self.out_proj(y)
+        return self.out_proj(y, step.adapters)
 
 
 @dataclass
@@ -288,20 +292,33 @@ class MLP:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         other: Tensor | None
         if self.gate is not None:
-            other, activated = project_all(x, self.up, self.gate)
+            other, activated = project_all(x, self.up, self.gate, adapter_ids=step.adapters)
         elif self.gate_half is not None:
-            halves = self.up(x).chunk(2, dim=1)
+            halves = self.up(x, step.adapters).chunk(2, dim=1)
             activated, other = halves[self.gate_half], halves[1 - self.gate_half]
         else:
-            activated, other = self.up(x), None
-        return self.down(ops.activation(activated, self.activation, other, scale=self.gate_scale, backend=self.backend))
+            activated, other = self.up(x, step.adapters), None
+        y = ops.activation(activated, self.activation, other, scale=self.gate_scale, backend=self.backend)
+        return self.down(y, step.adapters)
+
+
+@dataclass
+class Router:
+    """`route` is `ops.route` with its options. inputs: what it makes of x first, for mixed adapters."""
+
+    route: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    weight: Tensor
+    inputs: Project | None = None
+
+    def __call__(self, x: Tensor, adapter_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self.route(x if self.inputs is None else self.inputs(x, adapter_ids), self.weight)
 
 
 @dataclass
 class MoE:
     """Routed experts beside a shared one. latent: the projections into and out of the routed ones' narrower space."""
 
-    route: Callable[[Tensor], tuple[Tensor, Tensor]]
+    route: Router
     up: ops.ExpertWeights
     down: ops.ExpertWeights
     activation: str
@@ -311,12 +328,20 @@ class MoE:
     latent: tuple[Project, Project] | None = None
 
     def __call__(self, x: Tensor, step: Step) -> Output:
-        weights, ids = self.route(x)
-        y = x if self.latent is None else self.latent[0](x)
+        weights, ids = self.route(x, step.adapters)
+        y = x if self.latent is None else self.latent[0](x, step.adapters)
         y = ops.experts(
-            y, weights, ids, self.up, self.down, activation=self.activation, gated=self.gated, backend=self.backend
+            y,
+            weights,
+            ids,
+            self.up,
+            self.down,
+            activation=self.activation,
+            gated=self.gated,
+            adapter_ids=step.adapters,
+            backend=self.backend,
         )
-        y = y if self.latent is None else self.latent[1](y)
+        y = y if self.latent is None else self.latent[1](y, step.adapters)
         return _sum(y, 1.0, self.shared(x, step), 1.0, self.backend)
 
 
@@ -365,5 +390,5 @@ class SharedBlock(Block):
         assert isinstance(x, Tensor)  # only mixers come before it
         residual = scaled_add(x, scale, other=residual, backend=self.backend)
         y = self.attention(self.attention_norm(concat(residual, step.embeddings, backend=self.backend))[0], step)
-        y = self.linear(self.mlp(self.mlp_norm(y)[0], step))
+        y = self.linear(self.mlp(self.mlp_norm(y)[0], step), step.adapters)
         return self.layer(self.norm(y, residual)[0], step), residual

@@ -12,8 +12,8 @@ from ..ops.linear import filled_linear, linears
 from ..ops.pointwise import replace_columns, scaled_add
 from ..quantization.weight import QuantizedWeight
 
-# [T, I] -> [T, O], or for embeddings int32 [T] -> [T, d]
-Project = Callable[[Tensor], Tensor]
+# [T, I] -> [T, O], or for embeddings int32 [T] -> [T, d]. It also takes the tokens' adapter ids
+Project = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def stored(weight: Tensor) -> tuple[Tensor, Tensor | None, int]:
@@ -27,7 +27,7 @@ class Linear:
     bias: Tensor | None
     backend: str
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
         weight = self.weight
         if type(weight) is QuantizedWeight and x.device.type == "npu" and self.bias is None:
             # Its outputs are filled up to whole blocks. Our kernels read a view of those, which saves a copy.
@@ -35,7 +35,7 @@ class Linear:
         return linear(self.backend, x, weight, self.bias)
 
 
-def project_all(x: Tensor, *projections: Project) -> Sequence[Tensor]:
+def project_all(x: Tensor, *projections: Project, adapter_ids: Tensor | None = None) -> Sequence[Tensor]:
     """Several projections of the same input. On an NPU, those without a bias may share a launch."""
     if x.device.type == "npu":
         plain = [each for each in projections if type(each) is Linear and each.bias is None]
@@ -47,7 +47,7 @@ def project_all(x: Tensor, *projections: Project) -> Sequence[Tensor]:
             packed, scales = [each.packed for each in quantized], [each.scales for each in quantized]
             filled = linears(x, packed, scales, plain[0].backend)
             return [y[:, : len(weight)] for y, weight in zip(filled, quantized, strict=True)]
-    return [project(x) for project in projections]
+    return [project(x, adapter_ids) for project in projections]
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Embedding:
     new_ids: Tensor | None = None
     new_rows: Tensor | None = None
 
-    def __call__(self, ids: Tensor) -> Tensor:
+    def __call__(self, ids: Tensor, adapter_ids: Tensor | None) -> Tensor:
         weight = self.weight
         return embedding(ids, *stored(weight), len(weight), self.new_ids, self.new_rows, weight.dtype, self.backend)
 
@@ -75,7 +75,7 @@ class Called:
     backend: str
     is_head: bool = False
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
         call = Projection(self.module, self.backend)
         if self.is_head:
             return call(x)
@@ -91,8 +91,8 @@ class Lora:
     up: Tensor
     backend: str
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return ops.lora(x, self.down, self.up, self.base(x), backend=self.backend)
+    def __call__(self, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
+        return ops.lora(x, self.down, self.up, self.base(x, adapter_ids), backend=self.backend)
 
 
 @dataclass
@@ -104,8 +104,8 @@ class Affine:
     bias: Tensor | None
     backend: str
 
-    def __call__(self, x: Tensor) -> Tensor:
-        y = self.base(x)
+    def __call__(self, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
+        y = self.base(x, adapter_ids)
         return scaled_add(
             y, 1.0, self.gains, None if self.bias is None else self.bias.expand(y.shape), backend=self.backend
         )
@@ -120,8 +120,10 @@ class Sum:
     second: Project
     backend: str
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return scaled_add(self.base(x), other=self.second(self.first(x)), backend=self.backend)
+    def __call__(self, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
+        return scaled_add(
+            self.base(x, adapter_ids), other=self.second(self.first(x, adapter_ids), adapter_ids), backend=self.backend
+        )
 
 
 @dataclass
@@ -133,5 +135,5 @@ class NewLogits:
     new: Project
     backend: str
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return replace_columns(self.base(x), self.new_ids, self.new(x), backend=self.backend)
+    def __call__(self, x: Tensor, adapter_ids: Tensor | None) -> Tensor:
+        return replace_columns(self.base(x, adapter_ids), self.new_ids, self.new(x, adapter_ids), backend=self.backend)

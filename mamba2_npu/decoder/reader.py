@@ -1,6 +1,7 @@
 """Turns a model's modules into the decoder's layers, and refuses those that it cannot stand in for."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -13,9 +14,10 @@ from ..families import Family
 from ..nn.layers import is_causal_conv
 from ..quantization.weight import QuantizedWeight
 from . import adapters
-from .bypass import CannotBypass, foreign_code, is_class, refusal
+from .bypass import MODEL_CODE, CannotBypass, foreign_code, is_class, refusal
 from .cache import PAGE_SIZE, CacheSpec, TensorSpec
-from .layers import Attend, Conv, GatedNorm, Mamba2, Norm, Rope
+from .layers import Attend, Conv, GatedNorm, Mamba2, Norm, Rope, Router
+from .mixed import MixedAdapters, Updates, WithThinProducts, mixed_projection
 from .projections import Called, Embedding, Linear, Project, stored
 
 # A module of a class that `Reader.enter` has checked. Its attributes are that class's, which nn.Module cannot declare.
@@ -43,14 +45,27 @@ def _is_dense(weight: object, *more: type) -> bool:
 class Reader:
     """It gathers the layers' `specs`, and whether they make only calls that a CPU's graph can hold.
 
-    backend: for the modules that have none of their own.
+    backend: for the modules that have none of their own. mixed: the adapters that a batch's tokens choose among.
     """
 
-    def __init__(self, model: nn.Module, backend: str | None, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        backend: str | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        mixed: MixedAdapters | None = None,
+    ) -> None:
         self.model, self.backend, self.device, self.dtype = model, checked_name(backend), device, dtype
         self.specs: list[CacheSpec] = []
         self.calls_modules = self.has_adapters = False
         self._backends = {self.backend}
+        self._mixed, self._updates = mixed or MixedAdapters(), dict[tuple[nn.Module, str], Updates]()
+        if self._mixed.ids and any(map(adapters.is_pefts, model.modules())):
+            raise ValueError("the model has been given an adapter of its own, beside those of the engine")
+        for name, updates in self._mixed.updates.items():
+            path, _, parameter = name.rpartition(".")
+            self._updates[model.get_submodule(path), parameter] = updates
 
     @property
     def on_cpu_kernels(self) -> bool:
@@ -72,8 +87,7 @@ class Reader:
         while (chosen := adapters.chosen_module(module)) is not None:
             self._bypass(module)
             module, self.has_adapters = chosen, True
-        # PEFT names its layers as torch does.
-        if not is_class(module, *classes) or type(module).__module__.startswith("peft."):
+        if not is_class(module, MODEL_CODE, *classes):
             kind = f"{type(module).__module__}.{type(module).__qualname__}"
             raise refusal(self.name(module), f"is a {kind} in place of {classes[0]}")
         self._bypass(module)
@@ -107,7 +121,10 @@ class Reader:
         parts = (part for part in module.modules() if not isinstance(part, nn.ModuleDict | nn.ParameterDict))
         known = None if any(map(foreign_code, parts)) else self._known_projection(module, backend)
         self.calls_modules |= known is None
-        return known or Called(module, backend, is_head)
+        base = known or Called(module, backend, is_head)
+        if (updates := self._updates.get((module, "weight"))) is None:
+            return base
+        return mixed_projection(module, base, updates, len(self._mixed.ids), backend)
 
     def with_factors(self, module: nn.Module, kind: str) -> tuple[Checked, Factors]:
         """The module under any LoRA on its bare parameters, and each parameter's `adapters.parameter_factors`."""
@@ -118,15 +135,25 @@ class Reader:
             module, self.has_adapters = module.base_layer, True
         return self.enter(module, kind), factors
 
-    def router_weight(self, router: nn.Module, factors: Factors) -> Tensor:
-        """[E, d]. It is so small that an adapter is added to a copy."""
+    def router(
+        self, router: nn.Module, factors: Factors, route: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    ) -> Router:
+        """Its weight [E, d] is so small that an adapter is added to a copy."""
         weight = self.parameter(router, "weight")
         for down, up in factors["weight"]:
             weight = weight + up[0].T @ down[0]
-        return weight
+        if (mixed := self._updates.get((router, "weight"), Updates()).factors) is None:
+            return Router(route, weight)
+        return Router(
+            route,
+            torch.cat([weight.to(mixed.up.dtype), mixed.up.T], 1),
+            WithThinProducts(mixed, self.dtype, self.backend),
+        )
 
     def expert_weights(self, experts: nn.Module, name: str, factors: Factors) -> ops.ExpertWeights:
         weight, scales, encoding = stored(self.parameter(experts, name, QuantizedWeight))
+        if (mixed := self._updates.get((experts, name), Updates()).factors) is not None:
+            return ops.ExpertWeights(weight, scales, mixed.down, mixed.up, encoding, mixed.owners)
         if not factors[name]:
             return ops.ExpertWeights(weight, scales, encoding=encoding)
         downs, ups = zip(*factors[name], strict=True)
@@ -134,7 +161,7 @@ class Reader:
         return ops.ExpertWeights(weight, scales, down, up, encoding)
 
     def activation(self, module: nn.Module) -> str:
-        if not is_class(module, *_ACTIVATIONS):
+        if not is_class(module, MODEL_CODE, *_ACTIVATIONS):
             kinds = ", ".join(dict.fromkeys(_ACTIVATIONS.values()))
             raise CannotBypass(
                 f"the activation {self.name(module)} is a {type(module).__name__}; Engine runs {kinds}. "

@@ -13,7 +13,9 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..backends import release_threads
 from ..decoder import models
+from ..hf.checkpoints.sources import checked_source, pinned
 from ..hf.loading import load_language_model
+from .adapters import Sources, load_adapters, open_adapters
 from .answer_form import AnswerForm
 from .arguments import ANY_VOCABULARY, checked_integer, checked_number, checked_tokens
 from .grammar import CompiledSchema
@@ -41,6 +43,7 @@ class Engine:
     model: a `Mamba2ForCausalLM` or a hybrid, run in eval mode, or a checkpoint to load with `load_model`'s `device`,
         `dtype` and `quantize`.
     tokenizer: needed for `stop_strings` and `json_schema`. A checkpoint brings its own.
+    adapters: LoRA adapters of the model, as folders or hub ids by their names, for `submit` to choose among.
     frozen: the caller will not change the model, so cached prefixes and captured graphs outlive idle time and
         pauses. A checkpoint that the engine loads is always frozen.
     generation_config: the defaults of `submit`, in place of the model's own.
@@ -60,6 +63,7 @@ class Engine:
         model: nn.Module | str | os.PathLike[str],
         *,
         tokenizer: PreTrainedTokenizerBase | None = None,
+        adapters: Sources | None = None,
         frozen: bool = False,
         generation_config: GenerationConfig | None = None,
         max_batch: int = DEFAULT_MAX_BATCH,
@@ -83,11 +87,13 @@ class Engine:
             None if kv_cache_bytes is None else checked_integer("kv_cache_bytes", kv_cache_bytes, 1),
         )
         checkpoint = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
-        self._text = TextTools(tokenizer, checkpoint)
+        # The tokenizer is loaded on first use, by when the hub may have a later commit.
+        revision = None if checkpoint is None else pinned(checked_source(checkpoint), {})
+        self._text, opened = TextTools(tokenizer, checkpoint, revision), open_adapters(adapters)
         self._inbox = inbox = Inbox(checked_integer("max_queue", max_queue, 1))
         if isinstance(model, (str, os.PathLike)):
             model = load_language_model(
-                os.fspath(model), device=device, dtype=dtype, quantize=quantize, check=limits.check
+                os.fspath(model), revision=revision, device=device, dtype=dtype, quantize=quantize, check=limits.check
             )
             frozen = True  # nobody else holds this model
         elif device is not None or dtype is not None:
@@ -96,11 +102,13 @@ class Engine:
             raise ValueError("quantize is for loading a checkpoint; give a loaded model to mamba2_npu.quantize")
         language_model = models.language_model(model)
         self._model, self._generation_config = weakref.ref(language_model), generation_config  # the worker owns it
+        mixed = load_adapters(language_model, opened) if opened else None  # before the free memory is divided
+        self._adapter_ids = {} if mixed is None else mixed.ids
 
         def make_scheduler() -> Scheduler:
             plan = limits.plan(language_model)
             logger.info("The engine runs with %s", plan)
-            return Scheduler(Runner(language_model, plan.max_batch, graphs), inbox, plan, frozen)
+            return Scheduler(Runner(language_model, plan.max_batch, graphs, mixed), inbox, plan, frozen)
 
         release_threads()  # idle threads of the caller's would cost the worker up to half its speed
         self._worker = Worker(inbox, make_scheduler)
@@ -135,6 +143,7 @@ class Engine:
         json_schema: Mapping[str, Any] | CompiledSchema | None = None,
         logprobs: int | None = None,
         prompt_logprobs: int | None = None,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         owner: Hashable = None,
         on_token: Callable[[int], object] | None = None,
@@ -158,7 +167,8 @@ class Engine:
         logits_processor: called on the worker with input_ids [1, T] and scores [1, V]; returns the scores.
         json_schema: the answer is a JSON value of this schema, unless a limit or a stop string cuts it short.
         logprobs, prompt_logprobs: report each token's logprob, and this many of the likeliest tokens.
-        cache_salt: it shares cached prefixes only with the requests that have the same.
+        adapter: the name of one of the engine's `adapters`. By default the model answers without any.
+        cache_salt: it shares cached prefixes only with the requests that have the same, and the same adapter.
         owner: whose request it is. Owners share the slots evenly, and one owner's requests start in their order.
             A tuple is a path, such as (customer, user), and the slots are shared at each of its levels.
         on_token: called on the worker with each new token. If it raises, the request ends with that error.
@@ -197,6 +207,8 @@ class Engine:
         max_new_tokens = token_limit(config, len(prompt), max_new_tokens, _DEFAULT_NEW_TOKENS, self._worker.max_length)
         if on_token is not None and not callable(on_token):
             raise TypeError(f"on_token is {on_token!r}; expected a function that takes a token id")
+        if adapter not in (None, *self._adapter_ids):
+            raise ValueError(f"adapter is {adapter!r}; the engine has {', '.join(self._adapter_ids) or 'no adapters'}")
         if not isinstance(cache_salt, str | None):
             raise TypeError(f"cache_salt is of type {type(cache_salt).__name__}; expected a string")
         if timeout is not None:
@@ -206,8 +218,10 @@ class Engine:
             request.add_done_callback(on_done)
         text = self._text.detokenizer(params, prompt)
         sampler = Sampler(params, prompt, self._text.grammar(json_schema, vocab_size, params.stop_tokens))
-        partition = partition_of(None, cache_salt)
-        job = Job(request, prompt, max_new_tokens, params, sampler, on_token, text, owner_path(owner), partition)
+        number, partition = 0 if adapter is None else self._adapter_ids[adapter], partition_of(adapter, cache_salt)
+        job = Job(
+            request, prompt, max_new_tokens, params, sampler, on_token, text, owner_path(owner), number, partition
+        )
         self._release_threads()
         self._inbox.put(job, timeout if block else 0)
         return request

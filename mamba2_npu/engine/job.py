@@ -36,6 +36,7 @@ class Job:
     on_token: Callable[[int], object] | None
     text: Detokenizer | None  # watches for the stop strings
     owner: Owner = (None,)
+    adapter: int = 0
     partition: bytes = SHARED  # of the prefix cache
 
     number: int = field(default_factory=tickets.__next__)

@@ -6,14 +6,17 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..backends import graph_capture
 from ..backends.graphs import CannotCapture, Capture
+from ..backends.transfer import upload
 from ..decoder.batch import Batch, Chunk
 from ..decoder.cache import Cache
 from ..decoder.decoder import Decoder
+from ..decoder.mixed import MixedAdapters
 from ..decoder.models import vocab_size
 from .graphs import DecodeGraphs, Outputs
 from .job import Job
@@ -25,7 +28,7 @@ Result = TypeVar("Result")
 
 def _step(decoder: Decoder, cache: Cache, batch: Batch, decodes: int | None = None) -> tuple[Tensor, Tensor]:
     hidden = decoder(batch, cache.layers)
-    return hidden, hidden[:0] if decodes == 0 else decoder.logits(hidden[:decodes])
+    return hidden, hidden[:0] if decodes == 0 else decoder.logits(hidden[:decodes], batch.adapter_ids[:decodes])
 
 
 class Runner:
@@ -34,12 +37,13 @@ class Runner:
     max_positions: of a prompt and its answer together. hidden_bytes: of one token's final hidden state.
     """
 
-    def __init__(self, model: nn.Module, max_batch: int, graphs: bool) -> None:
+    def __init__(self, model: nn.Module, max_batch: int, graphs: bool, adapters: MixedAdapters | None = None) -> None:
+        self._adapters = adapters
         self.model, self.max_batch, self._use_graphs = model, max_batch, graphs
         self.device = next(model.parameters()).device
         if self.device.type in ("npu", "cuda"):  # the current device is per thread
             torch.get_device_module(self.device).set_device(self.device)
-        self._decoder = decoder = Decoder(model)
+        self._decoder = decoder = Decoder(model, adapters)
         self.max_positions, self.hidden_bytes = decoder.max_positions, decoder.hidden_size * decoder.dtype.itemsize
         self.cache = Cache(decoder.specs, max_batch, self.device)
         self._graphs: DecodeGraphs | SamplingGraphs | None = None
@@ -57,7 +61,7 @@ class Runner:
     def prepare(self) -> None:
         """Get ready for the model as it now is, and capture its decode step if that is possible."""
         self._graphs = self._cpu_capture = None
-        self._decoder = decoder = Decoder(self.model)
+        self._decoder = decoder = Decoder(self.model, self._adapters)
         if decoder.specs != self.cache.specs:
             raise ValueError("the model's layers have other sizes or dtypes than at the engine's start; make a new one")
         if not self._use_graphs or decoder.calls_modules:
@@ -106,9 +110,10 @@ class Runner:
             return self._graphs.replay(chunks, jobs)
         return None if self._graphs is None else self._graphs.replay(chunks)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[R, d] -> [R, V]"""
-        return self._decoder.logits(hidden)
+    def logits(self, hidden: Tensor, adapters: Sequence[int] = ()) -> Tensor:
+        """[R, d] -> [R, V]. adapters: each row's id, if the runner has any."""
+        ids = None if self._adapters is None else upload(np.array(adapters, np.int32), self.device)
+        return self._decoder.logits(hidden, ids)
 
     def _run(self, work: Callable[[], Result]) -> Result:
         """A CPU records even a step that runs once: its Python then has warm caches, and its threads never sleep."""

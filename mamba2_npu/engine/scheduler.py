@@ -131,7 +131,7 @@ class Scheduler:
                 try:  # here and in `_extend`, `_failing_only` would cost more than the work that it guards
                     if self.tables.make_room(job.number, job.position):
                         pages = self.tables.claims[job.number].block_table
-                        decodes[job] = Chunk(job.generated[-1:], job.slot, job.position, pages)
+                        decodes[job] = Chunk(job.generated[-1:], job.slot, job.position, pages, job.adapter)
                         job.turn += 1
                 except BaseException as error:
                     fail([job], error)
@@ -148,7 +148,7 @@ class Scheduler:
                 if self._on_device and (len(chunks) + 1) * longest > MOST_PADDED_CHUNKS * self._chunk_length:
                     break
                 pages = self.tables.pages(job.number, job.position + len(token_ids))
-                chunks[job] = Chunk(token_ids, job.slot, job.position, pages)
+                chunks[job] = Chunk(token_ids, job.slot, job.position, pages, job.adapter)
                 room -= len(token_ids)
                 job.turn += len(token_ids)
         if chunks:
@@ -192,7 +192,7 @@ class Scheduler:
         following = job.prompt[job.position + 1 : job.position + 1 + len(hidden)].tolist()
         for start in range(0, len(following), MOST_SCORED_ROWS):
             tokens = following[start : start + MOST_SCORED_ROWS]
-            logits = self._runner.logits(hidden[start : start + len(tokens)])
+            logits = self._runner.logits(hidden[start : start + len(tokens)], [job.adapter] * len(tokens))
             scores = Scores(logits, upload(np.array(tokens, np.int64), logits.device), job.params.prompt_logprobs)
             self._unread.append((job, scores, tokens))
 
@@ -213,7 +213,7 @@ class Scheduler:
         if jobs := [job for job in last_hidden if job.max_new_tokens]:
             with _failing_only(jobs):
                 hidden = torch.stack([last_hidden[job] for job in jobs])
-                logits = self._runner.logits(hidden)
+                logits = self._runner.logits(hidden, [job.adapter for job in jobs])
                 if rows is not None:
                     hidden, logits = torch.cat([rows.hidden, hidden]), torch.cat([rows.logits, logits])
                 rows = _Rows(jobs if rows is None else rows.jobs + jobs, hidden, logits)

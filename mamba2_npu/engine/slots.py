@@ -57,9 +57,13 @@ class Slots:
         is_full = len(self.running) == self._max_batch
         stalled = [job for job in self.running if not self._has_pages(job)]
         states = sum(job.state is not None for job in self._swapped)
-        for job in sorted(waiting, key=lambda job: ([held[branch] for branch in job.branches], job.waiting_since)):
-            room = self._most_swapped - states + (job.state is not None)
-            yielding = [each for each in self.running if is_full and _yields(each, job, held, each in stalled, room)]
+        verdicts: dict[object, list[Job]] = {}  # hundreds may wait, of whom most are alike to those that run
+        for job in sorted(waiting, key=lambda job: _rank(job, held, is_full)):
+            kind = tuple(filter(held.__contains__, job.branches)), len(job.branches), job.slot < 0, job.state is None
+            if is_full and kind not in verdicts:
+                room = self._most_swapped - states + (job.state is not None)
+                verdicts[kind] = [each for each in self.running if _yields(each, job, held, each in stalled, room)]
+            yielding = verdicts.get(kind, [])
             if (is_full and not yielding) or not (job.slot >= 0 or self._admit(job, waiting, stalled)):
                 continue
             if is_full:
@@ -108,6 +112,12 @@ class Slots:
                 self._cache.restore_slot(job.slot, state)
         except BaseException as error:
             fail([job], error)
+
+
+def _rank(job: Job, held: Counter[Owner], is_full: bool) -> tuple[list[int], int, int]:
+    """The least goes first. Of newcomers that must displace a job that is the shortest, but a free slot goes by age."""
+    length = len(job.prompt) + job.max_new_tokens if is_full and job.slot < 0 else 0
+    return [held.get(branch, 0) for branch in job.branches], length, job.waiting_since
 
 
 def _yields(running: Job, waiting: Job, held: Counter[Owner], is_stalled: bool, room: int) -> bool:

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 class TextTools:
     """A checkpoint's tokenizer is loaded on first use: most requests need none, and some checkpoints have none."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, checkpoint: str | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, checkpoint: str | None, revision: str | None) -> None:
         if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
             raise TypeError(f"tokenizer is a {type(tokenizer).__name__}; expected one that load_tokenizer returns")
-        self._tokenizer, self._checkpoint = tokenizer, checkpoint
+        self._tokenizer, self._checkpoint, self._revision = tokenizer, checkpoint, revision
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.RLock()
 
@@ -31,7 +31,7 @@ class TextTools:
             if self._tokenizer is None:
                 if self._checkpoint is None:
                     raise ValueError(f"{setting} needs a tokenizer; pass it as Engine(model, tokenizer=...)")
-                self._tokenizer = load_tokenizer(self._checkpoint)
+                self._tokenizer = load_tokenizer(self._checkpoint, revision=self._revision)
             return self._tokenizer
 
     def detokenizer(self, params: SamplingParams, prompt: TokenIds) -> Detokenizer | None:

@@ -27,7 +27,7 @@ class ExpertWeights(NamedTuple):
 
     weight: [E, O, I], or with `scales` the packed form of that, as a `QuantizedWeight` holds them.
     lora_down [E, rank, I] and lora_up [E, rank, O]: each expert's adapter, as in `lora`.
-    encoding: the `number` of a `QuantizedWeight`'s encoding.
+    encoding: the `number` of a `QuantizedWeight`'s encoding. lora_owners: int32 [rank], if adapters are mixed.
     """
 
     weight: Tensor
@@ -35,6 +35,7 @@ class ExpertWeights(NamedTuple):
     lora_down: Tensor | None = None
     lora_up: Tensor | None = None
     encoding: int = 0
+    lora_owners: Tensor | None = None
 
     @property
     def in_features(self) -> int:
@@ -72,14 +73,16 @@ class ExpertWeights(NamedTuple):
             if inputs % GROUP:
                 raise ValueError(f"{name} is quantised and has {inputs} inputs; expected a multiple of {GROUP}")
             self._check_packed(name, self.scales, count, outputs, inputs, x.device)
-        if self.lora_down is not None or self.lora_up is not None:
+        if self.lora_down is not None or self.lora_up is not None or self.lora_owners is not None:
             check_tensor(f"{name}.lora_down", self.lora_down, (count, "rank", inputs), device=x.device)
             assert self.lora_down is not None
             rank, dtype = self.lora_down.shape[1], self.lora_down.dtype
             check_positive(rank=rank)
             check_tensor(f"{name}.lora_up", self.lora_up, (count, rank, outputs), (dtype,), x.device)
+            if self.lora_owners is not None:
+                check_tensor(f"{name}.lora_owners", self.lora_owners, (rank,), (torch.int32,), x.device)
 
-    def project(self, expert: int, x: Tensor, outputs: int, backend: str) -> Tensor:
+    def project(self, expert: int, x: Tensor, adapter_ids: Tensor | None, outputs: int, backend: str) -> Tensor:
         """[R, I] -> [R, O]"""
         if self.scales is None:
             y = linear(x, self.weight[expert], backend=backend)
@@ -89,7 +92,7 @@ class ExpertWeights(NamedTuple):
             )
         if self.lora_down is None or self.lora_up is None:
             return y
-        return portable.lora(x, self.lora_down[expert], self.lora_up[expert], y)
+        return portable.lora(x, self.lora_down[expert], self.lora_up[expert], y, adapter_ids, self.lora_owners)
 
 
 def _one_expert_at_a_time(
@@ -100,6 +103,7 @@ def _one_expert_at_a_time(
     down: ExpertWeights,
     kind: int,
     gated: bool,
+    adapter_ids: Tensor | None,
     backend: str,
 ) -> Tensor:
     """It waits for the device once, to learn each expert's tokens."""
@@ -111,22 +115,27 @@ def _one_expert_at_a_time(
     inputs, outputs = x.index_select(0, tokens), [x[:0]]
     for expert, (start, end) in enumerate(pairwise(accumulate(flat.bincount().tolist(), initial=0))):
         if start < end:
-            hidden = up.project(expert, inputs[start:end], 2 * inner if gated else inner, backend)
+            adapters = None if adapter_ids is None else adapter_ids.index_select(0, tokens[start:end])
+            hidden = up.project(expert, inputs[start:end], adapters, 2 * inner if gated else inner, backend)
             hidden = portable.activation(hidden[:, :inner], hidden[:, inner:] if gated else None, kind, 1.0)
-            outputs.append(down.project(expert, hidden, x.shape[1], backend))
+            outputs.append(down.project(expert, hidden, adapters, x.shape[1], backend))
     return (torch.cat(outputs).index_select(0, places).unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype)
 
 
 def _composed(x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
     if not x.is_cpu and 0 < len(x) <= _FEW_TOKENS:
         return portable.experts(x, weights, ids, *rest[:-1])
-    return _one_expert_at_a_time(x, weights, ids, ExpertWeights(*rest[:5]), ExpertWeights(*rest[5:10]), *rest[10:])
+    return _one_expert_at_a_time(x, weights, ids, ExpertWeights(*rest[:6]), ExpertWeights(*rest[6:12]), *rest[12:])
 
 
-_WEIGHTS = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_lora_down, Tensor? {0}_lora_up, int {0}_encoding"
+_WEIGHTS = (
+    "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_lora_down, Tensor? {0}_lora_up, int {0}_encoding, "
+    "Tensor? {0}_lora_owners"
+)
 _experts = define_inference_kernel(
     "experts",
-    f"Tensor x, Tensor weights, Tensor ids, {_WEIGHTS.format('up')}, {_WEIGHTS.format('down')}, int kind, bool gated",
+    f"Tensor x, Tensor weights, Tensor ids, {_WEIGHTS.format('up')}, {_WEIGHTS.format('down')}, int kind, bool gated, "
+    "Tensor? adapter_ids",
     "Tensor",
     _composed,
 )
@@ -187,13 +196,14 @@ def experts(
     *,
     activation: str = "silu",
     gated: bool = True,
+    adapter_ids: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts' MLPs. It has no gradient.
 
     x: [T, d]. weights and ids: [T, top_k], as `route` gives them. down: [E, d, F].
     up: [E, 2 * F, d], the gate and then the value; or [E, F, d] if not `gated`.
-    activation: a kind of `ops.activation`.
+    activation: a kind of `ops.activation`. adapter_ids: int32 [T], for weights with `lora_owners`, as in `lora`.
 
     Returns y [T, d]. Only a CPU checks the values of `ids`. A device without kernels for this op sends them to the
     host if there are more than 16 tokens.
@@ -211,4 +221,10 @@ def experts(
     check_positive(channels=x.shape[1], top_k=ids.shape[1], experts=count, intermediate_size=inner)
     up.check("up", count, 2 * inner if gated else inner, x.shape[1], x)
     down.check("down", count, x.shape[1], inner, x)
-    return _experts(x, weights, ids, *up, *down, activation_number(activation), gated, checked_name(backend))
+    if up.lora_owners is None and down.lora_owners is None:
+        adapter_ids = None  # no adapter is there to choose
+    else:
+        check_tensor("adapter_ids", adapter_ids, (x.shape[0],), (torch.int32,), x.device)
+    return _experts(
+        x, weights, ids, *up, *down, activation_number(activation), gated, adapter_ids, checked_name(backend)
+    )

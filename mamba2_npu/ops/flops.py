@@ -30,10 +30,10 @@ _FORWARDS: dict[str, tuple[Callable[..., int], int]] = {
 
 
 def _experts(x: Shape, weights: Shape, ids: Shape, *args: Any) -> int:
-    (up_lora_down, up_lora_up), (down, scales, down_lora_down, down_lora_up, encoding) = args[2:4], args[5:10]
+    (up_lora_down, up_lora_up), (down, scales, down_lora_down, down_lora_up, encoding) = args[2:4], args[6:11]
     inner = down[2] if scales is None else in_features(down, scales, encoding)
     adapters = sum(prod(each[1:]) for each in (up_lora_down, up_lora_up, down_lora_down, down_lora_up) if each)
-    return 2 * prod(ids) * (x[1] * inner * (3 if args[11] else 2) + adapters)
+    return 2 * prod(ids) * (x[1] * inner * (3 if args[13] else 2) + adapters)
 
 
 def _linears(x: Shape, weights: list[Shape], scales: list[Shape], *_: object) -> int:

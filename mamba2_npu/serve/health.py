@@ -22,7 +22,9 @@ class Health:
         self._busy_seconds, self._last_step = 0.0, 0.0
 
     def _ask(self, adapter: str | None = None) -> Request:
-        return self._engine.submit([0], max_new_tokens=1, stop_tokens=(), temperature=0, owner="health", block=False)
+        return self._engine.submit(
+            [0], max_new_tokens=1, stop_tokens=(), temperature=0, adapter=adapter, owner="health", block=False
+        )
 
     def check_ready(self, adapters: Collection[str] = ()) -> None:
         """Wait for a token from the model, and from each adapter."""

@@ -4,12 +4,12 @@ import copy
 import hashlib
 import secrets
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..chat.encoder import ChatEncoder
 from ..engine import Engine, Request
@@ -39,6 +39,7 @@ class Service:
     """Owns the engine. `engine_options` go to `Engine`.
 
     thinking, reasoning_budget: the operator's, for a chat request that says nothing of them.
+    adapters: as `Engine` takes them. tokenizers: of the adapters that have a chat template of their own.
     """
 
     def __init__(
@@ -50,12 +51,23 @@ class Service:
         max_batch: int,
         thinking: bool | None = None,
         reasoning_budget: int | None = None,
+        adapters: Mapping[str, str] | None = None,
+        tokenizers: Mapping[str, PreTrainedTokenizerBase] | None = None,
         **engine_options: Any,
     ) -> None:
-        self.thinking, self.reasoning_budget, self.names, self._key = thinking, reasoning_budget, [name], 0
+        self.thinking, self.reasoning_budget, self.names, self._key = (
+            thinking,
+            reasoning_budget,
+            [name, *(adapters or {})],
+            0,
+        )
+        self._adapter: str | None = None
         self.name, self.tokenizer, self.limits, self.created = name, tokenizer, limits, int(time.time())
         turn_off_word_cache(tokenizer)  # or memory would grow with every new prompt
         self.template = ChatEncoder(tokenizer) if tokenizer.chat_template else None
+        self._templates = {adapter: ChatEncoder(own) for adapter, own in (tokenizers or {}).items()}
+        for template in self._templates.values():
+            turn_off_word_cache(template.tokenizer)
         self.logprobs = LogprobFormatter(tokenizer)
         self._model, self._config = model, model.generation_config
         SamplingParams(self._config)  # refuses a config that would fail every request
@@ -63,7 +75,13 @@ class Service:
         self.capacity = max_batch + limits.max_queue
         self._places, queue = Places(self.capacity), OVERFLOW * self.capacity + 1  # one is for the health check
         self.engine = Engine(
-            model, tokenizer=tokenizer, frozen=True, max_batch=max_batch, max_queue=queue, **engine_options
+            model,
+            tokenizer=tokenizer,
+            adapters=adapters,
+            frozen=True,
+            max_batch=max_batch,
+            max_queue=queue,
+            **engine_options,
         )
         self.metrics, self.health = Metrics(self.engine), Health(self.engine)
         try:
@@ -73,14 +91,19 @@ class Service:
             raise
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            raise ApiError(404, f"this server has only the model {self.name!r}", "model", "model_not_found")
+        if name not in (None, *self.names):
+            names = ", ".join(map(repr, self.names))
+            raise ApiError(
+                404, f"this server has only the model{'s' * (len(self.names) > 1)} {names}", "model", "model_not_found"
+            )
 
     def for_request(self, name: str | None, key: int) -> "Service":
         """The service as a request sees it, which names this model and has the API key of this number."""
         self.check_model(name)
         view = copy.copy(self)
-        view._key = key
+        view._key, view._adapter = key, None if name == self.name else name
+        if name in self._templates:
+            view.template, view.tokenizer = self._templates[name], self._templates[name].tokenizer
         return view
 
     def stops(self, fields: CommonFields, tokens: Collection[int] = ()) -> Stops:
@@ -150,6 +173,7 @@ class Service:
         options |= self._sampling(fields) | {"stop_tokens": stops.tokens, "stop_strings": stops.strings, "block": False}
         # Hashed once, since a label may be as long as the body and there may be many choices.
         options["cache_salt"] = hashlib.sha256(ascii([self._key, *fields.cache_labels()]).encode()).hexdigest()
+        options["adapter"] = self._adapter
         options["owner"] = self._key, fields.safety_identifier or fields.user, object()
         with self._places.taken(self._key, fields.n * len(prompts)) as requests:
             for ids, limit in prompts:

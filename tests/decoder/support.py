@@ -40,9 +40,9 @@ class OnlyKernels(TorchDispatchMode):
 
 
 @torch.no_grad()
-def decoded_logits(model, graphs=True, texts=TEXTS):
+def decoded_logits(model, graphs=True, texts=TEXTS, mixed=None, adapters=(0, 0, 0)):
     """Each text's logits [T, V], from steps that mix prompts and decoded tokens; and the runner."""
-    runner = Runner(model, 4, graphs)
+    runner = Runner(model, 4, graphs, mixed)
     runner.prepare()
     runner.cache.reserve(4, 4)
     for layer in runner.cache.layers:
@@ -51,9 +51,11 @@ def decoded_logits(model, graphs=True, texts=TEXTS):
     done, logits = [0] * len(texts), [[] for _ in texts]
     for decodes, prompts in STEPS:
         parts = [*((text, 1) for text in decodes), *prompts]
-        chunks = [Chunk(texts[i][done[i] : done[i] + n], SLOTS[i], done[i], TABLES[i]) for i, n in parts]
+        chunks = [Chunk(texts[i][done[i] : done[i] + n], SLOTS[i], done[i], TABLES[i], adapters[i]) for i, n in parts]
         hidden, first = runner.step(chunks, len(decodes))
-        rows = first.clone() if not prompts else runner.logits(hidden)
+        rows = (
+            first.clone() if not prompts else runner.logits(hidden, [adapters[i] for i, n in parts for _ in range(n)])
+        )
         if decodes:
             torch.testing.assert_close(first, rows[: len(decodes)], rtol=0.02, atol=0.05, equal_nan=True)
         for (text, length), part in zip(parts, rows.split([length for _, length in parts]), strict=True):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import packing
 from .activation import activation
+from .linear import own_ranks
 
 _COPIED_ELEMENTS = 1 << 25
 
@@ -18,17 +19,21 @@ def _project(
     lora_down: Tensor | None,
     lora_up: Tensor | None,
     encoding: int,
+    lora_owners: Tensor | None,
+    adapter_ids: Tensor | None,
 ) -> Tensor:
-    """x: [R, I]. ids: each row's expert. Returns [R, O]."""
+    """x: [R, I]. ids, adapter_ids: each row's expert and adapter. Returns [R, O]."""
     step, parts = max(1, _COPIED_ELEMENTS // (outputs * x.shape[1])), []
-    for rows, chosen in zip(x[:, None].split(step), ids.split(step), strict=True):
+    for start in range(0, max(len(x), 1), step):
+        rows, chosen = x[start : start + step, None], ids[start : start + step]
         copies = weight.index_select(0, chosen)
         if scales is not None:
             copies = packing.dequantize(copies, scales.index_select(0, chosen), outputs, x.dtype, encoding)
         y = rows.bmm(copies.mT)
         if lora_down is not None and lora_up is not None:
             thin = rows.to(lora_down.dtype).bmm(lora_down.index_select(0, chosen).mT)
-            y += thin.bmm(lora_up.index_select(0, chosen))
+            adapters = None if adapter_ids is None else adapter_ids[start : start + step]
+            y += own_ranks(thin[:, 0], adapters, lora_owners)[:, None].bmm(lora_up.index_select(0, chosen))
         parts.append(y[:, 0])
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -46,17 +51,43 @@ def experts(
     up_lora_down: Tensor | None,
     up_lora_up: Tensor | None,
     up_encoding: int,
+    up_lora_owners: Tensor | None,
     down: Tensor,
     down_scales: Tensor | None,
     down_lora_down: Tensor | None,
     down_lora_up: Tensor | None,
     down_encoding: int,
+    down_lora_owners: Tensor | None,
     kind: int,
     gated: bool,
+    adapter_ids: Tensor | None,
 ) -> Tensor:
     inner, chosen = inner_width(down, down_scales, down_encoding), ids.flatten()
     rows = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1)
-    hidden = _project(rows, chosen, 2 * inner if gated else inner, up, up_scales, up_lora_down, up_lora_up, up_encoding)
+    adapters = None if adapter_ids is None else adapter_ids[:, None].expand(ids.shape).flatten()
+    hidden = _project(
+        rows,
+        chosen,
+        2 * inner if gated else inner,
+        up,
+        up_scales,
+        up_lora_down,
+        up_lora_up,
+        up_encoding,
+        up_lora_owners,
+        adapters,
+    )
     hidden = activation(hidden[:, :inner], hidden[:, inner:] if gated else None, kind, 1.0)
-    y = _project(hidden, chosen, x.shape[1], down, down_scales, down_lora_down, down_lora_up, down_encoding)
+    y = _project(
+        hidden,
+        chosen,
+        x.shape[1],
+        down,
+        down_scales,
+        down_lora_down,
+        down_lora_up,
+        down_encoding,
+        down_lora_owners,
+        adapters,
+    )
     return (y.unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype)

@@ -74,10 +74,9 @@ class Adapter:
             self.moved_to = None
         elif moved_to is not None:
             self.base_name = checked_source(moved_to)
-        if not self.base_name:
-            raise ValueError(f"{source} has no base_model_name_or_path; give the folder or hub id as `base`")
         is_beside = self.record.get("relative_path") == "." and moved_to is None
-        self.is_its_own_base = is_beside or os.path.realpath(self.base_name) == os.path.realpath(source)
+        is_named = bool(self.base_name) and os.path.realpath(self.base_name) == os.path.realpath(source)
+        self.is_its_own_base = is_beside or is_named
 
     @classmethod
     def at(cls, source: str, options: Mapping[str, Any], base: str | os.PathLike | None = None) -> "Adapter | None":
@@ -105,7 +104,8 @@ class Adapter:
 
     def base(self) -> tuple[str, str | None]:
         """The base's folder or hub id, and its pinned revision. A folder with other weights is refused."""
-        named = self.base_name
+        if not (named := self.base_name):
+            raise ValueError(f"{self.source} has no base_model_name_or_path; give the folder or hub id as `base`")
         if self.is_its_own_base:
             raise ValueError(f"{named} names itself as its base: it was saved over the adapter that it was trained on")
         advice = "if the base has moved, give its folder as `base` (--base in a command)"

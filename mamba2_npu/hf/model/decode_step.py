@@ -51,7 +51,7 @@ class DecodeStep:
             self._rows = torch.arange(len(x) + 1, dtype=torch.int32, device="cpu")
             self._slots = self._rows[:-1].clone()
         unused = self._slots[:0]
-        batch = Batch(unused, unused, self._rows, self._slots, unused, unused, len(x), 1)
+        batch = Batch(unused, unused, unused, self._rows, self._slots, unused, unused, len(x), 1)
         cache = [{"conv": state.conv, "ssm": state.ssm} for state in pool]
         self._graph = capture(lambda: run_stack(stack, self._x, batch, cache))
 

@@ -66,6 +66,18 @@ def check_lora(target, dtype, layout, tokens, width):
         down, up = (torch.randn(rank, 23) / 5).to(adapter_dtype), torch.randn(rank, width).to(adapter_dtype)
         y = ops.lora(*placed(target, layout, x, down, up, base), backend=target.backend)
         assert_output(y[1:], (base.double() + x.double() @ down.double().T @ up.double())[1:], dtype)
+    # Tokens with no adapter, with one that has no ranks here, and with one whose ranks lie apart.
+    for owners, has_gains in [([1, 1, 2, 4, 4], False), ([2, 1, 1, 2, 4], True)]:
+        ids, owners = torch.randint(5, (count,), dtype=torch.int32), torch.tensor(owners, dtype=torch.int32)
+        gains = torch.randn(5, width) if has_gains else None
+        *tensors, adapter_ids, placed_owners, placed_gains = placed(
+            target, layout, x, down, up, base, ids, owners, gains
+        )
+        y = ops.lora(
+            *tensors, adapter_ids=adapter_ids, owners=placed_owners, gains=placed_gains, backend=target.backend
+        )
+        thin = x.double() @ down.double().T * (ids[:, None] == owners)
+        assert_output(y[1:], (base.double() * (gains[ids] if has_gains else 1) + thin @ up.double())[1:], dtype)
 
 
 def check_scaled_add(target, dtype, layout, tokens, width):

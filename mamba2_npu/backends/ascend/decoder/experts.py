@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import packing, portable, select
 from ...portable.activation import ACTIVATIONS
 from ...portable.experts import inner_width
+from ...portable.linear import own_ranks
 from .. import weight_quant
 from ..offers import FLOATS, Offer
 from ..samples import REAL, Samples
@@ -74,10 +75,13 @@ def _project(
     scales: Tensor | None,
     lora_down: Tensor | None,
     lora_up: Tensor | None,
+    lora_owners: Tensor | None,
+    adapter_ids: Tensor | None,
 ) -> Tensor:
     y = _grouped(x, counts, weight.mT) if scales is None else _quantized_product(x, counts, weight, scales, outputs)
     if lora_down is not None and lora_up is not None:
-        y += _grouped(_grouped(x.to(lora_down.dtype), counts, lora_down.mT), counts, lora_up)
+        thin = _grouped(x.to(lora_down.dtype), counts, lora_down.mT)
+        y += _grouped(own_ranks(thin, adapter_ids, lora_owners), counts, lora_up)
     return y
 
 
@@ -99,13 +103,16 @@ def _experts(
     up_lora_down: Tensor | None,
     up_lora_up: Tensor | None,
     up_encoding: int,
+    up_lora_owners: Tensor | None,
     down: Tensor,
     down_scales: Tensor | None,
     down_lora_down: Tensor | None,
     down_lora_up: Tensor | None,
     down_encoding: int,
+    down_lora_owners: Tensor | None,
     kind: int,
     gated: bool,
+    adapter_ids: Tensor | None,
 ) -> Tensor:
     rows, places, counts, _ = torch.ops.npu.npu_moe_init_routing_v2(
         x.contiguous(),
@@ -119,10 +126,25 @@ def _experts(
     )
     counts = counts.long()  # older releases give int32 for 128 experts of width 2,048
     inner = inner_width(down, down_scales, down_encoding)
-    hidden = _project(rows, counts, 2 * inner if gated else inner, up, up_scales, up_lora_down, up_lora_up)
+    if adapter_ids is not None:  # in the order of the rows
+        by_pair = adapter_ids[:, None].expand(ids.shape).flatten()
+        adapter_ids = by_pair.scatter(0, places.long(), by_pair)
+    hidden = _project(
+        rows,
+        counts,
+        2 * inner if gated else inner,
+        up,
+        up_scales,
+        up_lora_down,
+        up_lora_up,
+        up_lora_owners,
+        adapter_ids,
+    )
     args = hidden[:, :inner], hidden[:, inner:] if gated else None, kind, 1.0
     hidden = select("activation", args, "npu", "auto")(*args)
-    y = _project(hidden, counts, x.shape[1], down, down_scales, down_lora_down, down_lora_up)
+    y = _project(
+        hidden, counts, x.shape[1], down, down_scales, down_lora_down, down_lora_up, down_lora_owners, adapter_ids
+    )
     return torch.ops.npu.npu_moe_token_unpermute(y.contiguous(), places, weights.contiguous())
 
 
@@ -135,6 +157,7 @@ def _takes(
     up_lora_down: Tensor | None,
     up_lora_up: Tensor | None,
     up_encoding: int,
+    up_lora_owners: Tensor | None,
     down: Tensor,
     down_scales: Tensor | None,
     down_lora_down: Tensor | None,
@@ -152,23 +175,34 @@ def _takes(
 
 
 def _sample(gated: bool, samples: Samples) -> tuple[object, ...]:
-    """With extras, the stacks start inside their storage and have adapters. The last expert is idle."""
+    """With extras, the stacks start inside their storage and mix two adapters. The last expert is idle."""
     extras, width = samples.sizes.extras, samples.inner // 2
     tokens, count, top_k, inner, rank = (37, 6, 3, 40, 3) if extras else (1, 9, 6, 64, 0)
     if samples.sizes == REAL:
         tokens, count, width, inner = samples.rows, 128, samples.inner, 32
+    owners = torch.tensor([1, 2, 2], dtype=torch.int32).to(samples.device) if extras else None
+    adapter_ids = (torch.arange(tokens, dtype=torch.int32) % 3).to(samples.device) if extras else None
 
     def stack(outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
         return (samples.random(count + extras, outputs, inputs) / inputs**0.5).to(dtype)[int(extras) :]
 
     def projection(outputs: int, inputs: int) -> tuple[object, ...]:
         adapter = (stack(rank, each, torch.float32) if rank else None for each in (inputs, outputs))
-        return stack(outputs, inputs, samples.dtype), None, *adapter, 0
+        return stack(outputs, inputs, samples.dtype), None, *adapter, 0, owners
 
     ids = torch.rand(tokens, count - 1, generator=samples.generator).topk(top_k).indices.int().to(samples.device)
     up, down = projection(2 * inner if gated else inner, width), projection(width, inner)
     kind = list(ACTIVATIONS).index("silu" if gated else "relu2")
-    return samples.activation(tokens, width), samples.random(tokens, top_k).sigmoid(), ids, *up, *down, kind, gated
+    return (
+        samples.activation(tokens, width),
+        samples.random(tokens, top_k).sigmoid(),
+        ids,
+        *up,
+        *down,
+        kind,
+        gated,
+        adapter_ids,
+    )
 
 
 _EXPERTS = Offer(

@@ -1,0 +1,83 @@
+"""Adapters that clients choose as their `model`."""
+
+import signal
+import sys
+
+import pytest
+import uvicorn
+from starlette.testclient import TestClient
+
+from mamba2_npu import cli, load_model
+from mamba2_npu.hf.loading import byte_tokenizer
+from tests.decoder.test_adapters import adapted
+from tests.engine.support import alone
+from tests.finetune.runs import sentences, train, write_jsonl
+
+from .conftest import HELLO, seeded_model
+from .templates import tokenizer_for
+
+
+@pytest.fixture
+def base(tmp_path):
+    seeded_model().save_pretrained(tmp_path / "base")
+    tokenizer_for("granite").save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+@pytest.fixture
+def command(base, monkeypatch):
+    """Runs the command, with `use(client)` in place of listening."""
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
+
+    def run(*flags, use=None):
+        monkeypatch.setattr(
+            uvicorn.Server, "run", lambda server, _: use(TestClient(server.config.app, "http://localhost"))
+        )
+        return cli.main(["serve", str(base), "--port=0", "--device=cpu", "--served-model-name=base", *flags])
+
+    return run
+
+
+def test_the_model_field_chooses_the_adapter_and_its_chat_template(base, command, tmp_path):
+    data = write_jsonl(tmp_path / "train.jsonl", [{"text": text} for text in sentences(8)])
+    train(data, tmp_path / "ours", model=base, lora={"r": 2}, max_steps=2, learning_rate=0.3)
+    adapted(load_model(base, device="cpu"), target_modules=["in_proj"]).save_pretrained(tmp_path / "pefts")
+    tokenizer_for("nemotron_3").save_pretrained(tmp_path / "pefts")
+    names, answers = ["base", "ours", "pefts"], []
+
+    def use(client):
+        cards = client.get("/v1/models").json()["data"]
+        assert [(card["id"], card.get("parent")) for card in cards] == list(
+            zip(names, [None, "base", "base"], strict=True)
+        )
+        assert client.get("/v1/models/ours").json() == cards[1]
+        assert client.post("/v1/completions", json={"model": "other", "prompt": "a"}).status_code == 404
+        for name in names:
+            fields = {"model": name, "messages": HELLO, "max_tokens": 4, "temperature": 0, "logprobs": True}
+            answers.append(client.post("/v1/chat/completions", json=fields).json())
+
+    assert command(*(f"--adapter={name}={tmp_path / name}" for name in names[1:]), use=use) == 0
+    for name, family, answer in zip(names, ["granite", "granite", "nemotron_3"], answers, strict=True):
+        ids = tokenizer_for(family).apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
+        assert (answer["model"], answer["usage"]["prompt_tokens"]) == (name, len(ids))
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        said = [each["bytes"][0] for each in answer["choices"][0]["logprobs"]["content"]]
+        assert said == alone(load_model(tmp_path / name, device="cpu"), ids, 4)
+    assert answers[0]["choices"] != answers[1]["choices"]
+
+
+def test_the_command_refuses_a_name_twice_another_vocabulary_and_another_base(base, command, tmp_path, capsys):
+    def refusal(*names):
+        assert command(*(f"--adapter={name}={tmp_path / 'a'}" for name in names)) == 1
+        return capsys.readouterr().err
+
+    adapted(load_model(base, device="cpu"), target_modules=["in_proj"]).save_pretrained(tmp_path / "a")
+    assert "a name of their own" in refusal("a", "a") and "a name of their own" in refusal("base")
+    other = seeded_model()
+    other.lm_head.weight.data += 1
+    other.save_pretrained(base)
+    assert "holds other weights" in refusal("a")
+    byte_tokenizer().save_pretrained(tmp_path / "a")
+    assert "has other tokens than the server's" in refusal("a")
