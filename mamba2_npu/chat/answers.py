@@ -69,7 +69,7 @@ class AnswerParser:
 
     def can_end_reasoning(self) -> bool:
         """Whether the model is reasoning, and is neither inside a character nor inside a call."""
-        if self._kind != REASONING or self._text.pending:
+        if self._kind != REASONING or self._text.pending or END_THINK in self._pending:
             return False
         return not (self._reader and self._holds_call() and self._reader.ends_inside(self._pending))
 

@@ -10,7 +10,7 @@ from ..utils.errors import DataError
 from .arguments import UNREADABLE, Parameters, literal
 from .messages import Tool
 from .template import CALLING_CHAT, OTHER_TOOLS, ChatTemplate
-from .xml_calls import END_PARAMETER, FUNCTION, PARAMETER, XmlCalls, is_laid_out
+from .xml_calls import FUNCTION, XmlCalls, is_laid_out
 
 _TAGS = {"<tool_call>": "</tool_call>", "<TOOLCALL>": "</TOOLCALL>"}
 _STRING = r""""[^"\\]*+(?:\\.[^"\\]*+)*+"|'[^'\\]*+(?:\\.[^'\\]*+)*+'"""
@@ -23,11 +23,12 @@ class ToolCall(NamedTuple):
 
 
 class CallFormat(NamedTuple):
-    """The tags around a template's calls, and what it writes between the first tag and a call's JSON object."""
+    """The tags around a template's calls, what it writes between the first tag and the call, and the call's syntax."""
 
     open: str
     close: str
     lead: str
+    is_xml: bool = False
 
 
 def call_format(template: ChatTemplate) -> CallFormat | None:
@@ -41,7 +42,7 @@ def call_format(template: ChatTemplate) -> CallFormat | None:
         if found and tag in before:
             lead = before.rpartition(tag)[2]
             if "{" in lead or FUNCTION in lead:
-                return CallFormat(tag, close, re.split("[{<]", lead)[0])
+                return CallFormat(tag, close, re.split("[{<]", lead)[0], FUNCTION in lead)
     return None
 
 
@@ -76,9 +77,10 @@ class CallReader:
 
     def ends_inside(self, text: str) -> bool:
         """Whether its last call seems to go on."""
-        if _next_word(text, len(self.form.open)) == FUNCTION:
-            in_value = text.count(PARAMETER) > text.count(END_PARAMETER)
-            return in_value or text.rfind(self.form.open) > text.rfind(self.form.close)
+        if FUNCTION.startswith(_next_word(text, len(self.form.open))):
+            if text.rfind(self.form.open) > text.rfind(self.form.close):
+                return True
+            return any(isinstance(item, str) and FUNCTION in item for item in self.read(text))
         at = 0
         while (start := text.find(self.form.open, at)) >= 0:
             at = start + len(self.form.open)

@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple
 
 from ..chat.encoder import END_THINK, THINK
 from ..chat.tool_calls import CallFormat
+from .xml_grammar import SHARED_RULES, UnenforceableError, function_rule
 
 Schema = Mapping[str, object]
 # With free whitespace, a model that is unsure can write it until the token limit.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_XML_CHARACTERS = 100_000
 
 
 class Regex(NamedTuple):
@@ -35,7 +37,7 @@ class AnswerForm(NamedTuple):
     """In place of a schema.
 
     content: what the answer is unless it is calls. With None, it is free text that may hold calls.
-    functions, calls: what may be called, always in JSON, and the tags around that.
+    functions, calls: what may be called, and how. JSON is always allowed, and a demanded call is always JSON.
     must_call, parallel: whether the answer has at least one call, and whether it may have more.
     reasoning: whether the answer starts inside its reasoning, or may start with some.
     """
@@ -101,7 +103,26 @@ class LarkWriter:
         listed = '"[" call (", " call)* "]"' if form.parallel else '"[" call "]"'
         inside = listed if "[" in calls.lead else r'"\n"? call "\n"?'
         closing = " | ".join(sorted({json.dumps(calls.close), self._tag(calls.close)}))
-        return rules | {"call": f'({" | ".join(heads)}) "}}"', "body": f"{inside} ({closing})"}
+        rules |= {"call": f'({" | ".join(heads)}) "}}"', "body": f"{inside} ({closing})"}
+        if calls.is_xml and not form.must_call and (xml := self._xml_rules(form.functions)):
+            rules |= xml | {"call": f"{rules['call']} | xml_call"}
+        return rules
+
+    def _xml_rules(self, functions: Sequence[Signature]) -> dict[str, str]:
+        """For all functions or for none, or a model that starts its call in XML would be led to the wrong one."""
+        rules = dict(SHARED_RULES)
+
+        def as_json(schema: Schema) -> str:
+            rules[name := f"value_{len(rules)}"] = self._json(schema)
+            if sum(map(len, rules.values())) > _MOST_XML_CHARACTERS:  # each value repeats its tool's definitions
+                raise UnenforceableError
+            return name
+
+        try:
+            calls = [function_rule(function.name, function.parameters, as_json) for function in functions]
+        except UnenforceableError:
+            return {}
+        return rules | {"xml_call": " | ".join(calls)}
 
     def _arguments(self, function: Signature) -> str:
         schema = {**function.parameters, "type": "object"}

@@ -62,7 +62,7 @@ class ResponseReply:
         problem = {"code": "invalid_prompt" if error.status < 500 else "server_error", "message": str(error)}
         return [self._event("failed", response=self._response() | {"error": problem})]
 
-    def _event(self, name: str, **fields: object) -> Event:
+    def _event(self, name: str, /, **fields: object) -> Event:
         kind = f"response.{name}"
         return Event({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
 
@@ -81,7 +81,7 @@ class ResponseReply:
         details = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
         return self._response() | {"usage": usage, "incomplete_details": details}
 
-    def _in_item(self, name: str, **fields: object) -> Event:
+    def _in_item(self, name: str, /, **fields: object) -> Event:
         return self._event(name, item_id=self._item["id"], output_index=len(self._output), **fields)
 
     def _start_item(self, kind: str, prefix: str, **fields: object) -> Event:

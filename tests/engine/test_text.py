@@ -150,3 +150,9 @@ def test_without_llguidance_the_error_says_what_to_install(engine, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance.hf", None)
     with pytest.raises(ImportError, match=r"mamba2-npu\[serve\]"):
         engine.submit([65], json_schema=PERSON)
+
+
+def test_a_function_of_the_tokens_can_end_an_answer(engine):
+    assert saying(engine, "abc", stop_when=lambda token: token == ord("b")) == ("ab", "stop", None)
+    with pytest.raises(TypeError, match="stop_when is 1"):
+        engine.submit([65], stop_when=1)

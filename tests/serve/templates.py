@@ -33,10 +33,13 @@ def _template(body, opening="", tools=_TOOLS):
     return tools + _TURNS.replace("BODY", body) + _PROMPT.replace("OPENING", opening)
 
 
+_JSON_CALLS = _EACH_CALL.replace("CALL", "{{ '<tool_call>\\n' + call.function | tojson + '\\n</tool_call>' }}")
 _XML_CALL = (
     "{{ '<tool_call>\\n<function=' + call.function.name + '>\\n' }}"
     "{% for key, value in call.function.arguments | items %}"
-    "{{ '<parameter=' ~ key ~ '>\\n' ~ value ~ '\\n</parameter>\\n' }}{% endfor %}{{ '</function>\\n</tool_call>\\n' }}"
+    "{% set is_json = value is iterable and value is not string %}"
+    "{{ '<parameter=' ~ key ~ '>\\n' ~ (value | tojson if is_json else value) ~ '\\n</parameter>\\n' }}"
+    "{% endfor %}{{ '</function>\\n</tool_call>\\n' }}"
 )
 FAMILIES = {
     "default": Family(
@@ -46,10 +49,7 @@ FAMILIES = {
         "<think>Hmm.</think>",
     ),
     "granite": Family(
-        _template(
-            "{{ m.content }}"
-            + _EACH_CALL.replace("CALL", "{{ '<tool_call>\\n' + call.function | tojson + '\\n</tool_call>' }}")
-        ),
+        _template("{{ m.content }}" + _JSON_CALLS),
         "<|end|>",
         f"<tool_call>\n{_WEATHER}\n</tool_call>\n<tool_call>\n{_NOW}\n</tool_call>",
     ),
@@ -57,6 +57,14 @@ FAMILIES = {
         _template("{{ m.content }}", tools=_TOOLS.replace("<|end|>", "Use <tool_call></tool_call>")),
         "<|end|>",
         f"<tool_call>\n{{'arguments': {CALLS[0][1]}, 'name': 'weather'}}\n</tool_call>\n<tool_call>{_NOW}</tool_call>",
+    ),
+    "falcon_h1r": Family(  # its model opens the reasoning itself, and it shows calls only while there are tools
+        _template(
+            "{{ m.content.split('</think>')[-1] }}{% if tools %}" + _JSON_CALLS + "{% endif %}",
+        ),
+        "<|end|>",
+        f"<tool_call>\n{_WEATHER}\n</tool_call>\n<tool_call>\n{_NOW}\n</tool_call>\n",
+        "<think>\nHmm.\n</think>\n\n",
     ),
     "nemotron_nano_2": Family(
         _template(

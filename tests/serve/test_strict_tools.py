@@ -1,3 +1,4 @@
+import enum
 import json
 
 import openai
@@ -66,3 +67,39 @@ def test_a_string_argument_may_hold_the_tags(serve, family, special):
         assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
         assert [each.function.arguments for each in choice.message.tool_calls] == [arguments] * count
         assert (answer.usage.completion_tokens == len(server.script)) == parallel
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Paint(pydantic.BaseModel):
+    name: str
+    note: str | None
+    colour: Colour
+    coats: int = pydantic.Field(ge=1)
+    dry: bool
+    lamps: list[Lamp] | None
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_a_model_may_keep_to_its_xml_and_still_cannot_break_the_schema(serve, special):
+    server, form = serve("nemotron_3", special=special), FAMILIES["nemotron_3"]
+    good = {"name": 'a "b"\n<c>', "note": None, "colour": "red", "coats": 2, "dry": True, "lamps": [{"on": False}]}
+
+    def answer(name, arguments, **fields):
+        called = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"function": {"name": name, "arguments": arguments}}],
+        }
+        text = server.service.template.render([called], "a call")
+        server.script = form.reasoning + text[text.index("<tool_call>") :].rstrip()
+        tools, limit = [openai.pydantic_function_tool(Paint), LOOSE], len(server.tokenizer.encode(server.script))
+        message = server.chat(tools=tools, temperature=0, max_tokens=limit, reasoning_effort="high", **fields)
+        return [json.loads(call.function.arguments) for call in message.choices[0].message.tool_calls or []]
+
+    assert answer("Paint", good) == answer("Paint", good, response_format={"type": "json_object"}) == [good]
+    assert answer("loose", {"any": [1], "other": "a"}) == [{"any": [1], "other": "a"}]
+    for bad in ({"colour": "blue"}, {"coats": 0}, {"dry": "maybe"}, {"lamps": [{}]}, {"more": 1}):
+        assert all(Paint(**call) and call.keys() == good.keys() for call in answer("Paint", good | bad))
