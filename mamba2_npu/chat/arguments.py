@@ -76,17 +76,19 @@ class Parameters:
         """Whether the tool expects such an argument."""
         return key in self._declared or bool(self._others) or not self._declared
 
+    def allows(self, key: str, value: object) -> bool:
+        return self._allows({"anyOf": self._declared.get(key, self._others)}, value, {})
+
     def value(self, key: str, text: str) -> object:
         """The value that was written as `text`, where a string has no quotes. What does not fit stays text."""
-        schema = {"anyOf": self._declared.get(key, self._others)}
         try:
             value = literal(text)
             spellings = json.dumps(value, ensure_ascii=False, allow_nan=False), str(value)
         except UNREADABLE:
             return text
-        if not self._allows(schema, value, {}):
+        if not self.allows(key, value):
             return text
-        if not self._allows(schema, text, {}):
+        if not self.allows(key, text):
             return value
         # Either would fit, so it is a string unless a template would write the other value in just this way.
         is_spelled_so = text == spellings[0] or (text == spellings[1] and not isinstance(value, (dict, list)))

@@ -44,7 +44,7 @@ def _loose(text: str, at: int) -> _Reading | None:
 
 
 def _typed(pairs: list[tuple[str, str]], parameters: Parameters) -> dict[str, object] | None:
-    """None if a key is repeated, or is unknown and could be part of a string before it."""
+    """None if a key is repeated, if an unknown one could be part of a string before it, or if tags spoil a value."""
     arguments: dict[str, object] = {}
     after_string = False
     for key, text in pairs:
@@ -53,6 +53,8 @@ def _typed(pairs: list[tuple[str, str]], parameters: Parameters) -> dict[str, ob
         if ">" in key and not parameters.declares(key):
             return None
         arguments[key] = parameters.value(key, text)
+        if arguments[key] == text and _ANY_TAG.search(text) and not parameters.allows(key, text):
+            return None
         after_string = after_string or isinstance(arguments[key], str)
     return arguments
 
@@ -74,7 +76,7 @@ class XmlCalls:
         self._tools = tools
         self._end = re.compile(rf"\s*(?:{re.escape(close)}|\Z)")
         self.ending = re.compile(END_FUNCTION + self._end.pattern)
-        following = rf"{_OPENING.pattern}|\s*{END_FUNCTION}(?:{self._end.pattern}|\s*{FUNCTION})"
+        following = rf"{PARAMETER}[^<\n]*>\n|\s*{END_FUNCTION}(?:{self._end.pattern}|\s*{FUNCTION})"
         self._closing = re.compile(rf"\n{END_PARAMETER}\n(?={following})")
 
     def read(self, text: str, at: int) -> tuple[list[tuple[str, dict[str, object]]], int] | None:
