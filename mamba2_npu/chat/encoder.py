@@ -4,7 +4,7 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from itertools import takewhile
 from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
@@ -13,7 +13,7 @@ from ..utils.errors import DataError
 from .headers import PlainHeaders
 from .marks import MARK_START, describe, mark_chat, marked_fields, unmarked
 from .messages import Message, Tool
-from .template import ADVICE, ChatTemplate, template_variables
+from .template import ADVICE, QUESTION, ChatTemplate, template_variables
 from .thinking import with_thinking
 from .tool_calls import call_format
 
@@ -26,6 +26,12 @@ _QUOTE, _END_QUOTE = "\U000ffff3", "\U000ffff4"
 _QUOTED_TAG = re.compile(_QUOTE + _THINK_TAG.pattern + _END_QUOTE)
 
 Ending = Literal["prompt", "inside", "after"]
+
+
+def _joined_system_messages(messages: list[Message]) -> list[Message]:
+    """Agents often open a chat with several."""
+    texts = [each["content"] for each in takewhile(lambda each: each["role"] in ("system", "developer"), messages)]
+    return [messages[0] | {"content": "\n\n".join(texts)}, *messages[len(texts) :]] if texts else messages
 
 
 class ChatEncoder(ChatTemplate):
@@ -58,6 +64,14 @@ class ChatEncoder(ChatTemplate):
         self._brackets |= dict.fromkeys(map(ord, (MARK_START, _QUOTE, _END_QUOTE)), _BLANK)
         self._tag_names = {text[1:-1].lstrip("/") for text in texts} - _CHAT_KEYS
         self._headers = PlainHeaders(self, self._control_text)
+        self._has_one_system_message = self._drops_second_system_message()
+
+    def _drops_second_system_message(self) -> bool:
+        chat = [{"role": "system", "content": "First"}, {"role": "system", "content": "Second"}, QUESTION]
+        try:
+            return "Second" not in self.render(chat, "a plain chat")
+        except DataError:
+            return True
 
     def encode(
         self,
@@ -81,16 +95,22 @@ class ChatEncoder(ChatTemplate):
         source = self.sources[bool(tools)] if reasoning else with_thinking(self.sources[bool(tools)], False)
         variables = {**(variables or {}), **({} if reasoning else {"enable_thinking": False})}
         variables = {name: self._headers.escape(value) for name, value in self._read(variables, source, where).items()}
+        messages = _joined_system_messages(messages) if self._has_one_system_message else messages
         messages = list(map(self._headers.escape_message, messages))
         options = {"add_generation_prompt": ending == "prompt", "continue_final_message": ending == "inside"}
-        render = partial(self.render, where=where, chat_template=source, **options)
-        check_length(render(messages, tools=tools, **variables))
-        ids = render(messages, tools=tools, tokenize=True, return_dict=False, sanitize_control_tokens=True, **variables)
+
+        def render(messages: list[Message], tools: list[Tool] | None, variables: Mapping[str, object]) -> Any:
+            return self.render(messages, where, tools, chat_template=source, **options, **variables)
+
+        check_length(render(messages, tools, variables))
+        ids = render(
+            messages, tools, variables | {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
+        )
         # transformers escapes the special tokens that stand whole in a value. One can also hide in a key, or form when
         # the template joins or edits text, so compare with a chat that is too plain to spell any.
         plain, plain_tools = mark_chat(list(map(self._escape_message, messages)), self._escape_control_tokens(tools))
         plain_variables = {name: self._escape_control_tokens(value) for name, value in variables.items()}
-        text, places = unmarked(render(plain, tools=plain_tools, **plain_variables))
+        text, places = unmarked(render(plain, plain_tools, plain_variables))
         for field in marked_fields([plain, plain_tools]):
             if field not in places and field[1] not in ("name", "reasoning"):
                 raise DataError(where, f"the chat template cannot render {describe(field, messages)}; {ADVICE}")

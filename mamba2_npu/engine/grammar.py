@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from .answer_form import SPACING, AnswerForm, LarkWriter, Schema
 
 if TYPE_CHECKING:
-    from llguidance import JsonCompileOptions, LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
     from transformers import TokenizersBackend
 
     Vocabulary = LLTokenizer
@@ -69,7 +69,7 @@ def _grammar(schema: Schema | AnswerForm, vocabulary: "Vocabulary", tokenizer: P
     if not isinstance(schema, AnswerForm):
         _check_references(schema)
         text = json.dumps(dict(schema), allow_nan=False)
-        return LLMatcher.grammar_from_json_schema(text, defaults=cast("JsonCompileOptions", SPACING))
+        return LLMatcher.grammar_from_json_schema(text, defaults=cast("Any", SPACING))
     special = {text: token for text, token in tokenizer.get_added_vocab().items() if vocabulary.is_special_token(token)}
     writer = LarkWriter(special, _check_references, lambda lark: not _matcher(lark, vocabulary).is_error())
     return LLMatcher.grammar_from_lark(writer.grammar(schema))

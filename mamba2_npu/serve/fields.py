@@ -101,7 +101,7 @@ class StructuredOutputs(Strict):
 
     harmless = {"disable_any_whitespace"}
     neutral = {"disable_additional_properties": False, "json_object": False}
-    value: Annotated[dict[str, Any], BeforeValidator(_from_json)] | None = Field(None, alias="json")
+    value: Annotated[dict[str, Any], BeforeValidator(_from_json)] | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, fail_fast=True)] | None = None

@@ -19,24 +19,27 @@ class LogprobFormatter:
         self._before = tokenizer.encode("a", add_special_tokens=False)  # SentencePiece drops a text's first space
         self._spell = cache(self._spelling)
 
-    def _spelling(self, token: int) -> tuple[str, bytes]:
-        """A token's text and bytes. Part of a character is written as OpenAI does, such as bytes:\\xe2\\x80."""
+    def _spelling(self, token: int) -> tuple[str, tuple[int, ...]]:
+        """A token's text and bytes. Part of a character is written as OpenAI does, such as bytes:\\xe2\\x80.
+
+        The bytes are one shared tuple, since millions of lists would stall the server in a garbage collection.
+        """
         before, text = (
             self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             for ids in (self._before, [*self._before, token])
         )
         if "\ufffd" not in text:
-            return text[len(before) :], text[len(before) :].encode()
+            return text[len(before) :], tuple(text[len(before) :].encode())
         piece = self._tokenizer.convert_ids_to_tokens(token)
         if byte := re.fullmatch("<0x(..)>", piece):
             data = bytes.fromhex(byte[1])
         else:
             data = bytes(map(_BYTES.__getitem__, piece)) if set(piece) <= _BYTES.keys() else piece.encode()
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), tuple(data)
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         text, data = self._spell(token)
-        return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
+        return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": data}
 
     def for_chat(self, scores: Iterable[Logprobs]) -> dict[str, Any]:
         content = [

@@ -78,7 +78,7 @@ def chat_prompt(service: Service, fields: ChatFields) -> ChatPrompt:
     if (template := service.template) is None:
         message = "the model has no chat template; use /v1/completions, or start the server with --chat-template"
         raise ApiError(400, message, "messages")
-    messages, offered, ending = _messages(fields), offer(fields, template, service.name), _ending(fields)
+    messages, offered, ending = _messages(fields), offer(fields, template), _ending(fields)
     if template.calls is None and "tool_calls" not in template.sources[0]:
         messages = calls_as_text(messages)
     begun = messages[-1]["content"] if ending == "inside" else None

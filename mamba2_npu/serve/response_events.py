@@ -94,7 +94,7 @@ class ResponseReply:
 
     def _text(self, kind: str, text: str) -> list[Event]:
         item, prefix, part = _TEXT_ITEMS[kind]
-        events = []
+        events: list[Event] = []
         if kind != self._kind:
             own: Json = {"role": "assistant"} if kind == CONTENT else {"summary": []}
             events += *self._end_text(), self._start_item(item, prefix, content=[], **own)

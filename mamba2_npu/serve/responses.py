@@ -81,7 +81,7 @@ def _add_text(message: Message, key: str, text: str) -> None:
 
 
 def _messages(fields: ResponsesFields) -> list[Message]:
-    """The items of one answer become one message, and so do the instructions and the system messages after them."""
+    """The items of one answer become one message."""
     messages: list[Message] = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
     for index, item in enumerate(fields.input):
         param = f"input.{index}"
@@ -91,8 +91,7 @@ def _messages(fields: ResponsesFields) -> list[Message]:
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
             continue
         role = item.get("role") if kind == "message" else "assistant"
-        opens_chat = len(messages) == 1 and last in ("system", "developer") and role in ("system", "developer")
-        if not (opens_chat or role == last == "assistant"):
+        if not role == last == "assistant":
             messages.append({"role": role, "content": ""})
         if kind == "message":
             _add_text(messages[-1], "content", _text(item.get("content"), param))

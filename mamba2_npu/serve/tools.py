@@ -31,11 +31,11 @@ def _named(tools: list[Tool], names: set[str]) -> list[Tool]:
 
 
 @cache
-def _log_once_that_tools_are_left_out(model: str) -> None:
-    logger.warning("%s answers without the tools that requests offer: %s; see --chat-template", model, _NO_CALLS)
+def _log_once_that_tools_are_left_out(template: ChatEncoder) -> None:
+    logger.warning("The model answers without the tools that requests offer: %s; see --chat-template", _NO_CALLS)
 
 
-def offer(fields: ChatFields, template: ChatEncoder, model: str) -> Offer:
+def offer(fields: ChatFields, template: ChatEncoder) -> Offer:
     choice, parallel = fields.tool_choice, fields.parallel_tool_calls
     tools, is_demanded = [] if choice.type == "none" else fields.tools, choice.type in ("required", "function")
     if choice.allowed_tools:
@@ -46,7 +46,7 @@ def offer(fields: ChatFields, template: ChatEncoder, model: str) -> Offer:
     if tools and template.calls is None:
         if is_demanded:
             raise ApiError(400, f"tool_choice demands a call, but {_NO_CALLS}; see --chat-template", "tool_choice")
-        _log_once_that_tools_are_left_out(model)
+        _log_once_that_tools_are_left_out(template)
         tools = []
     if choice.function:
         return Offer(tools, _named(tools, {choice.function.name}), parallel=False)

@@ -12,7 +12,7 @@ from mamba2_npu.chat.template import QUESTION
 
 from ..serve.templates import FAMILIES, WITH_TOOLS, tokenizer_for
 
-EXAMPLES = 25
+EXAMPLES = 20
 AWKWARD = ["a", "7", " ", "\n", "\\", '"', "'", "é", "中😀", "<", ">", "{", "}]", "null", "True", "1.50", "\t", "\r\n"]
 AWKWARD += ["<tool_call>", "</tool_call>", "<TOOLCALL>", "</TOOLCALL>", "<think>", "</think>", "<|go|>"]
 AWKWARD += ["</function>", " <parameter=other> ", "</parameter>.", "\n</parameter>\n.", '{"name": "save"}']

@@ -29,7 +29,9 @@ def test_fields_that_cannot_change_the_answer_do_not(server):
     assert plain.choices == other.choices and server.prompts[-1] == server.prompts[-2]
 
 
-@pytest.mark.parametrize("family", WITH_TOOLS)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name == "falcon_h1r" else pytest.mark.slow) for name in WITH_TOOLS]
+)
 def test_every_tool_choice_at_every_point_of_a_chat(serve, family):
     server = serve(family)
     answered = [*AGENT, {"role": "assistant", "content": "Sunny."}, *HELLO]
@@ -91,9 +93,8 @@ def test_a_strict_tool_s_schema_is_enforced_or_refused(server):
 
 def test_a_template_without_tools_chats_without_them_and_the_log_says_so_once(serve, caplog):
     server = serve("chatml")
-    server.service.name = "without tools"
     for messages in (HELLO, AGENT):
-        server.client.chat.completions.create(model="without tools", messages=messages, tools=TOOLS, max_tokens=1)
+        server.chat(messages, tools=TOOLS, max_tokens=1)
     text = server.tokenizer.decode(server.prompts[-1])
     assert "7 Zürich" in text and "user\nSunny" in text and "maxLength" not in text
     assert caplog.text.count("answers without the tools") == 1

@@ -174,3 +174,20 @@ def test_a_last_answer_that_the_template_would_continue_is_refused():
     template = template.replace("m in messages", "m in (messages[:-1] if add_generation_prompt else messages)")
     with pytest.raises(ValueError, match="would continue the last message"):
         encoder_with(template + "{{ messages[-1].content if add_generation_prompt }}").encode(chat, "chat")
+
+
+def test_opening_system_messages_are_joined_for_a_template_that_shows_only_one():
+    shown = "m in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
+    encoder = encoder_with(FAMILIES["chatml"].template.replace("m in messages", shown))
+    first, second = {"role": "system", "content": "A"}, {"role": "developer", "content": "B"}
+    assert "system\nA\n\nB<|end|>" in encoder.tokenizer.decode(encoder.encode([first, second, QUESTION], "chat"))
+    with pytest.raises(ValueError, match="cannot render the content of message 3"):
+        encoder.encode([first, QUESTION, second], "chat")
+
+
+def test_thinking_is_turned_off_in_a_template_whose_switch_is_a_word_in_a_message():
+    switch = "{{ '<think></think>' if '/no_think' in messages[0].content else '<think>' }}"
+    encoder = encoder_with(
+        "{% for m in messages %}{{ m.content | replace('/no_think', '') }}<|end|>{% endfor %}" + switch
+    )
+    assert encoder.tokenizer.decode(encoder.encode([QUESTION], "chat", reasoning=False)).endswith("<think></think>")

@@ -81,14 +81,14 @@ def test_structured_output_and_tool_choice(server):
         assert [item.name for item in answer.output] == ["now"]
 
 
-def test_instructions_and_system_messages_are_one_turn_and_labels_divide_the_cache(server):
+def test_instructions_come_first_and_labels_divide_the_cache(server):
     def cached(user):
         given = [{"role": "developer", "content": [{"type": "input_text", "text": "B"}]}, *HELLO]
         answer = server.client.responses.create(input=given, instructions="A", max_output_tokens=1, user=user)
         return answer.usage.input_tokens_details.cached_tokens > 0
 
     assert [cached(user) for user in ("ann", "ann", "bob")] == [False, True, False]
-    assert server.tokenizer.decode(server.prompts[-1]).startswith("<|go|>system\nA\n\nB<|end|>")
+    assert server.tokenizer.decode(server.prompts[-1]).startswith("<|go|>system\nA<|end|>\n<|go|>system\nB<|end|>")
 
 
 @pytest.mark.parametrize(
