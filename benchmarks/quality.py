@@ -1,70 +1,72 @@
-"""How far int8, int4 and llama.cpp's types move a byte-level model's predictions: the mean KL divergence from fp32.
+"""How far quantised weights move a model's predictions: the mean KL divergence from fp32, in nats.
 
-    python -m benchmarks.quality MODEL TEXT
+    python -m benchmarks.quality MODEL TEXT [TEXT ...] [--calibration FILE] [--peers model.IQ4_NL.gguf ...]
 
-The text should be one that the model was not trained on. llama.cpp's programs must be on PATH. Its F32 shows the floor
-of the method. It stores log-probabilities only down to 16 below the largest, so ours are cut off there too.
+A text is cut into rows of 512 tokens from its start, and the second half of each row is scored, as llama-perplexity
+does. A peer is another tool's quantised copy of the model. It runs on our kernels, so only the weights differ.
 """
 
 import argparse
-import copy
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mamba2_npu import load_model, load_tokenizer, quantize
+from mamba2_npu import load_model, load_tokenizer
+from mamba2_npu.cli.quantize import CALIBRATION_TOKENS
+from mamba2_npu.quantization.text import calibration_ids
+from mamba2_npu.utils.dtypes import QUANTIZED_BITS
 
-from .gguf_file import write_gguf
-from .llama_cpp import Build, byte_vocabulary
-
-CONTEXT, RANGE = 256, 16
-SCORED = slice(CONTEXT // 2, CONTEXT - 1)  # the positions that llama-perplexity scores
-
-
-def peer_predictions(build: Build, model: Path, text: Path, chunks: int) -> tuple[Tensor, Tensor]:
-    """The token ids [chunks, CONTEXT] that llama.cpp read, and its logits [chunks, scored positions, V]."""
-    saved = model.with_suffix(".logits")
-    options = ("-c", CONTEXT, "-b", CONTEXT, "--chunks", chunks, "-t", torch.get_num_threads(), "--no-escape")
-    build.run("llama-perplexity", "-m", model, "-f", text, *options, "--kl-divergence-base", saved)
-    data = saved.read_bytes()
-    context, vocabulary, chunks = np.frombuffer(data, np.int32, 3, offset=8).tolist()
-    ids = np.frombuffer(data, np.int32, chunks * context, offset=20).reshape(chunks, context)
-    row = np.dtype([("step", "f4"), ("least", "f4"), ("steps", "u2", vocabulary + vocabulary % 2)])
-    rows = np.frombuffer(data, row, offset=20 + ids.nbytes)
-    logits = rows["steps"][:, :vocabulary] * rows["step"][:, None]
-    return torch.tensor(ids), torch.tensor(logits).view(chunks, -1, vocabulary)
+CONTEXT = 512
 
 
-def log_probabilities(logits: Tensor) -> Tensor:
-    return (logits - logits.amax(-1, keepdim=True)).clamp(min=-RANGE).double().log_softmax(-1)
+def log_probabilities(model: nn.Module, ids: Tensor) -> Tensor:
+    """[rows, CONTEXT] -> [scored positions, V]"""
+    rows = (model(row[None], use_cache=False, logits_to_keep=CONTEXT // 2).logits[0, :-1] for row in ids)
+    return torch.cat([logits.float().log_softmax(-1) for logits in rows])
+
+
+def candidates(args: argparse.Namespace, calibration: Tensor | None) -> Iterator[tuple[str, nn.Module]]:
+    for peer in args.peers:
+        yield peer.name, load_model(peer, device="cpu")
+    for kind in args.types:
+        yield kind, load_model(args.model, device="cpu", quantize=kind)
+    for kind in args.types:
+        if calibration is not None and QUANTIZED_BITS[kind] == 4:
+            yield f"{kind}, calibrated", load_model(args.model, device="cpu", quantize=kind, calibration=calibration)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--chunks", type=int, default=48, help=f"of {CONTEXT} tokens")
+    parser.add_argument("texts", type=Path, nargs="+")
+    parser.add_argument("--rows", type=int, default=6, help=f"of {CONTEXT} tokens, from each text")
+    parser.add_argument("--types", choices=QUANTIZED_BITS, nargs="*", default=list(QUANTIZED_BITS))
+    parser.add_argument("--peers", type=Path, nargs="*", default=[])
+    parser.add_argument("--calibration", type=Path, help="a text for the int4 types, other than those that are scored")
+    parser.add_argument("--calibration-tokens", type=int, default=CALIBRATION_TOKENS)
     args = parser.parse_args()
 
-    model, build, found = load_model(args.model, device="cpu"), Build.on_path(), {}
-    vocabulary = byte_vocabulary(load_tokenizer(args.model), model.config.vocab_size)
-    with tempfile.TemporaryDirectory() as folder:
-        path = write_gguf(model, Path(folder, "model.gguf"), vocabulary)
-        for kind in ("F32", "Q8_0", "Q4_0", "Q4_K_M"):
-            ids, found[f"llama.cpp {kind}"] = peer_predictions(
-                build, build.quantized(path, kind), args.text, args.chunks
-            )
-    for kind in ("int8", "int4"):
-        found[kind] = quantize(copy.deepcopy(model), kind)(ids).logits[:, SCORED]
-    exact = log_probabilities(model(ids).logits[:, SCORED])
-    print(f"{exact[..., 0].numel()} positions\n| weights | mean KL, nats | same first choice |\n|---|---|---|")
-    for name, logits in found.items():
-        divergence = (exact.exp() * (exact - log_probabilities(logits))).sum(-1).mean()
-        print(f"| {name} | {divergence:.2e} | {(logits.argmax(-1) == exact.argmax(-1)).double().mean():.1%} |")
+    tokenizer, texts = load_tokenizer(args.model), []
+    for path in args.texts:
+        ids = tokenizer.encode(path.read_text(encoding="utf-8"), add_special_tokens=False, verbose=False)
+        if len(ids) < args.rows * CONTEXT:
+            raise SystemExit(f"{path} has {len(ids)} tokens; {args.rows} rows need {args.rows * CONTEXT}")
+        texts.append(torch.tensor(ids[: args.rows * CONTEXT]).view(args.rows, CONTEXT))
+    calibration = args.calibration and calibration_ids(tokenizer, args.calibration, args.calibration_tokens)
+    model = load_model(args.model, device="cpu")
+    references = [log_probabilities(model, ids) for ids in texts]
+    print(f"KL, and how often the first choice is the same, at {len(references[0])} positions of each text")
+    print("| weights |", " | ".join(path.name for path in args.texts), "|\n|---|" + "---|" * len(texts))
+    for name, model in candidates(args, calibration):
+        cells = []
+        for ids, exact in zip(texts, references, strict=True):
+            found = log_probabilities(model, ids)
+            agreement = (found.argmax(-1) == exact.argmax(-1)).double().mean()
+            cells.append(f"{(exact - found).mul_(exact.exp()).sum(-1).mean():.3g} ({agreement:.0%})")
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

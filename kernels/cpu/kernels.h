@@ -14,6 +14,7 @@
 #include "pointwise.h"
 #include "quantized_linear.h"
 #include "rope.h"
+#include "rounding.h"
 #include "router.h"
 #include "scan_backward.h"
 #include "scan_forward.h"
@@ -73,6 +74,8 @@ extern const Kernel kKernels[] = {
     {"concat", entry<concat>},
     {"replace_columns", entry<replace_columns>},
     {"dequantize", entry<dequantize>},
+    {"int4_scales", entry<int4_scales>},
+    {"nearest_words", entry<nearest_words>},
     {"embedding", entry<embedding>},
     {"quantized_linear_fwd", entry<quantized_linear_fwd<PlainDot>>},
     {"experts", entry<experts<PlainDot>>},

@@ -92,7 +92,7 @@ def _quantized_type(recipe: Recipe, checkpoint: Path | None, device: torch.devic
     if recipe.model is None or recipe.quantize is None:
         return None
     if checkpoint is not None and (adapter := Adapter.at(str(checkpoint), {})) is not None:
-        return adapter.record.get("quantize", recipe.quantize)
+        return adapter.quantized_kind or recipe.quantize
     is_model = Adapter.at(source := checked_source(recipe.model), {"revision": recipe.revision}) is None
     is_packed = is_model and Checkpoint(source, {"revision": recipe.revision}).quantization
     return recipe.quantize if is_packed else kind_on(device, recipe.quantize)

@@ -13,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from .. import quantization
 from ..backends import release_threads
 from ..nn.mixer import RECURRENCE_PARAMETERS
+from ..quantization.floats import UNREAD
 from ..utils.dtypes import torch_name
 from ..utils.resources import data_dir
 from .checkpoints.adapters import Adapter, note_source
@@ -132,6 +133,7 @@ def load_model(
     revision: str | None = None,
     base: str | os.PathLike | None = None,
     quantize: str | None = None,
+    calibration: torch.Tensor | None = None,
 ) -> Any:
     """A Mamba2 checkpoint in any layout, a hybrid (converted), or a PEFT adapter (merged, where that is exact).
 
@@ -140,9 +142,10 @@ def load_model(
     By default the dtype is fp32 on a CPU, where 16-bit GEMMs are often far slower, and the stored one elsewhere.
     base: for an adapter, the place to which its base model has moved.
     quantize: a type of `quantize`. A checkpoint is quantised while it is read, an adapter after merging.
+    calibration: token ids [rows, T] for `quantize`. That runs on the CPU, and reads one float matrix at a time.
     A model that the device has no room for is refused before it is read, with what would fit.
     """
-    return _load(name_or_path, dtype, device, revision, base, quantize, None)
+    return _load(name_or_path, dtype, device, revision, base, quantize, None, calibration)
 
 
 def _load(
@@ -153,9 +156,12 @@ def _load(
     base: str | os.PathLike | None,
     quantize: str | None,
     check: Check | None,
+    calibration: torch.Tensor | None = None,
 ) -> Any:
     if quantize is not None:
         quantization.checked_bits(quantize)
+    elif calibration is not None:
+        raise ValueError("calibration was given without quantize; name a type, such as quantize='int4'")
     source, device = checked_source(name_or_path), pick_device(device)
     revision = pinned(source, {"revision": revision})
     adapter = Adapter.at(source, {"revision": revision}, base)
@@ -171,13 +177,16 @@ def _load(
         if device.type != "cpu":
             needs = check if ours is Mamba2ForCausalLM else None
             check_checkpoint(source, revision, (ours, auto_class), options["dtype"], kind or quantize, device, needs)
+        kind = UNREAD if calibration is not None and adapter is None else kind
         if checkpoint.is_hybrid:
             return _load_hybrid(auto_class, checkpoint, kind, **options)
         return ours.from_checkpoint(source, revision, kind, **options)
 
     kind = None if quantize is None else quantization.kind_on(device, quantize)
     model = load(source, revision, kind) if adapter is None else adapter.apply(adapter.load_base(load))
-    model = (model if quantize is None else quantization.quantize(model, quantize, device=device)).to(device)
+    if quantize is not None:
+        quantization.quantize(model, quantize, calibration=calibration, device=device)
+    model = model.to(device)
     release_threads()  # the model may well run on another thread
     return model
 

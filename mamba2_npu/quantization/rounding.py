@@ -1,12 +1,19 @@
 """Choosing the integers and the scale of each group of weights."""
 
+from collections.abc import Callable
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
-from ..backends.packing import GROUP, dequantize_rows, npu_group, to_words
+from ..backends import select
+from ..backends.packing import GROUP, dequantize_rows, npu_group
+from .floats import Floats, Rows
+from .importance import input_importance
 
 # The integers that a group's largest weight is tried at. A scale may be negative, so either sign can have the -8.
-_INT4_EXTREMES = (-8.0, -8.5, -9.0, -7.5, -7.0)
+_EXTREMES = torch.tensor([-8, -8.5, -9, -7.5, -7, -6.5, -6, -5.5, -10, -11], dtype=torch.float32, device="cpu")
+_UNWEIGHTED_EXTREMES = (-8.0, -8.5, -9.0, -7.5, -7.0)
 _LARGEST_WEIGHT = 6e4
 
 
@@ -14,6 +21,16 @@ def check_range(name: str, weight: Tensor) -> None:
     low, high = weight.aminmax()
     if not (float(low) >= -_LARGEST_WEIGHT and float(high) <= _LARGEST_WEIGHT):
         raise ValueError(f"{name} has values from {low} to {high}; expected finite ones within ±{_LARGEST_WEIGHT:g}")
+
+
+def checked_rows(weight: Floats, at: Rows) -> Tensor:
+    rows = weight.part(at).float()
+    check_range(weight.name, rows)
+    return rows
+
+
+def _kernel(name: str, *args: object) -> Tensor:
+    return select(name, args, "cpu", "auto")(*args)
 
 
 def _fp16_away_from_zero(scales: Tensor) -> Tensor:
@@ -27,11 +44,6 @@ def _within_bf16(scales: Tensor) -> Tensor:
     return scales.bfloat16().float()
 
 
-def _nearest(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
-    integers = groups / scales.float().masked_fill(scales == 0, 1)
-    return integers.round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
 def _int8_scales(groups: Tensor) -> Tensor:
     """They are chosen so that the dequantised weights, stored in fp16, have the same scales again."""
     largest = groups.abs().amax(-1, keepdim=True)
@@ -40,27 +52,58 @@ def _int8_scales(groups: Tensor) -> Tensor:
     return torch.where(scales < 2**-17, scales.log2().ceil().clamp(min=-24).exp2(), scales).half()
 
 
-def _int4_scales(groups: Tensor) -> Tensor:
-    """Of a few ways to round each group, the least-squares scale of the one with the least error."""
+def _unweighted_scales(groups: Tensor) -> Tensor:
+    """The int4 scales of earlier versions. Adapters that they saved were trained on these, so this must not change."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme = torch.where(-low > high, low, high)
     best, explained = torch.zeros_like(extreme), torch.zeros_like(extreme)
-    for integer in _INT4_EXTREMES:
-        integers = _nearest(groups, extreme / integer, 4)
+    for integer in _UNWEIGHTED_EXTREMES:
+        step = extreme / integer
+        integers = (groups / step.masked_fill(step == 0, 1)).round_().clamp_(-8, 7)
         overlap = (integers * groups).sum(-1, keepdim=True)
         scales = overlap / integers.square_().sum(-1, keepdim=True).clamp_(min=1)
         is_better = scales * overlap > explained
         best, explained = torch.where(is_better, scales, best), torch.where(is_better, scales * overlap, explained)
-    return _fp16_away_from_zero(best if groups.shape[-1] == GROUP else _within_bf16(best))
+    return best
 
 
-def round_rows(rows: Tensor, bits: int, for_npu: bool = False) -> tuple[Tensor, Tensor]:
-    """[O, I] -> the words [O, I * bits / 32] and the fp16 scales [O, I / GROUP], which repeat within an NPU's group."""
+def group_scales(rows: Tensor, bits: int, for_npu: bool, importance: Tensor | None) -> Tensor:
+    """fp32 [O, I] -> fp16 [O, groups]. importance [I]: what an error costs at each input, which only int4 heeds."""
     group = npu_group(rows.shape[-1], bits) if for_npu else GROUP
-    groups = rows.float().unflatten(-1, (-1, group))
-    scales = _int8_scales(groups) if bits == 8 else _int4_scales(groups)
-    words = to_words(_nearest(groups, scales, bits).flatten(-2), bits)
-    return words, scales.expand(*scales.shape[:-1], group // GROUP).flatten(-2).contiguous()
+    groups = rows.unflatten(-1, (-1, group))
+    if bits == 8:
+        return _int8_scales(groups)[..., 0]
+    if importance is None:
+        scales = _unweighted_scales(groups)[..., 0]
+    else:
+        scales = _kernel("int4_scales", rows, importance, _EXTREMES, group)
+    return _fp16_away_from_zero(scales if group == GROUP else _within_bf16(scales))
+
+
+def repeated(scales: Tensor, inputs: int) -> Tensor:
+    """[O, groups] -> [O, I / GROUP]"""
+    return scales[..., None].expand(-1, -1, inputs // GROUP // scales.shape[1]).flatten(1).contiguous()
+
+
+def round_rows(
+    rows: Tensor, bits: int, for_npu: bool = False, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """[O, I] -> the words [O, I * bits / 32] and the fp16 scales [O, I / GROUP], which repeat within an NPU's group."""
+    rows = rows.float()
+    scales = group_scales(rows, bits, for_npu, importance)
+    return _kernel("nearest_words", rows, scales.float(), bits), repeated(scales, rows.shape[1])
+
+
+def rounding(
+    weight: Floats, bits: int, for_npu: bool, values: Floats | None
+) -> Callable[[Rows], tuple[Tensor, Tensor]]:
+    """`round_rows` for any of a weight's rows. values: the weight whose columns tell the importance of its inputs."""
+
+    @lru_cache(maxsize=1)
+    def importance(*expert: int) -> Tensor | None:
+        return None if values is None else input_importance(values, *expert)
+
+    return lambda at: round_rows(checked_rows(weight, at), bits, for_npu, importance(*at[:-1]))
 
 
 def round_again(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,9 @@ from tests.closeness import assert_close, with_gradients
 
 
 def packed(values, bits, for_npu=False):
+    importance = torch.ones(values.shape[-1], device="cpu")
     return QuantizedWeight.from_rows(
-        values.shape, PLAIN[bits], values.dtype, lambda at: round_rows(values[at], bits, for_npu)
+        values.shape, PLAIN[bits], values.dtype, lambda at: round_rows(values[at], bits, for_npu, importance)
     )
 
 

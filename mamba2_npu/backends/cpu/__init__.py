@@ -10,12 +10,15 @@ from .extension import describe, kernel, release_threads, unavailable
 from .graph import graph_capture
 from .linear import linear_bwd, linear_fwd
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
+from .rounding import int4_scales, nearest_words
 
 __all__ = [
     "describe",
     "graph_capture",
+    "int4_scales",
     "linear_bwd",
     "linear_fwd",
+    "nearest_words",
     "quantized_linear_bwd",
     "quantized_linear_fwd",
     "refusal",

@@ -15,6 +15,7 @@ from .linear import linear_bwd, linear_fwd, lora
 from .pointwise import concat, replace_columns, scaled_add
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
 from .race import race
+from .rounding import int4_scales, nearest_words
 from .router import route
 from .scan import scan_bwd, scan_fwd
 from .selective_scan import selective_scan_bwd, selective_scan_fwd
@@ -32,9 +33,11 @@ __all__ = [
     "gated_norm_bwd",
     "gated_norm_fwd",
     "graph_capture",
+    "int4_scales",
     "linear_bwd",
     "linear_fwd",
     "lora",
+    "nearest_words",
     "paged_attention",
     "quantized_linear_bwd",
     "quantized_linear_fwd",

@@ -18,7 +18,7 @@ from transformers.utils import (
 )
 
 from ...families import HYBRIDS
-from ...quantization import is_quantized, quantize
+from ...quantization import is_quantized, quantize, released_kind
 from ...upstream import save_under_original_names
 from .base_record import BASE_RECORD, check_config, check_rounding
 from .hub import hub_options
@@ -145,12 +145,18 @@ class Adapter:
         if origin is not None and digest is not None and not is_saved_copy and origin.digest() != digest:
             raise ValueError(f"{origin.name} holds other weights than those that {self.source} was trained on")
 
+    @property
+    def quantized_kind(self) -> str | None:
+        """The type that gives the integers it was trained on. A record without a config is an earlier version's."""
+        kind = self.record.get("quantize")
+        return kind if kind is None or "config" in self.record else released_kind(kind)
+
     def load_base(self, load: Callable[[str, str | None, str | None], Any], *seen: str) -> Any:
         """The model that this adapter goes on. `load(source, revision, quantize)` opens one that is no adapter."""
         if (identity := os.path.realpath(self.folder)) in seen:
             raise ValueError(f"{self.source} is in a circle of adapters that name each other as their base")
         source, revision = self.base()
-        options, kind = self.base_options | {"revision": revision}, self.record.get("quantize")
+        options, kind = self.base_options | {"revision": revision}, self.quantized_kind
         if (inner := Adapter.at(source, options, self.inner_moved_to)) is None:
             kind_to_make = None if kind is None or is_packed(source, options) else kind
             verbosity = logging.get_verbosity()
@@ -164,8 +170,8 @@ class Adapter:
             model = inner.apply(inner.load_base(load, *seen, identity))
         if getattr(model, "peft_config", None):
             raise ValueError(f"{self.source} was trained on the adapter {source}, which cannot be merged")
-        if inner is not None and kind is not None:
-            model = quantize(model, kind, device="cpu")  # the very type recorded
+        if kind is not None and (inner is not None or kind_to_make):
+            model = quantize(model, kind, device="cpu")  # the very type recorded, which the model then remembers
         if not os.path.exists(source):  # `base` has checked a folder's
             self._check_weights(model)
         check_config(self.source, self.record, model)

@@ -2,17 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ...backends.encoding import PLAIN, Encoding
-from ...quantization import bits_for, is_vocabulary
-from ...quantization.rounding import check_range, round_again, round_rows
-from ...utils.dtypes import FOR_NPU
+from ...quantization import bits_for, is_vocabulary, rounded_rows
+from ...quantization.floats import UNREAD, UnreadWeight
+from ...quantization.rounding import checked_rows, round_again
 from .compressed import is_ours
 from .formats import Format, format_of, quantization_config
 from .gguf.container import read_contents
@@ -31,13 +30,6 @@ _EXPERT = re.compile(r"(.*\.(?:mixer|block_sparse_moe))\.experts\.(\d+)\.(gate|u
 _NOT_RUN = "mtp."
 
 
-def _round(tensor: Stored, rounding: Callable[[Tensor], tuple[Tensor, Tensor]], at: Rows) -> tuple[Tensor, Tensor]:
-    """From the stored values, so that an adapter meets the same integers in every dtype."""
-    rows = tensor.part(at).float()
-    check_range(tensor.name, rows)
-    return rounding(rows)
-
-
 def _unwidened(tensor: Stored, code: str) -> StoredWeight:
     """In fp32, what a publisher left in 16 bits would take a good part of the file's size again."""
     encoding = Encoding(code, tensor.shape[-1])
@@ -49,7 +41,9 @@ def _unwidened(tensor: Stored, code: str) -> StoredWeight:
     return StoredWeight(tensor.name, tensor.shape, encoding, torch.float32, read)
 
 
-def _as_it_runs(name: str, tensor: Stored, dtype: torch.dtype, kind: str | None, maker: Maker) -> Stored:
+def _as_it_runs(name: str, stored: Mapping[str, Stored], dtype: torch.dtype, kind: str | None, maker: Maker) -> Stored:
+    """Rounding starts from the stored values, so that an adapter meets the same integers in every dtype."""
+    tensor = stored[name]
     if bits_for(name, tensor.shape, "int8") is None:  # such as a router, which the kernels take only as floats
         return as_floats(tensor) if encoding_of(tensor) else tensor
     if encoding_of(tensor) or not tensor.dtype.is_floating_point:
@@ -57,14 +51,13 @@ def _as_it_runs(name: str, tensor: Stored, dtype: torch.dtype, kind: str | None,
     if maker == "publisher" and dtype == torch.float32 and tensor.dtype in _HALF_CODES:
         return _unwidened(tensor, _HALF_CODES[tensor.dtype])
     if maker == "us" and tensor.dtype == torch.float16 and is_vocabulary(name):
-        return StoredWeight(name, tensor.shape, PLAIN[8], dtype, partial(_round, tensor, round_again))
-    if kind is not None and (bits := bits_for(name, tensor.shape, kind)):
-        rounding = partial(round_rows, bits=bits, for_npu=kind.endswith(FOR_NPU))
-        return StoredWeight(name, tensor.shape, PLAIN[bits], dtype, partial(_round, tensor, rounding))
+        return StoredWeight(name, tensor.shape, PLAIN[8], dtype, lambda at: round_again(checked_rows(tensor, at)))
+    if kind is not None and kind != UNREAD and (bits := bits_for(name, tensor.shape, kind)):
+        return StoredWeight(name, tensor.shape, PLAIN[bits], dtype, rounded_rows(name, stored, kind))
     return tensor
 
 
-def _with_stacks(tensors: Tensors) -> Tensors:
+def _with_stacks(tensors: Tensors, stays_unread: bool) -> Tensors:
     """Stacks the experts as they are read. transformers stacks only Nemotron's, and holds those twice meanwhile."""
     experts: defaultdict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for name in tensors:
@@ -73,7 +66,8 @@ def _with_stacks(tensors: Tensors) -> Tensors:
     rest: dict[str, Any] = dict(tensors)
     stacks = {}
     for (path, projection), names in experts.items():
-        if path.endswith("mixer") and not any(encoding_of(rest[name]) for name in names.values()):
+        will_be_packed = stays_unread and any(bits_for(name, rest[name].shape, "int8") for name in names.values())
+        if path.endswith("mixer") and not will_be_packed and not any(encoding_of(rest[n]) for n in names.values()):
             continue  # so that transformers knows to save them one by one
         if absent := set(range(max(names))) - names.keys():
             raise ValueError(f"the checkpoint lacks {path}.experts.{min(absent)}.{projection}_proj.weight")
@@ -108,7 +102,7 @@ def _stored(
 def read_tensors(
     files: Sequence[str], values: Mapping[str, Any], dtype: torch.dtype, kind: str | None = None, rename: bool = False
 ) -> Tensors:
-    """values: the checkpoint's config. kind: a type of `quantize`, for float weights.
+    """values: the checkpoint's config. kind: a type of `quantize`, for float weights, or UNREAD.
 
     rename: from a pure Mamba2's other layouts into transformers'.
     """
@@ -117,10 +111,13 @@ def read_tensors(
     maker: Maker = None
     if any(map(encoding_of, tensors.values())):
         maker = "us" if is_ours(stated) else "publisher"
+    stored = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Tensor)}
+    tensors |= {name: _as_it_runs(name, stored, dtype, kind, maker) for name in stored}
+    tensors = _with_stacks(tensors, kind == UNREAD)
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            tensors[name] = _as_it_runs(name, tensor, dtype, kind, maker)
-    tensors = _with_stacks(tensors)
+        is_float = not isinstance(tensor, Tensor) and not encoding_of(tensor) and tensor.dtype.is_floating_point
+        if kind == UNREAD and is_float and bits_for(name, tensor.shape, "int8"):
+            tensors[name] = UnreadWeight(tensor, dtype)  # type: ignore[arg-type]
     for name, tensor in tensors.items():  # cast while reading, so that no large tensor exists in two dtypes
         if not isinstance(tensor, Tensor) and tensor.dtype.is_floating_point and _is_large(name, tensor.shape):
             tensor.dtype = dtype
