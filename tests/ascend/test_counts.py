@@ -116,3 +116,8 @@ def test_the_saved_estimates_are_current(check):
     assert saved["sizes"] == ascend_report.SIZES._asdict()
     current = ascend_estimates.report_estimate(check, torch.bfloat16)
     assert saved["milliseconds"][ascend_report.row_name(check, torch.bfloat16)] == pytest.approx(current, rel=0.03)
+
+
+@pytest.mark.parametrize(("check", "most"), [("cube_conv_fwd", 0.08), ("cube_conv_bwd", 0.18)])
+def test_the_convolution_s_estimate_in_fp16_does_not_grow(check, most):
+    assert ascend_estimates.report_estimate(check, torch.float16) <= most
