@@ -19,7 +19,8 @@ from .test_adapters import IDS
 from .test_published import config_of, publish, tensors_of
 from .tiny import close
 
-families = pytest.mark.parametrize("name", ["untied", "granite"])
+SLOW_HYBRIDS = [pytest.param(name, marks=pytest.mark.slow) for name in ("granite", "nemotron_h")]
+families = pytest.mark.parametrize("name", ["untied", *SLOW_HYBRIDS])
 
 
 def lora(targets=("in_proj",), **options):
@@ -143,7 +144,7 @@ def merge(tmp_path, *options):
     return main(["merge", str(tmp_path / "adapter"), str(tmp_path / "merged"), *options])
 
 
-@pytest.mark.parametrize("name", ["untied", "granite", "nemotron_h"])
+@families
 def test_a_bf16_base_is_merged_to_bf16_with_one_rounding(name, tmp_path):
     adapt(load_model(base := publish(tmp_path / "base", name)), tmp_path / "adapter")
     assert merge(tmp_path) == 0
@@ -162,7 +163,7 @@ def test_a_bf16_base_is_merged_to_bf16_with_one_rounding(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["untied", "granite", "nemotron_h"])
+@families
 @pytest.mark.parametrize("saved", [False, True], ids=["quantised on load", "a quantised folder"])
 def test_a_quantised_base_is_merged_with_its_rounded_values(name, saved, tmp_path):
     base = publish(tmp_path / "base", name)

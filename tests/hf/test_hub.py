@@ -58,7 +58,7 @@ def saved(folder, name="tied", value=None, **config):
     return folder
 
 
-@pytest.mark.parametrize("moves_after", ["config.json", "model-00001-of"])
+@pytest.mark.parametrize("moves_after", [pytest.param("config.json", marks=pytest.mark.slow), "model-00001-of"])
 @pytest.mark.parametrize(("name", "load"), LOADS.values(), ids=LOADS)
 def test_a_branch_that_moves_during_a_load_gives_one_commit(hub, tmp_path, name, load, moves_after):
     hub.push("me/m", saved(tmp_path / "old", name, 1))
@@ -68,6 +68,7 @@ def test_a_branch_that_moves_during_a_load_gives_one_commit(hub, tmp_path, name,
     assert len(hub.commits) > 1
 
 
+@pytest.mark.slow
 def test_a_command_takes_model_and_tokenizer_from_one_commit(hub, tmp_path):
     hub.push("me/m", saved(tmp_path / "old", value=1, vocab_size=257))
     new = saved(tmp_path / "new", value=2, vocab_size=257)
@@ -114,6 +115,7 @@ def test_each_failure_is_called_by_its_name(hub, tmp_path, load):
             load("me/m")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["model-00002-of-*", "model.safetensors.index.json", "config.json"])
 @pytest.mark.parametrize(("name", "load"), list(LOADS.values())[:2], ids=list(LOADS)[:2])
 def test_a_file_that_the_cache_lacks_is_not_called_missing(hub, tmp_path, name, load, lost):
@@ -132,6 +134,7 @@ def test_a_hub_that_fails_in_the_middle_of_a_load(hub, tmp_path):
         load_model("me/m")
 
 
+@pytest.mark.slow
 def test_an_adapter_stays_on_the_commit_of_its_base(hub, tmp_path):
     commit = hub.push("me/base", saved(tmp_path / "old"))
     expected = adapt(load_model("me/base"), tmp_path / "adapter")

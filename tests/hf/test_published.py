@@ -18,6 +18,7 @@ from mamba2_npu.cli import main
 from mamba2_npu.hf.loading import byte_tokenizer
 from mamba2_npu.hf.tokenizers.saving import save_tokenizer
 from tests.finetune.runs import sentences, train, write_jsonl
+from tests.quantization.encodings import ENCODINGS, encoded
 from tests.quantization.models import float_model
 
 CODE = {"configuration_x.py": "from .helpers import a\n", "helpers.py": "a = 1\n", "modeling_x.py": "1 / 0\n"}
@@ -107,6 +108,28 @@ def test_a_change_that_an_old_key_would_override_is_not_lost(tmp_path):
     assert transformers.AutoConfig.from_pretrained(tmp_path / "copy", trust_remote_code=False).chunk_size == 16
 
 
+def test_a_model_that_was_never_published_is_saved_for_llama_cpp_too(tmp_path):
+    float_model("granite").save_pretrained(tmp_path)
+    assert config_of(tmp_path)["layer_types"] == SPELLINGS["granite"]["layer_types"]
+    float_model("nemotron_h", num_nextn_predict_layers=1).save_pretrained(tmp_path)
+    assert config_of(tmp_path)["num_nextn_predict_layers"] == 0
+
+
+def test_a_multimodal_checkpoint_is_not_saved_over(tmp_path):
+    (tmp_path / "config.json").write_text('{"llm_config": {}}')
+    with pytest.raises(ValueError, match="holds a multimodal model"):
+        float_model("nemotron_h").save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_a_publisher_s_quantised_weights_are_not_saved(tmp_path):
+    model = quantize(float_model(), "int4")
+    model.backbone.layers[0].mixer.out_proj.weight = torch.nn.Parameter(encoded(ENCODINGS["nvfp4"], 32, 64)[0], False)
+    with pytest.raises(ValueError, match="quantised as its publisher did it"):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_class_whose_file_is_missing_is_not_named(tmp_path):
     source = publish(tmp_path / "source")
     (source / "modeling_x.py").unlink()
@@ -131,6 +154,7 @@ def test_the_tensors_that_do_not_run_outlive_their_file(tmp_path):
         pickle.loads(pickled).tensors[name][...]
 
 
+@pytest.mark.slow
 def test_every_way_of_saving_keeps_the_rest(tmp_path):
     source = publish(tmp_path / "source")
     stock = transformers.AutoModelForCausalLM.from_pretrained(source, trust_remote_code=False)
@@ -150,7 +174,8 @@ def test_finetune_keeps_the_rest(lora, tmp_path):
     train(data, tmp_path / "run", model=source, lora=lora, merge=bool(lora), max_steps=1, held_out=0)
     result = tmp_path / "run/merged" if lora else tmp_path / "run"
     assert_keeps_the_rest(result, source)
-    assert config_of(result)["torch_dtype"] == ("bfloat16" if lora else "float32")
+    changed = {key for key, value in config_of(result).items() if config_of(source).get(key, ...) != value}
+    assert changed - {"bos_token_id", "eos_token_id", "pad_token_id"} == (set() if lora else {"torch_dtype"})
 
 
 # vLLM's names for modules that are packed, and for some that are not.

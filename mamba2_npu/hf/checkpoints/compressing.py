@@ -82,10 +82,9 @@ def compressed_state_dict(model: PreTrainedModel, state_dict: Any) -> tuple[Any,
         return state_dict, None
     tensors = dict(model.state_dict() if state_dict is None else state_dict)
     weights = {name: value for name, value in tensors.items() if type(value) is QuantizedWeight}
-    foreign = (name for name, weight in weights.items() if weight.number or (is_vocabulary(name) and weight.bits != 8))
-    if other := next(foreign, None):
+    if any(weight.number or (is_vocabulary(name) and weight.bits != 8) for name, weight in weights.items()):
         raise ValueError(
-            f"{other} is quantised as its publisher did it, which we run but do not write. Keep the published files, "
+            "the model is quantised as its publisher did it, which we run but do not write. Keep the published files, "
             "and save an adapter on them; `mamba2-npu merge` makes one float model of both"
         )
     for name, value in tensors.items():

@@ -23,7 +23,7 @@ from ...utils.atomic import commit, files_under, staged
 from .base_record import BASE_RECORD, record_base
 from .compressing import compressed_state_dict
 from .published import Published
-from .spelling import as_published
+from .spelling import as_published, without_published
 
 _SHARD = r"(-\d{5}-of-\d{5})?"
 _ADAPTER_FILES = rf"{re.escape(ADAPTER_CONFIG_NAME)}|{re.escape(BASE_RECORD)}|adapter_model{_SHARD}\.(safetensors|bin)"
@@ -36,7 +36,9 @@ def _write_config(folder: Path, published: Published | None, quantization_config
     """Rewrite the config that transformers has saved, and add the files that it names."""
     config = json.loads((folder / CONFIG_NAME).read_bytes())
     quantization_config = config.pop("quantization_config", quantization_config)  # that of another tool
-    if published is not None:
+    if published is None:
+        config = without_published(config)
+    else:
         config = as_published(config, published)
         for name, content in published.files.items():
             if not (folder / name).exists():

@@ -12,6 +12,7 @@ from .published import Published, code_file
 
 # transformers' key for a list of layers -> Nemotron's, which has a letter for each.
 _PATTERNS = {"layers_block_type": "hybrid_override_pattern", "mtp_layers_block_type": "mtp_hybrid_override_pattern"}
+_GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 _ABSENT = object()
 
 
@@ -67,3 +68,13 @@ def as_published(saved: Mapping[str, Any], published: Published) -> dict[str, An
         kept = {key: name for key, name in classes.items() if not isinstance(name, str) or code_file(name) in present}
         result |= {"auto_map": kept} if kept else {}
     return result
+
+
+def without_published(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a model that came from no such folder, as llama.cpp's converter needs it."""
+    config = dict(saved)
+    if config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = [_GRANITE_LAYERS.get(layer, layer) for layer in config["layer_types"]]
+    if config.get("num_nextn_predict_layers"):  # it has no mtp.* tensors
+        config["num_nextn_predict_layers"] = 0
+    return config
