@@ -102,6 +102,8 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
             kwargs["data_collator"] = collate
         for name, rows in (("train_dataset", data.train), ("eval_dataset", data.held_out)):
             kwargs[name] = rows and SharedRows(rows, recipe.batch_size, slices)
+        # Trainer writes this into the config, which is saved. Each step switches the cache off itself.
+        args.use_cache = getattr(model.config, "use_cache", False)
         super().__init__(model, args, callbacks=[_Hooks(self)], **kwargs)
         # Integrations that upload checkpoints must run after the hook that moves them into place.
         for integration in get_reporting_integration_callbacks(args.report_to):

@@ -98,7 +98,10 @@ def named_files(source: str, config: Mapping[str, Any], options: Mapping[str, An
     """The files that the config names, and those that their code imports. They are copied, and never run."""
     entries = (each if isinstance(each, list) else [each] for each in (config.get("auto_map") or {}).values())
     classes = [name for entry in entries for name in entry if name]  # a tokenizer has a slow and a fast one
-    names = [*map(code_file, classes), *(value for key, value in config.items() if key != "transformers_weights")]
+    names: list[Any] = [
+        *map(code_file, classes),
+        *(value for key, value in config.items() if key != "transformers_weights"),
+    ]
     files: dict[str, bytes] = {}
     for name in names:  # it grows
         is_new = isinstance(name, str) and _FILE_NAME.fullmatch(name) and name not in files
@@ -127,7 +130,7 @@ def remember_published(model: nn.Module, source: str, options: Mapping[str, Any]
     config = json.loads(Path(path).read_bytes()) if path else {}
     if config.get("model_type") != model.config.to_dict()["model_type"]:  # type: ignore[union-attr, operator]
         return
-    tensors = {}
+    tensors: dict[str, UnreadTensor | Tensor] = {}
     if config["model_type"] == "nemotron_h":
         for file in weight_files(source, options):
             tensors |= _tensors_not_run(file)

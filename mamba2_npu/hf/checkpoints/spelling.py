@@ -34,7 +34,9 @@ def _respelled(key: str, value: Any, published: Mapping[str, Any], as_read: Mapp
         scaling = {name: each for name, each in value.items() if name != "rope_theta"}
         return {"rope_theta": value["rope_theta"], "rope_scaling": None if value["rope_type"] == "default" else scaling}
     if key in ("layer_types", *_PATTERNS):
-        changes = {"num_hidden_layers": len(value)} if "num_hidden_layers" in published and "mtp" not in key else {}
+        changes: dict[str, Any] = {}
+        if "num_hidden_layers" in published and "mtp" not in key:
+            changes["num_hidden_layers"] = len(value)
         for name in {key, _PATTERNS.get(key, key)} & published.keys():
             words = dict(zip(as_read[key], published[name], strict=False))
             layers = [words.get(layer, layer) for layer in value]
