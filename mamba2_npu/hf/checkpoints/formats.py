@@ -45,7 +45,7 @@ def _refusal(name: str) -> ValueError:
 def _modelopt(config: Mapping[str, Any]) -> Format:
     settings = config.get("quantization") or config
     layers = (settings.get("quantized_layers") or {}).values()
-    algorithms = {each.get("quant_algo") for each in (settings, *layers)} - {None}
+    algorithms = {each["quant_algo"] for each in (settings, *layers) if each.get("quant_algo")}
     if others := algorithms - _MODELOPT:
         raise _refusal(f"ModelOpt's {min(others)}")
     name = " and ".join(sorted(algorithms - {"MIXED_PRECISION"}))

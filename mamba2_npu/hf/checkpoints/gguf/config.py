@@ -71,11 +71,12 @@ def _attention(model: _Model) -> dict[str, Any]:
         "num_key_value_heads": model.get("attention.head_count_kv", heads),
         "max_position_embeddings": model.get("context_length"),
         "attention_bias": bool(model.has("attn_q.bias")),
+        "head_dim": _head_dim(model),
     }
 
 
 def _head_dim(model: _Model) -> int:
-    return model.get("attention.key_length", model.get("embedding_length") // model.get("attention.head_count"))
+    return (model.inputs("attn_output") or model.get("embedding_length")) // model.get("attention.head_count")
 
 
 def _like_bamba(model: _Model) -> dict[str, Any]:
@@ -101,7 +102,6 @@ def _falcon(model: _Model) -> dict[str, Any]:
     return _like_bamba(model) | {
         "model_type": "falcon_h1",
         "architectures": ["FalconH1ForCausalLM"],
-        "head_dim": _head_dim(model),
         "mamba_d_ssm": model.get("ssm.inner_size"),
         "mamba_rms_norm": bool(model.has("ssm_norm.weight")),
         "mamba_norm_before_gate": False,
@@ -148,7 +148,6 @@ def _nemotron(model: _Model) -> dict[str, Any]:
         "model_type": "nemotron_h",
         "architectures": ["NemotronHForCausalLM"],
         "hybrid_override_pattern": "".join(kinds.get(layer, "-") for layer in model.layers),
-        "head_dim": _head_dim(model),
         "layer_norm_epsilon": epsilon,
         "intermediate_size": model.inputs("ffn_down") or model.get("feed_forward_length"),
         "mlp_bias": bool(model.has("ffn_up.bias")),

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -46,8 +47,7 @@ class _Reader(gguf.GGUFReader):
         super().__setattr__(name, np.asarray(value) if isinstance(value, np.memmap) else value)
 
 
-@lru_cache(maxsize=16)  # a load asks several times, and a vocabulary takes seconds
-def _read(path: str, _stamp: tuple[int, ...]) -> Contents:
+def _parse(path: str) -> Contents:
     try:
         reader = _Reader(path)
         metadata = {key: field.contents() for key, field in reader.fields.items()}
@@ -62,6 +62,12 @@ def _read(path: str, _stamp: tuple[int, ...]) -> Contents:
         for each in reader.tensors
     )
     return Contents(metadata, {entry.name: entry for entry in entries})
+
+
+@lru_cache(maxsize=16)  # a load asks several times, and a vocabulary takes seconds
+def _read(path: str, _stamp: tuple[int, ...]) -> Contents:
+    """The tokens are made anew once the reader is gone. Scattered among its arrays, they would pin 100 MB of those."""
+    return pickle.loads(pickle.dumps(_parse(path)))
 
 
 def read_contents(path: str) -> Contents:
