@@ -45,6 +45,18 @@ def test_generate_captures_it_once(replays):
     assert len(replays) == 6 and len(set(replays)) == 1
 
 
+def test_the_hooks_of_output_hidden_states_cost_the_graph_only_while_they_collect(replays):
+    model, options = tiny_model(), {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True}
+    prompt = tokens(5)[None]
+    watched = model.generate(prompt, output_hidden_states=True, **options)
+    assert [len(states) for states in watched.hidden_states] == [len(model.backbone.layers) + 1] * 3 and not replays
+    assert_identical(model.generate(prompt, **options).sequences, watched.sequences)
+    assert len(replays) == 2
+    model.config.output_hidden_states = True
+    with torch.no_grad():
+        assert len(model(tokens(1)[None], cache=watched.cache).hidden_states) == len(model.backbone.layers) + 1
+
+
 @pytest.mark.parametrize("name", ["", "norm", "mixer", "mixer.in_proj", "mixer.conv1d", "mixer.norm", "mixer.out_proj"])
 def test_every_hook_still_runs(name):
     model, calls = tiny_model(), []

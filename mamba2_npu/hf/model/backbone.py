@@ -88,14 +88,20 @@ class Mamba2Model(Mamba2PreTrainedModel):
         return step
 
     def _decode(
-        self, hidden: Tensor, pool: StatePool, slots: Tensor | None, cache: Mamba2CacheLayer | None = None
+        self,
+        hidden: Tensor,
+        pool: StatePool,
+        slots: Tensor | None,
+        cache: Mamba2CacheLayer | None = None,
+        collects: bool = False,
     ) -> Tensor:
         """hidden [B, 1, d] -> [B, 1, d], advancing `pool` in place.
 
         cache: the owner of `pool`, if it has one. It then advances either completely or not at all.
+        collects: transformers' hooks, which stay on the layers and are otherwise idle, want their outputs.
         """
         fits = slots is not None or len(pool[0].ssm) == len(hidden)
-        if fits and (step := self._decode_step(hidden[:, 0], pool, cache)) is not None:
+        if fits and not collects and (step := self._decode_step(hidden[:, 0], pool, cache)) is not None:
             count = None if cache is None else partial(setattr, cache, "length", cache.length + 1)
             return step(hidden[:, 0], slots, count)[:, None]
         if cache is not None and not (cache.has_backup and all(map(is_writable, pool.tensors()))):
@@ -199,7 +205,8 @@ class Mamba2Model(Mamba2PreTrainedModel):
         same_document = layout.starts is None and layout.seq_idx is None
         is_differentiated = torch.is_grad_enabled() or is_transformed()
         if len(held.pool) and length == 1 and same_document and not held.record_past and not is_differentiated:
-            hidden = self._decode(hidden, self._pool(held.pool), layout.slots(), held)
+            collects = bool(kwargs.get("output_hidden_states", self.config.output_hidden_states))
+            hidden = self._decode(hidden, self._pool(held.pool), layout.slots(), held, collects)
         else:
             hidden, pools = self._prefill_layers(hidden, layout, held.pool, held.recurrent_states_to_keep)
             held.advance(pools, length)

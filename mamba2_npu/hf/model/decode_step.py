@@ -15,7 +15,6 @@ from ...decoder.reader import Reader
 from ...nn.pool import StatePool, is_writable
 from ...ops.linear import may_skip_ops
 from ...ops.step import checked_slots
-from ...upstream import forward_hooks
 
 
 class DecodeStep:
@@ -30,8 +29,6 @@ class DecodeStep:
         read = Reader(backbone, vars(backbone).get("backend"), x.device, x.dtype)
         if type(x) is not Tensor or not x.numel() or not may_skip_ops() or not read.on_cpu_kernels:
             raise CannotCapture
-        if any(map(forward_hooks, backbone.get_submodule("layers").children())):
-            raise CannotCapture  # transformers' own may be collecting the hidden states
         try:
             stack = families.mamba2(read, backbone)
         except CannotBypass as reason:
