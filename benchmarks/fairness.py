@@ -1,6 +1,6 @@
 """How long a one-token request waits beside each worst case that the server's default limits allow.
 
-python -m benchmarks.fairness [--only NAME ...] [--seconds 3]
+python -m benchmarks.fairness [--only NAME ...] [--seconds 1.5]
 
 The model is a tiny hybrid with random weights. Once a case has been sent, one-token chats follow each other until it
 has been answered, or for --seconds if it would not end. The longest of their waits counts. All are of one user.
@@ -22,6 +22,7 @@ from typing import NamedTuple
 from transformers import AutoModelForCausalLM, FalconH1Config
 
 from mamba2_npu.hf.loading import byte_tokenizer
+from mamba2_npu.serve.body import MAX_KEYS
 from mamba2_npu.serve.fields import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 from mamba2_npu.serve.limits import DEFAULT_MAX_LENGTH, Limits
 from mamba2_npu.serve.service import MAX_LOGPROBS
@@ -128,8 +129,8 @@ CASES = {
     "4 MiB of lists": Case(
         CHAT, lambda: {"messages": HELLO, "max_tokens": 1, "chat_template_kwargs": {"a": [[]] * (BODY // 3)}}, 4
     ),
-    "4 MiB of keys": Case(TEXT, lambda: {"prompt": "a"} | dict.fromkeys(map(str, range(BODY // 11)), 0), 4),
-    "4 MiB of biases": Case(TEXT, lambda: WIDE | {"logit_bias": dict.fromkeys(range(BODY // 11), 0)}, 4),
+    "unknown keys": Case(TEXT, lambda: {"prompt": "a"} | dict.fromkeys(map(str, range(MAX_KEYS - 1)), 0), 4),
+    "wrong biases": Case(TEXT, lambda: WIDE | {"logit_bias": dict.fromkeys(range(MAX_KEYS), 1000)}, 4),
     "4 MiB to tokenize": Case("/tokenize", lambda: {"prompt": "a" * BODY}, 4),
 }
 
@@ -175,7 +176,7 @@ def waits_beside(url: str, case: Case, seconds: float) -> tuple[list[float], set
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--seconds", type=float, default=1.5)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_hybrid(Path(folder))

@@ -42,8 +42,13 @@ def create_app(
     keys = [api_keys] if isinstance(api_keys, str) else api_keys or ()
     app.add_middleware(Guard, api_keys=keys, local_only=local_only, origins=origins)
     if origins:  # outside the guard, since a browser first asks without the key, and hides a refusal that lacks this
-        allowed = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["retry-after"]}
-        app.add_middleware(CORSMiddleware, allow_origins=list(origins), **allowed)
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=list(origins),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after"],
+        )
     app.add_middleware(CountResponses, metrics=service.metrics)
 
     def model(name: str) -> dict[str, object]:

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from .errors import ApiError, invalid_field
 
 MAX_DEPTH = 64
+MAX_KEYS = 2**16  # pydantic holds the GIL while it makes an error of each wrong key
 MAX_SCHEMA_VALUES = 10_000
 MAX_SCHEMA_WIDTH = 1000
 MAX_SCHEMA_CHARACTERS = 200_000
@@ -45,6 +46,8 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
 def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
+        if any(isinstance(each, dict) and len(each) > MAX_KEYS for each in level):
+            raise ApiError(400, f"the body has an object with more than {MAX_KEYS:,} keys")
         children = (each.values() if isinstance(each, dict) else each for each in level)
         level = [child for each in children for child in each if isinstance(child, (dict, list))]
     if level:

@@ -5,7 +5,7 @@ The engine never waits for a client: tokens gather in their request until they c
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from fastapi import Response
@@ -19,6 +19,7 @@ CLIENT_LEFT = 499  # as nginx counts it; nobody receives it
 _TICK_SECONDS = 0.1  # while several requests run, all streams are written together, this often
 _MOST_TOKENS_PER_WRITE = 32
 _MOST_ITEMS_PER_PIECE = 256
+_WRITE_BYTES = 2**20
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -30,16 +31,36 @@ _STREAM_HEADERS = [
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
-def _encode_in_pieces(value: object, key: str = "") -> str:
-    """One call for a million logprobs would hold the GIL, and so the engine, for seconds."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_encode(name)}:{_encode_in_pieces(item, name)}" for name, item in value.items()) + "}"
-    if not isinstance(value, list):
-        return _encode(value)
-    if key == "choices":
-        return "[" + ",".join(map(_encode_in_pieces, value)) + "]"
-    starts = range(0, len(value), _MOST_ITEMS_PER_PIECE)
-    return "[" + ",".join(_encode(value[at : at + _MOST_ITEMS_PER_PIECE])[1:-1] for at in starts) + "]"
+def _pieces(value: object, key: str = "") -> Iterator[str]:
+    """Its JSON. One call for a million logprobs would hold the GIL, and so the engine, for seconds."""
+    if isinstance(value, dict) and value:
+        for at, (name, item) in enumerate(value.items()):
+            yield f"{',' if at else '{'}{_encode(name)}:"
+            yield from _pieces(item, name)
+        yield "}"
+    elif isinstance(value, list) and value:
+        for at in range(0, len(value), 1 if key == "choices" else _MOST_ITEMS_PER_PIECE):
+            yield "," if at else "["
+            yield from (
+                _pieces(value[at]) if key == "choices" else [_encode(value[at : at + _MOST_ITEMS_PER_PIECE])[1:-1]]
+            )
+        yield "]"
+    else:
+        yield _encode(value)
+
+
+def _encode_in_pieces(value: object) -> str:
+    return "".join(_pieces(value))
+
+
+def _writes(value: object) -> list[bytes]:
+    """Its JSON, which is never joined: each copy of a very large body would hold the GIL too."""
+    writes = [bytearray()]
+    for piece in _pieces(value):
+        if len(writes[-1]) >= _WRITE_BYTES:
+            writes.append(bytearray())
+        writes[-1] += piece.encode()
+    return [bytes(writes.pop(0)) for _ in range(len(writes))]
 
 
 def _lines(events: Iterable[Event], encode: Callable[[Json], str] = _encode) -> bytes:
@@ -81,12 +102,18 @@ class Delivery(Response):
         try:
             for choice in self._completion.choices:
                 await choice.request
-            body = await asyncio.to_thread(lambda: _encode_in_pieces(self._completion.whole()))
-            response = Response(body, media_type="application/json")
+            writes = await asyncio.to_thread(lambda: _writes(self._completion.whole()))
         except Exception as error:
             response = as_api_error(error).response()
-        self.status_code = response.status_code
-        await response(scope, receive, send)
+            self.status_code = response.status_code
+            return await response(scope, receive, send)
+        self.status_code = 200
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, writes)))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for body in writes[:-1]:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            await asyncio.sleep(0)
+        await send({"type": "http.response.body", "body": writes[-1]})
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

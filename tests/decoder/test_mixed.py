@@ -56,6 +56,7 @@ def test_each_token_gets_its_own_adapter(kinds, tmp_path):
         decoded_logits(base.to(torch.bfloat16), mixed=mixed, adapters=(1, 2, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "options"),
     [

@@ -33,7 +33,7 @@ def test_a_schema_is_compiled_once_for_all_choices(server, monkeypatch):
         made.append(arguments)
         return matcher(*arguments, **options)
 
-    counting.grammar_from_json_schema = matcher.grammar_from_json_schema
+    counting.grammar_from_lark = matcher.grammar_from_lark
     monkeypatch.setattr(llguidance, "LLMatcher", counting)
     choices = server.chat(n=4, response_format=pattern_format("^ab$")).choices
     assert [choice.message.content for choice in choices] == ['"ab"'] * 4 and len(made) == 1

@@ -10,7 +10,7 @@ import torch
 
 from mamba2_npu.cli import serve as command
 from mamba2_npu.cli.sampling_options import set_default_settings
-from mamba2_npu.serve import app, health, listening
+from mamba2_npu.serve import app, delivery, health, listening
 
 from ..engine.support import Gate
 from .conftest import ENDLESS, seeded_model, wait_until
@@ -217,3 +217,15 @@ def test_the_operators_sampling_is_that_of_a_request_that_gives_none(serve, serv
     neutral = dict.fromkeys(("temperature", "top_p", "repetition_penalty"), 1)
     neutral |= dict.fromkeys(("top_k", "min_p", "presence_penalty", "frequency_penalty"), 0)
     assert text(flagged) == text(server, **settings) != text(server) == text(flagged, **neutral)
+
+
+def test_an_object_with_too_many_keys_is_refused(server):
+    status, answer = server.post(ONE | {"logit_bias": dict.fromkeys(range(2**16 + 1), 0)})
+    assert status == 400 and "more than 65,536 keys" in answer["error"]["message"]
+
+
+def test_a_large_response_arrives_whole_in_several_writes(server, monkeypatch):
+    fields = {"prompt": "a" * 300, "echo": True, "logprobs": 2, "max_tokens": 0}
+    expected = server.post(fields)[1]["choices"]
+    monkeypatch.setattr(delivery, "_WRITE_BYTES", 100)
+    assert server.post(fields)[1]["choices"] == expected and len(expected[0]["logprobs"]["tokens"]) == 300

@@ -1,4 +1,4 @@
-"""Adapters that clients choose as their `model`."""
+"""The command's flags, up to the answers: adapters, keys, pages and defaults."""
 
 import signal
 import sys
@@ -40,6 +40,7 @@ def command(base, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_model_field_chooses_the_adapter_and_its_chat_template(base, command, tmp_path):
     data = write_jsonl(tmp_path / "train.jsonl", [{"text": text} for text in sentences(8)])
     train(data, tmp_path / "ours", model=base, lora={"r": 2}, max_steps=2, learning_rate=0.3)
@@ -81,3 +82,25 @@ def test_the_command_refuses_a_name_twice_another_vocabulary_and_another_base(ba
     assert "holds other weights" in refusal("a")
     byte_tokenizer().save_pretrained(tmp_path / "a")
     assert "has other tokens than the server's" in refusal("a")
+
+
+def test_the_flags_reach_the_requests(base, command):
+    tokenizer, answers = tokenizer_for("nemotron_3"), []
+    tokenizer.save_pretrained(base)
+
+    def use(client):
+        for key, fields in [("a", {}), ("b", {"chat_template_kwargs": {"enable_thinking": True}})]:
+            headers = {"authorization": f"Bearer {key}", "origin": "http://localhost:3000"}
+            fields |= {"messages": HELLO, "max_tokens": 4, "logprobs": True}
+            answers.append(client.post("/v1/chat/completions", json=fields, headers=headers).json())
+
+    flags = ["--api-key=a", "--api-key=b", "--allow-origin=http://localhost:3000", "--no-thinking", "--temperature=0"]
+    assert command(*flags, use=use) == 0
+    for thinks, answer in zip((False, True), answers, strict=True):
+        ids = tokenizer.apply_chat_template(
+            HELLO, add_generation_prompt=True, enable_thinking=thinks, return_dict=False
+        )
+        assert answer["usage"]["prompt_tokens"] == len(ids)
+        assert [each["bytes"][0] for each in answer["choices"][0]["logprobs"]["content"]] == alone(
+            seeded_model(), ids, 4
+        )
