@@ -227,5 +227,6 @@ def test_an_object_with_too_many_keys_is_refused(server):
 def test_a_large_response_arrives_whole_in_several_writes(server, monkeypatch):
     fields = {"prompt": "a" * 300, "echo": True, "logprobs": 2, "max_tokens": 0}
     expected = server.post(fields)[1]["choices"]
+    server.engine.clear_cache()  # or the chunks would end elsewhere, and round otherwise
     monkeypatch.setattr(delivery, "_WRITE_BYTES", 100)
     assert server.post(fields)[1]["choices"] == expected and len(expected[0]["logprobs"]["tokens"]) == 300
