@@ -34,7 +34,7 @@ class _Adjustments:
     """The requests' edits and their grammars' masks, where a graph reads them."""
 
     def __init__(self, max_batch: int, vocab_size: int, device: torch.device) -> None:
-        self._unchanged = np.float32(Edit())[:, None].repeat(min(vocab_size, MOST_EDITS), axis=1)
+        self._unchanged = np.array(Edit(), np.float32)[:, None].repeat(min(vocab_size, MOST_EDITS), axis=1)
         self._edits = upload(np.stack([self._unchanged] * max_batch), device)
         self._banned = torch.zeros(max_batch, vocab_size, dtype=torch.bool, device=device)
         self._has_banned = False
