@@ -9,6 +9,8 @@ from .messages import Tool
 from .tool_calls import CallReader, ToolCall
 
 CONTENT, REASONING, CALLS = "content", "reasoning_content", "tool_calls"
+# Each look at a call in progress reads all of it. After this many, it waits for the end of the answer.
+_MOST_LOOKS = 32
 
 
 class Part(NamedTuple):
@@ -58,6 +60,7 @@ class AnswerParser:
         self._may_start_reasoning = template.has_reasoning and self._kind == CONTENT and not begun
         self._after_tag = self._kind == REASONING and not begun
         self._pending = ""  # what cannot be told apart yet: the start of a tag, or calls
+        self._looks, self._in_call = 0, False  # at the pending calls, and what the last of them found
         self._space = ""
         self._drafts = ""  # the end of the reasoning, from its first call
         self._has_call, self.reasoning_tokens = False, 0
@@ -71,7 +74,7 @@ class AnswerParser:
         """Whether the model is reasoning, and is neither inside a character nor inside a call."""
         if self._kind != REASONING or self._text.pending or END_THINK in self._pending:
             return False
-        return not (self._reader and self._holds_call() and self._reader.ends_inside(self._pending))
+        return not (self._holds_call() and self._in_call)
 
     def add(self, token: int) -> list[Part]:
         self.reasoning_tokens += self._kind == REASONING and token not in self._text.stop_ids
@@ -113,6 +116,7 @@ class AnswerParser:
 
     def _take(self, length: int) -> str:
         taken, self._pending = self._pending[:length], self._pending[length:]
+        self._looks = 0
         return taken
 
     def _step(self) -> Iterable[Part] | None:
@@ -140,10 +144,14 @@ class AnswerParser:
         text = self._pending
         if reader.is_stray(text):
             return self._trimmed(self._take(len(reader.form.open)))
+        if self._looks == _MOST_LOOKS or not text.endswith((*reader.form[:2], END_THINK)):
+            return None
+        self._looks += 1
         if self._kind == CONTENT:
-            length = reader.settled(text, self._parallel) if text.endswith(">") else 0
+            length = reader.settled(text, self._parallel)
             return self._items(reader.read(self._take(length))) if length else None
-        if text.endswith(END_THINK) and not reader.ends_inside(text.removesuffix(END_THINK)):
+        self._in_call = reader.ends_inside(text.removesuffix(END_THINK))
+        if text.endswith(END_THINK) and not self._in_call:
             self._drafts = self._take(len(text) - len(END_THINK))
             return []
         return None

@@ -106,17 +106,22 @@ class XmlCalls:
         """nested: the tags inside a value come in pairs, as in a text that shows a call."""
         pairs = []
         while opening := _OPENING.match(text, at):
-            depth = 0
-            for tag in _ANY_TAG.finditer(text, opening.end()):
-                if tag[0] == PARAMETER:
-                    depth += nested
-                elif depth:
-                    depth -= 1
-                elif tag.start() > opening.end() and self._closing.match(text, tag.start() - 1):
-                    break
-            else:
+            closing = self._paired(text, opening.end()) if nested else self._closing.search(text, opening.end())
+            if closing is None:
                 return None
-            pairs.append((opening[1], text[opening.end() : tag.start() - 1]))
-            at = tag.end()
+            pairs.append((opening[1], text[opening.end() : closing.start()]))
+            at = closing.end()
         tail = _TAIL.match(text, at)
         return _Reading(pairs, tail.end()) if tail else None
+
+    def _paired(self, text: str, at: int) -> re.Match[str] | None:
+        """The first closing tag from `at` that has no opening tag of its own."""
+        depth = 0
+        for tag in _ANY_TAG.finditer(text, at):
+            if tag[0] == PARAMETER:
+                depth += 1
+            elif depth:
+                depth -= 1
+            elif tag.start() > at and (closing := self._closing.match(text, tag.start() - 1)):
+                return closing
+        return None

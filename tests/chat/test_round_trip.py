@@ -9,6 +9,7 @@ import pytest
 from mamba2_npu.chat.answers import AnswerParser
 from mamba2_npu.chat.encoder import ChatEncoder
 from mamba2_npu.chat.template import QUESTION
+from mamba2_npu.chat.tool_calls import CallReader
 
 from ..serve.templates import FAMILIES, WITH_TOOLS, tokenizer_for
 
@@ -156,3 +157,12 @@ def test_a_call_in_the_reasoning_counts_unless_an_answer_follows(family):
         draft = model.text([{"text": "a draft"}])
         tokens = model.tokens(f"{model.opening}Hmm.\n{draft} No.\n</think>\n{text}", rng)
         assert model.parse(tokens) == (f"Hmm.\n{draft} No.", "", dumped(arguments))
+
+
+@pytest.mark.parametrize("family", ["granite", "nemotron_3"])
+def test_a_value_full_of_tags_is_not_read_again_at_each(family, monkeypatch):
+    model, arguments, looks = model_for(family, True), [{"text": "</tool_call><tool_call>" * 200}], []
+    monkeypatch.setattr(CallReader, "settled", lambda *_, look=CallReader.settled: looks.append(1) or look(*_))
+    thought = "</think>" * model.template.has_reasoning
+    assert model.parse(model.tokens(thought + model.text(arguments), random.Random(0)))[2] == dumped(arguments)
+    assert len(looks) < 40
