@@ -99,7 +99,7 @@ def _linear_cases(dtype: torch.dtype) -> Iterator[Case]:
         yield Case(atb.gemm, torch_gemm, arguments, dtype)
 
 
-def _weight_quant_cases(bits: int, group: int | None, is_stacked: bool, zeros: bool = False) -> Iterator[Case]:
+def _weight_quant_cases(bits: int, group: int | None, is_stacked: bool, zeros: bool) -> Iterator[Case]:
     arguments = partial(Samples.quantized_linear_fwd, bits=bits, group=group, is_stacked=is_stacked, zeros=zeros)
     for dtype in weight_quant.DTYPES:
         yield Case(weight_quant.quantized_linear_fwd, portable.quantized_linear_fwd, arguments, dtype)
@@ -107,12 +107,12 @@ def _weight_quant_cases(bits: int, group: int | None, is_stacked: bool, zeros: b
 
 # For each `weight_quant.form`: the bits, the group unless it is a row, whether the weight is part of a stack, and
 # whether it has zero points.
-_QUANTIZED_FORMS = {
-    "int8": (8, 32, False),
-    "int4": (4, 32, False),
-    "int8_channels": (8, None, True),
-    "int8_columns": (8, 32, True),
-    "int4_columns": (4, 128, True),
+_QUANTIZED_FORMS: dict[str, tuple[int, int | None, bool, bool]] = {
+    "int8": (8, 32, False, False),
+    "int4": (4, 32, False, False),
+    "int8_channels": (8, None, True, False),
+    "int8_columns": (8, 32, True, False),
+    "int4_columns": (4, 128, True, False),
     "int4_zeros": (4, 128, True, True),
 }
 OFFERED = {
