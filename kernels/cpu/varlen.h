@@ -85,10 +85,11 @@ inline void convolve(int threads, const Sequences& sequences, const Tensor& x, c
   });
 }
 
-// S [P, N] = decay * S + outer(x * dt, B), and y [P] = S C.
-inline void advance_head(float* S, Index P, Index N, float decay, float dt, const float* x, const float* B,
-                         const float* C, float* y) {
-  constexpr Index kAhead = 512;  // the processor's own prefetcher stops at each page
+// S [P, N] = decay * S + outer(x * dt, B), and y [P] = S C, from S before it is rounded to its dtype.
+template <class T>
+inline void advance_head(T* S, Index P, Index N, float decay, float dt, const float* x, const float* B, const float* C,
+                         float* y) {
+  constexpr Index kAhead = 2048 / sizeof(T);  // the processor's own prefetcher stops at each page
   const Index whole = N / kLanes * kLanes;
   for (Index p = 0; p < P; ++p, S += N) {
     const float input = x[p] * dt;
@@ -100,9 +101,11 @@ inline void advance_head(float* S, Index P, Index N, float decay, float dt, cons
       totals += value * load(C + n);
     }
     float total = sum(totals);
-    for (Index n = whole; n < N; ++n) {
-      S[n] = S[n] * decay + B[n] * input;
-      total += S[n] * C[n];
+    if constexpr (std::is_same_v<T, float>) {  // 16-bit states come here only in whole vectors
+      for (Index n = whole; n < N; ++n) {
+        S[n] = S[n] * decay + B[n] * input;
+        total += S[n] * C[n];
+      }
     }
     y[p] = total;
   }
@@ -176,17 +179,22 @@ class VarlenScan {
       }
     }
     const Floats head_skips = read_parameter(D_.rank == 1 ? D_ : Tensor{}, heads_);
-    const bool in_place = state_.dtype == Dtype::kFloat32 && !sequences_.is_speculative();
+    const bool is_fp32 = state_.dtype == Dtype::kFloat32;
     threads = threads_for(items * P * N / 4, threads);
     parallel_ranges(items, threads, threads, [&](Index, Index first, Index last) {
-      const Floats scratch(3 * padded(P) + 2 * padded(N) + (in_place ? 0 : padded(P * N)), Floats::kUninitialised);
+      const Floats scratch(
+          3 * padded(P) + 2 * padded(N) + (is_fp32 && !sequences_.is_speculative() ? 0 : padded(P * N)),
+          Floats::kUninitialised);
       float *const output = scratch, *const skip = output + padded(P), *const x_row = skip + padded(P),
                    *const B_row = x_row + padded(P), *const C_row = B_row + padded(N);
       std::fill_n(output, padded(P), 0.0f);
       for (Index item = first; item < last; ++item) {
         const Index s = chosen[item / heads_], h = item % heads_, start = sequences_.start(s);
         const Index from = state_.offset(sequences_.slot(s, sequences_.last_accepted(s)), h);
-        float* const S = in_place ? state_.at<float>(from) : C_row + padded(N);
+        // A 16-bit state is rounded only after a sequence's last token.
+        const bool is_one_pass = sequences_.length(s) == 1 && sequences_.continues(s) && N % kLanes == 0;
+        const bool in_place = !sequences_.is_speculative() && (is_fp32 || is_one_pass);
+        float* const S = in_place && is_fp32 ? state_.at<float>(from) : C_row + padded(N);
         if (!sequences_.continues(s)) {
           std::fill_n(S, P * N, 0.0f);
         } else if (!in_place) {
@@ -195,9 +203,12 @@ class VarlenScan {
         if (D_.rank == 2) read(D_, D_.offset(h), P, skip);
         for (Index t = start; t < sequences_.start(s + 1); ++t) {
           const float* x = source(x_, x_.offset(t, h), P, x_row);
-          advance_head(S, P, N, decays_[t * pitch_ + h], sizes_[t * pitch_ + h], x,
-                       source(B_, B_.offset(t, h / per_group), N, B_row),
-                       source(C_, C_.offset(t, h / per_group), N, C_row), output);
+          const float* B = source(B_, B_.offset(t, h / per_group), N, B_row);
+          const float* C = source(C_, C_.offset(t, h / per_group), N, C_row);
+          const auto advance = [&](auto* values) {
+            advance_head(values, P, N, decays_[t * pitch_ + h], sizes_[t * pitch_ + h], x, B, C, output);
+          };
+          in_place ? with_elements(state_, from, advance) : advance(S);
           for (Index p = 0; D_.present() && p < P; ++p) output[p] += x[p] * (D_.rank == 2 ? skip[p] : head_skips[h]);
           write(y_, y_.offset(t, h), P, output);
           const Index slot = sequences_.is_speculative() ? sequences_.slot(s, t - start) : -1;

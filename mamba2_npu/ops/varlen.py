@@ -21,16 +21,16 @@ from .checks import (
 from .library import define_inference_kernel
 
 _SEQUENCES = (
-    "Tensor cu_seqlens, Tensor slots, Tensor? has_state, Tensor? num_accepted, int idle_slot, SymInt num_decodes, "
+    "Tensor? cu_seqlens, Tensor slots, Tensor? has_state, Tensor? num_accepted, int idle_slot, SymInt num_decodes, "
     "SymInt max_seqlen"
 )
-_conv = define_inference_kernel(
+unchecked_conv = define_inference_kernel(
     "causal_conv_varlen",
     f"Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, bool silu, {_SEQUENCES}",
     "Tensor",
     varlen_padded.causal_conv_varlen,
 )
-_ssd = define_inference_kernel(
+unchecked_ssd = define_inference_kernel(
     "ssd_varlen",
     "Tensor x, Tensor(a!) state, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? dt_bias, float dt_min, "
     f"float dt_max, {_SEQUENCES}",
@@ -49,6 +49,22 @@ def _check_slots(slots: Tensor, slot_count: int, idle_slot: int) -> None:
             f"slots has {slots.tolist()}; expected rows of the state's {slot_count} that no two sequences share, "
             "or idle ones"
         )
+
+
+def _checked_sequences(
+    cu_seqlens: Tensor | None,
+    num_accepted: Tensor | None,
+    tokens: int,
+    num_decodes: int,
+    max_seqlen: int | None,
+    device: torch.device,
+) -> tuple[int, int]:
+    """The number of sequences, and the most tokens that one may have."""
+    if cu_seqlens is not None:
+        return checked_lengths(cu_seqlens, tokens, num_decodes, max_seqlen, device)
+    if num_accepted is not None or num_decodes or max_seqlen is not None:
+        raise ValueError("cu_seqlens is None; expected boundaries with num_accepted, num_decodes or max_seqlen")
+    return tokens, 1
 
 
 def _check_accepted(num_accepted: Tensor, cu_seqlens: Tensor, room: int) -> None:
@@ -80,7 +96,7 @@ def causal_conv_varlen(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    cu_seqlens: Tensor,
+    cu_seqlens: Tensor | None,
     slots: Tensor,
     has_state: Tensor | None = None,
     num_accepted: Tensor | None = None,
@@ -95,6 +111,7 @@ def causal_conv_varlen(
     x: [T, W]. weight: [W, K]. bias: [W].
     state: [slot count, M, W], with M >= K - 1 and any strides and floating dtype. Its first rows are the latest inputs.
     cu_seqlens: int32 [S + 1], from 0 to at most T. Later tokens are padding, whose output is 0.
+        With None, each token is a sequence.
     slots: int32 [S], distinct. A sequence whose slot is negative or `idle_slot` touches no state, and its output is 0.
     has_state: bool or int32 [S]; where it is false the sequence starts afresh, whatever its slot holds.
     num_accepted: int32 [S], for steps of up to M - K + 2 tokens that may be taken back. Each sequence continues after
@@ -114,14 +131,14 @@ def causal_conv_varlen(
     if bias is not None:
         check_tensor("bias", bias, (channels,), device=device)
     check_updatable(state=state)
-    count, longest = checked_lengths(cu_seqlens, tokens, num_decodes, max_seqlen, device)
+    count, longest = _checked_sequences(cu_seqlens, num_accepted, tokens, num_decodes, max_seqlen, device)
     check_tensor("slots", slots, (count,), (torch.int32,), device)
     _check_slots(slots, state.shape[0], idle_slot)
-    if num_accepted is not None:
+    if num_accepted is not None and cu_seqlens is not None:
         _check_accepted(num_accepted, cu_seqlens, state.shape[1] - weight.shape[1] + 2)
     has_state = _checked_flags(has_state, count, device)
     sequences = cu_seqlens, slots, has_state, num_accepted, idle_slot, num_decodes, longest
-    y = _conv(x, state, weight, bias, silu, *sequences, checked_name(backend))
+    y = unchecked_conv(x, state, weight, bias, silu, *sequences, checked_name(backend))
     mark_updated(state)
     return y
 
@@ -135,7 +152,7 @@ def ssd_varlen(
     C: Tensor,
     D: Tensor | None = None,
     *,
-    cu_seqlens: Tensor,
+    cu_seqlens: Tensor | None,
     slots: Tensor,
     dt_bias: Tensor | None = None,
     dt_limit: tuple[float, float] = (0.0, math.inf),
@@ -173,14 +190,14 @@ def ssd_varlen(
         check_tensor("dt_bias", dt_bias, (heads,), device=device)
     check_skip(D, heads, headdim, device)
     check_updatable(state=state)
-    count, longest = checked_lengths(cu_seqlens, tokens, num_decodes, max_seqlen, device)
+    count, longest = _checked_sequences(cu_seqlens, num_accepted, tokens, num_decodes, max_seqlen, device)
     check_tensor("slots", slots, (count,) if num_accepted is None else (count, "tokens"), (torch.int32,), device)
     _check_slots(slots, state.shape[0], idle_slot)
-    if num_accepted is not None:
+    if num_accepted is not None and cu_seqlens is not None:
         check_positive(columns_of_slots=slots.shape[1])
         _check_accepted(num_accepted, cu_seqlens, slots.shape[1])
     has_state = _checked_flags(has_state, count, device)
     sequences = cu_seqlens, slots, has_state, num_accepted, idle_slot, num_decodes, longest
-    y = _ssd(x, state, dt, A, B, C, D, dt_bias, *step_size_range(dt_limit), *sequences, checked_name(backend))
+    y = unchecked_ssd(x, state, dt, A, B, C, D, dt_bias, *step_size_range(dt_limit), *sequences, checked_name(backend))
     mark_updated(state)
     return y

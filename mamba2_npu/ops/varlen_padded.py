@@ -1,5 +1,7 @@
 """The ops of `varlen` for back ends without kernels of their own: each sequence is a row of the ordinary ops."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,12 @@ from ..backends.portable.step import write_back
 from ..backends.precision import state_dtype
 from .causal_conv import causal_conv
 from .ssd import ssd
+
+
+def _rows(x: Tensor, cu_seqlens: Tensor | None, num_decodes: int, max_seqlen: int) -> Iterable[PaddedRows]:
+    if cu_seqlens is None:
+        cu_seqlens = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device)
+    return padded_rows(cu_seqlens, num_decodes, max_seqlen) if len(x) else ()
 
 
 def _in_use(slots: Tensor, state: Tensor, idle_slot: int) -> tuple[Tensor, Tensor]:
@@ -33,7 +41,7 @@ def causal_conv_varlen(
     weight: Tensor,
     bias: Tensor | None,
     silu: bool,
-    cu_seqlens: Tensor,
+    cu_seqlens: Tensor | None,
     slots: Tensor,
     has_state: Tensor | None,
     num_accepted: Tensor | None,
@@ -44,7 +52,7 @@ def causal_conv_varlen(
 ) -> Tensor:
     y, history = x.new_zeros(len(x) + 1, x.shape[1]), weight.shape[1] - 1
     places = torch.arange(state.shape[1], device=x.device)
-    for rows in padded_rows(cu_seqlens, num_decodes, max_seqlen) if len(x) else ():
+    for rows in _rows(x, cu_seqlens, num_decodes, max_seqlen):
         own, active = _in_use(slots[rows.sequences], state, idle_slot)
         held, tokens, lengths = state.index_select(0, own), rows.take(x), rows.lengths[:, None]
         count: Tensor | int
@@ -73,7 +81,7 @@ def ssd_varlen(
     dt_bias: Tensor | None,
     dt_min: float,
     dt_max: float,
-    cu_seqlens: Tensor,
+    cu_seqlens: Tensor | None,
     slots: Tensor,
     has_state: Tensor | None,
     num_accepted: Tensor | None,
@@ -84,7 +92,7 @@ def ssd_varlen(
 ) -> Tensor:
     y = x.new_zeros(len(x) + 1, *x.shape[1:])
     longest = max_seqlen if num_accepted is None else min(max_seqlen, slots.shape[1])
-    for rows in padded_rows(cu_seqlens, num_decodes, longest) if len(x) else ():
+    for rows in _rows(x, cu_seqlens, num_decodes, longest):
         own = slots[rows.sequences]
         # Each part of the rows leaves its last state in a slot.
         if num_accepted is None:

@@ -67,7 +67,7 @@ def test_each_report_says_what_it_is_and_lists_the_kernels(capsys, benchmark, la
     benchmark.main(["--dtype=bf16", "--length=70", "--heads=4", "--d-state=64"])
     report = capsys.readouterr().out
     assert report.startswith(label)
-    assert all(kernel in report for kernel in ("causal_conv_bwd", "fused_outputs", "gated_norm_fwd", "step_scan"))
+    assert all(kernel in report for kernel in ("causal_conv_bwd", "fused_outputs", "gated_norm_fwd", "step_conv"))
 
 
 def test_a_product_counts_its_tensors_once():

@@ -8,6 +8,7 @@
 // A vector core carries one slice's state in fp32, or half of it if its block has a single slice. A chunk's place in
 // the result holds first the cube core's product and then the state. In the forward, the weighted tokens lie there
 // before.
+#include "common/sequences.h"
 #include "fused_scan/decays.h"
 
 using namespace mamba2;
@@ -17,6 +18,7 @@ struct StatesTiling {
   Strides tokens, keys;
   int64_t A_dtype, id_words;
   int64_t block_slices;  // how many a block takes at once: 1 or 2
+  SequencesTiling sequences;
 };
 
 constexpr uint16_t kTokensReady = 0, kProductReady = 1;
@@ -122,17 +124,15 @@ class Carrier {
         rate_(allocate_spread(1)),
         dots_(allocate(2, 2 * kChunk)) {}
 
-  __aicore__ inline void run(const Direction<T>& way, const Streams& stream) {
+  __aicore__ inline void run(const Direction<T>& way, const Streams& stream, SlotWalk& walk) {
     const bool shared = stream.slices.size() == 1;
     const Slice slice = stream.slice(shared ? 0 : AscendC::GetSubBlockIdx());
     const Range elements = own(slice.width * shape_.d_state, shared);
     size_ = elements.size(), tokens_ = own(kChunk, shared),
     own_terms_ = slice.index == 0 ? own(kTerms, shared) : Range{0, 0};
-    const int64_t in_row =
-        ((stream.batch * shape_.heads + slice.head) * shape_.headdim + slice.first) * shape_.d_state + elements.begin;
-    for (Steps part({0, size_}, kStaged<T>); part.next();) {
-      reader_.load_or_zero(state_.part(part.begin, part.size()), {way.first, kFloat32}, in_row + part.begin);
-    }
+    const int64_t in_head = slice.first * shape_.d_state + elements.begin;
+    const int64_t in_row = (stream.batch * shape_.heads + slice.head) * shape_.headdim * shape_.d_state + in_head;
+    load_state({way.first, kFloat32}, in_row);
     for (int64_t run = 0; run < stream.runs; ++run) {
       const Range chunks = stream.chunks(run);
       find_terms(stream, chunks, slice.head);
@@ -146,16 +146,28 @@ class Carrier {
         const float decay = terms_of(chunk, kFromStart).at(0, chunk.tokens - 1).GetValue(0);
         const int64_t offset = slice.in_states(chunk) + elements.begin;
         if (stream.backwards) find_decay_gradient(way, chunk, slice, offset, decay, shared);
+        if (walk.begins(chunk.index)) load_state(walk.source(), walk.offset(slice.head) + in_head);
         AscendC::CrossCoreWaitFlag(kProductReady);
         advance({way.states, Operand<T>::kDtype}, offset, decay);
+        if (walk.ends(chunk.index)) store_state(walk.target(), walk.offset(slice.head) + in_head);
       }
     }
-    for (Steps part({0, size_}, kStaged<T>); way.last != nullptr && part.next();) {
-      writer_.store(state_.part(part.begin, part.size()), {way.last, kFloat32}, in_row + part.begin);
-    }
+    if (way.last != nullptr) store_state({way.last, kFloat32}, in_row);
   }
 
  private:
+  __aicore__ inline void load_state(const Global& from, int64_t offset) {
+    for (Steps part({0, size_}, kStaged<T>); part.next();) {
+      reader_.load_or_zero(state_.part(part.begin, part.size()), from, offset + part.begin);
+    }
+  }
+
+  __aicore__ inline void store_state(const Global& to, int64_t offset) {
+    for (Steps part({0, size_}, kStaged<T>); part.next();) {
+      writer_.store(state_.part(part.begin, part.size()), to, offset + part.begin);
+    }
+  }
+
   // This core's part of the slice's `total` tokens, terms or elements of the state.
   __aicore__ inline static Range own(int64_t total, bool shared) {
     return shared ? half_of({0, total}, AscendC::GetSubBlockIdx()) : Range{0, total};
@@ -230,30 +242,35 @@ class Carrier {
 template <class T>
 __aicore__ inline void pass_states(GM_ADDR tokens, GM_ADDR keys, GM_ADDR first, GM_ADDR weighted, GM_ADDR states,
                                    GM_ADDR last, GM_ADDR entering, GM_ADDR d_decay, GM_ADDR dt, GM_ADDR dacs, GM_ADDR A,
-                                   GM_ADDR seq_idx, GM_ADDR terms, const StatesTiling& t) {
+                                   GM_ADDR seq_idx, GM_ADDR terms, SlotWalk walk, const StatesTiling& t) {
   AscendC::TPipe pipe;
   const Direction<T> way{{tokens, t.tokens}, {keys, t.keys}, first, weighted, states, last, entering, d_decay};
   if ASCEND_IS_AIC {
     multiply_chunks(way, t);
   } else {
     Carrier<T> carrier(dt, dacs, A, seq_idx, terms, t);
-    for (Streams stream(t, entering != nullptr); stream.next();) carrier.run(way, stream);
+    for (Streams stream(t, entering != nullptr); stream.next();) carrier.run(way, stream, walk);
   }
 }
 
 extern "C" __global__ __aicore__ void fused_states_bf16(GM_ADDR tokens, GM_ADDR keys, GM_ADDR first, GM_ADDR weighted,
                                                         GM_ADDR states, GM_ADDR last, GM_ADDR entering, GM_ADDR d_decay,
                                                         GM_ADDR dt, GM_ADDR dacs, GM_ADDR A, GM_ADDR seq_idx,
-                                                        GM_ADDR terms, StatesTiling t) {
+                                                        GM_ADDR terms, GM_ADDR slot_states, GM_ADDR cu_seqlens,
+                                                        GM_ADDR slots, GM_ADDR has_state, StatesTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
+  const SlotWalk walk({cu_seqlens, slots, has_state, nullptr, t.sequences}, slot_states, kChunk);
   pass_states<bfloat16_t>(tokens, keys, first, weighted, states, last, entering, d_decay, dt, dacs, A, seq_idx, terms,
-                          t);
+                          walk, t);
 }
 
 extern "C" __global__ __aicore__ void fused_states_fp32(GM_ADDR tokens, GM_ADDR keys, GM_ADDR first, GM_ADDR weighted,
                                                         GM_ADDR states, GM_ADDR last, GM_ADDR entering, GM_ADDR d_decay,
                                                         GM_ADDR dt, GM_ADDR dacs, GM_ADDR A, GM_ADDR seq_idx,
-                                                        GM_ADDR terms, StatesTiling t) {
+                                                        GM_ADDR terms, GM_ADDR slot_states, GM_ADDR cu_seqlens,
+                                                        GM_ADDR slots, GM_ADDR has_state, StatesTiling t) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_MIX_AIC_1_2);
-  pass_states<float>(tokens, keys, first, weighted, states, last, entering, d_decay, dt, dacs, A, seq_idx, terms, t);
+  const SlotWalk walk({cu_seqlens, slots, has_state, nullptr, t.sequences}, slot_states, kChunk);
+  pass_states<float>(tokens, keys, first, weighted, states, last, entering, d_decay, dt, dacs, A, seq_idx, terms, walk,
+                     t);
 }

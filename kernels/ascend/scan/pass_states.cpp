@@ -3,6 +3,7 @@
 // Each states[c], of [b c h (p n)], is replaced by what was carried to it. Forwards, a chunk's own state becomes the
 // one that enters it. The gradient obeys the same recurrence backwards; it runs that way when given `entering`, and
 // then also writes each slice's part of the gradient of the chunk's log decay, [b c h slice].
+#include "common/sequences.h"
 #include "scan/terms.h"
 
 using namespace mamba2;
@@ -10,12 +11,15 @@ using namespace mamba2;
 struct PassTiling {
   Geometry shape;
   int64_t slice_size;
+  SequencesTiling sequences;
 };
 
 constexpr int64_t kDecaysAtOnce = 64;
 
 extern "C" __global__ __aicore__ void scan_pass_states(GM_ADDR states, GM_ADDR terms, GM_ADDR first, GM_ADDR last,
-                                                       GM_ADDR entering, GM_ADDR d_chunk_decay, PassTiling tiling) {
+                                                       GM_ADDR entering, GM_ADDR d_chunk_decay, GM_ADDR slot_states,
+                                                       GM_ADDR cu_seqlens, GM_ADDR slots, GM_ADDR has_state,
+                                                       PassTiling tiling) {
   KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   AscendC::TPipe pipe;
   const Geometry& shape = tiling.shape;
@@ -25,6 +29,7 @@ extern "C" __global__ __aicore__ void scan_pass_states(GM_ADDR states, GM_ADDR t
   Writer writer(kTile);
   const Tile carried_room = allocate(1, kTile), own_room = allocate(1, kTile), product_room = allocate(1, kTile);
   const Tile decays = allocate(kDecaysAtOnce, 1), sum = allocate(1, 1);
+  SlotWalk walk({cu_seqlens, slots, has_state, nullptr, tiling.sequences}, slot_states, shape.chunk);
 
   const Range share = share_of(shape.batch * shape.heads * slices);
   for (int64_t item = share.begin; item < share.end; ++item) {
@@ -44,6 +49,8 @@ extern "C" __global__ __aicore__ void scan_pass_states(GM_ADDR states, GM_ADDR t
       for (int64_t visit = 0; visit < visits.size(); ++visit) {
         const int64_t place = backwards ? visits.size() - 1 - visit : visit;
         const int64_t head_chunk = lowest + place * shape.heads, offset = head_chunk * state_size + begin;
+        const int64_t chunk = visits.begin + visit;
+        if (walk.begins(chunk)) reader.load_or_zero(carried, walk.source(), walk.offset(state) + begin);
         reader.load(own, {states, shape.operand_dtype}, offset);
         writer.store(carried, {states, shape.operand_dtype}, offset);
         mul(carried, carried, decays.at(place, 0).GetValue(0));
@@ -55,6 +62,7 @@ extern "C" __global__ __aicore__ void scan_pass_states(GM_ADDR states, GM_ADDR t
           writer.store(sum, {d_chunk_decay, kFloat32}, head_chunk * slices + slice);
         }
         add(carried, carried, own);
+        if (walk.ends(chunk)) writer.store(carried, walk.target(), walk.offset(state) + begin);
       }
     }
     writer.store(carried, {last, kFloat32}, state * state_size + begin);

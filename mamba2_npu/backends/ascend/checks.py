@@ -135,7 +135,7 @@ CHECKS: dict[str, list[Case]] = {
     },
 }
 # These come last: if their cores deadlocked, a driver that is slow to free them would fail the later checks too.
-CHECKS |= {check: CHECKS.pop(check) for check in OFFERED if check.startswith("paged_attention")}
+CHECKS |= {check: CHECKS.pop(check) for check in OFFERED if check.startswith(("paged_attention", "varlen_fused"))}
 CHECKS |= {
     name: [
         Case(getattr(launcher, name), getattr(portable, kernel_of(name)), getattr(Samples, name), dtype)

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..precision import new_gradient
 from . import runtime
 from .scan.tiling import geometry
+from .sequences import Sequences, slot_arguments
 from .sum_parts import sum_parts
 from .tiling import MOST_PITCH, as_matrix, ceil_div, contiguous, dtype_code, dtype_refusal, empty_fp32
 
@@ -118,18 +119,29 @@ class _Call:
     def _launch(self, name: str, blocks: int, tensors: Sequence[Tensor | None], *tiling: int) -> None:
         runtime.launch(f"fused_scan/{name}", f"fused_{name}_{self.suffix}", blocks, tensors, [*self.shape, *tiling])
 
-    def _pass_states(self, tokens: Tensor, keys: Tensor, tensors: Sequence[Tensor | None], id_words: int) -> None:
+    def _pass_states(
+        self,
+        tokens: Tensor,
+        keys: Tensor,
+        tensors: Sequence[Tensor | None],
+        id_words: int,
+        sequences: Sequences | None = None,
+    ) -> None:
         groups, group_slices = self.shape.batch * self.shape.groups, self.shape.group_heads * self.head_slices
         # Beside fp32's buffers, neither a vector core nor L1 has room for a pair of the widest states.
         pair_fits = self.shape.d_state <= _SLAB or self.x.dtype == torch.bfloat16
         slices = block_slices(group_slices, groups, self.blocks) if pair_fits else 1
         blocks = min(groups * ceil_div(group_slices, slices), self.blocks)
         tiling = *tokens.stride()[:3], *keys.stride()[:3], dtype_code(self.A), id_words, slices
-        self._launch("states", blocks, [tokens, keys, *tensors, self.terms], *tiling)
+        of_slots, slot_tiling = slot_arguments(sequences)
+        self._launch("states", blocks, [tokens, keys, *tensors, self.terms, *of_slots], *tiling, *slot_tiling)
 
-    def find_states(self, dacs: Tensor, seq_idx: Tensor | None, state: Tensor | None, final: Tensor) -> None:
+    def find_states(
+        self, dacs: Tensor, seq_idx: Tensor | None, state: Tensor | None, final: Tensor, sequences: Sequences | None
+    ) -> None:
         tensors = [contiguous(state), self.entering, self.entering, final, None, None]
-        self._pass_states(self.x, self.B, [*tensors, self.dt, dacs.contiguous(), self.A, seq_idx], _id_words(seq_idx))
+        tensors += [self.dt, dacs.contiguous(), self.A, seq_idx]
+        self._pass_states(self.x, self.B, tensors, _id_words(seq_idx), sequences)
 
     def find_state_gradients(self, dy: Tensor, d_final: Tensor | None, d_state: Tensor | None) -> list[Tensor]:
         """The weighted dy, and the gradients of the state that leaves each chunk and of the chunk's decay."""
@@ -165,11 +177,15 @@ def fused_scan_fwd(
     seq_idx: Tensor | None,
     *,
     blocks: int | None = None,
+    sequences: Sequences | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """y and the final state, and then what the backward takes after the same arguments."""
+    """y and the final state, and then what the backward takes after the same arguments.
+
+    sequences: those that `padding.Chunks` laid out as the one row. Each then advances its own slot.
+    """
     call = _Call(x, dt, A, B, C, D, new_kept(x, B), blocks)
     y, final_state = x.new_empty(x.shape), call.new_state()
-    call.find_states(dacs, contiguous(seq_idx), state, final_state)
+    call.find_states(dacs, contiguous(seq_idx), state, final_state, sequences)
     call.run_tasks("outputs", [y])
     return y, final_state, call.entering, call.terms
 

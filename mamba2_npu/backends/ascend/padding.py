@@ -1,52 +1,45 @@
-"""Launches kernels/ascend/padding. Any size fits."""
+"""Launches kernels/ascend/padding: flat tokens as one row of chunks, of which each sequence starts one."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 from . import runtime
+from .sequences import Sequences
 from .tiling import dtype_code, empty_fp32, streaming_grid, with_dense_rows
 
 
-class Sequences(NamedTuple):
-    """R sequences of at most `length` tokens. cu_seqlens [R + 1] and slots [R] are contiguous int32."""
+class Chunks(NamedTuple):
+    """Each sequence is padded by less than two chunks of `length`, however long the others are."""
 
-    cu_seqlens: Tensor
-    slots: Tensor
+    sequences: Sequences
     length: int
-    slot_count: int
-    idle_slot: int
 
-    def take_tokens(self, flat: Tensor) -> Tensor:
-        """[T, ...] -> [R, length, ...], with zeros for padding."""
-        padded = flat.new_empty(len(self.slots), self.length, *flat.shape[1:])
-        return self._move(with_dense_rows(flat.flatten(1)), padded, by_slot=False, to_padded=True)
+    @property
+    def rows(self) -> int:
+        return (self.sequences.tokens + (self.length - 1) * self.sequences.size) // self.length * self.length
+
+    def take(self, flat: Tensor) -> Tensor:
+        """[T, ...] -> [1, rows, ...], with zeros for padding."""
+        return self._move(with_dense_rows(flat.flatten(1)), flat.new_empty(1, self.rows, *flat.shape[1:]), True)
 
     def mask(self) -> Tensor:
-        """fp32 [R, length]: 1 for a token, and 0 for padding."""
-        return self._move(None, empty_fp32(self.slots, len(self.slots), self.length), by_slot=False, to_padded=True)
+        """fp32 [1, rows]: 1 for a token, and 0 for padding."""
+        return self._move(None, empty_fp32(self.sequences.state, 1, self.rows), True)
 
-    def put_tokens(self, flat: Tensor, padded: Tensor) -> None:
-        self._move(flat.view(len(flat), -1), padded.contiguous(), by_slot=False, to_padded=False)
+    def put(self, padded: Tensor) -> Tensor:
+        """[1, rows, ...] -> [T, ...], with zeros for idle tokens."""
+        flat = padded.new_zeros(self.sequences.tokens, *padded.shape[2:])
+        self._move(flat.view(len(flat), -1), padded.contiguous(), False)
+        return flat
 
-    def take_states(self, state: Tensor) -> Tensor:
-        """Contiguous [slots, ...] -> fp32 [R, ...]"""
-        padded = empty_fp32(state, len(self.slots), *state.shape[1:])
-        return self._move(state.view(len(state), -1), padded, by_slot=True, to_padded=True)
-
-    def put_states(self, state: Tensor, padded: Tensor) -> None:
-        self._move(state.view(len(state), -1), padded.contiguous(), by_slot=True, to_padded=False)
-
-    def _move(self, flat: Tensor | None, padded: Tensor, by_slot: bool, to_padded: bool) -> Tensor:
-        length, cores = 1 if by_slot else self.length, runtime.vector_cores(padded.device)
-        rows = len(self.slots) * length
-        cells, tile_rows = streaming_grid(rows, padded.numel() // rows, cores)
+    def _move(self, flat: Tensor | None, padded: Tensor, to_padded: bool) -> Tensor:
+        cores = runtime.vector_cores(padded.device)
+        cells, tile_rows = streaming_grid(self.rows, padded.numel() // self.rows, cores)
         tiling = [
-            *(*cells, min(tile_rows, length), length),
-            *((2**31, 0) if flat is None else (len(flat), flat.stride(0))),
-            *map(dtype_code, (flat, padded)),
-            *(self.slot_count, self.idle_slot, by_slot, to_padded),
+            *(*cells, *self.sequences.tiling, min(tile_rows, self.length), self.length),
+            *(0 if flat is None else flat.stride(0), dtype_code(flat), dtype_code(padded), to_padded),
         ]
-        tensors = [flat, padded, self.cu_seqlens, self.slots]
+        tensors = [flat, padded, self.sequences.cu_seqlens, self.sequences.slots]
         runtime.launch("padding/padding", "move_sequences", cells.blocks(cores), tensors, tiling)
         return padded

@@ -14,7 +14,7 @@ from mamba2_npu import cli, ops
 from mamba2_npu.backends import ascend
 from mamba2_npu.backends.ascend import build, checks, machine, routing, runtime, self_check, timing
 from mamba2_npu.backends.ascend import report as ascend_report
-from mamba2_npu.backends.ascend.samples import LONG_RAGGED, RAGGED, Samples, Sizes
+from mamba2_npu.backends.ascend.samples import LONG_RAGGED, RAGGED, TYPICAL, Samples, Sizes
 from mamba2_npu.backends.ascend.timing import Timing
 from mamba2_npu.cli import model_report
 from mamba2_npu.nn.layers import Projection
@@ -163,7 +163,7 @@ def test_the_checks_launch_every_kernel_and_operation():
     entries = {entry for name in current.kernels for entry in emulator.kernel_names(current.sources / f"{name}.cpp")}
     with ledger.faults("skip:"), launches.recording() as log:
         for check, cases in checks.CHECKS.items():
-            sizes = LONG_RAGGED if check.startswith("fused") else RAGGED
+            sizes = LONG_RAGGED if "fused" in check else TYPICAL if check == "step" else RAGGED
             for case in (case for case in cases if case.dtype != torch.float32):
                 case.calls(case.arguments(Samples(sizes, case.dtype, DEVICE)))[0]()
     assert set(names(log, "ascendc", "atb")) == entries | {"Linear", "RmsNorm"}
@@ -208,7 +208,7 @@ def test_a_950_gets_the_kernels_without_the_cube(cache, monkeypatch):
     other = build.Build(machine.detect())
     left_out = cache.kernels.keys() - other.kernels.keys()
     assert {"fused_scan/states", "fused_scan/outputs", "fused_scan/gradients"} <= left_out
-    assert {"scan/mixing", "step/step", "causal_conv/causal_conv"} <= other.kernels.keys()
+    assert {"scan/mixing", "step/scan", "causal_conv/causal_conv"} <= other.kernels.keys()
     look_again()
     monkeypatch.setattr(runtime, "_kernel", runtime._kernel.__wrapped__)
     self_check._check_here(results := cache.folder / "results", DEVICE, 600, ["fused_scan_fwd_bfloat16"])
@@ -371,12 +371,12 @@ EIGHT_RANKS = """
 
 
 def test_of_eight_processes_that_start_together_one_builds_and_checks(cache):
-    cache.kernels["step/step"].unlink()
+    cache.kernels["step/scan"].unlink()
     done = python(EIGHT_RANKS)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("compiled step/step.cpp") == done.stdout.count("checking and timing") == 1
     assert done.stdout.count(f"{len(checks.CHECKS)} of {len(checks.CHECKS)} passed") == 8
-    assert cache.kernels["step/step"].exists()
+    assert cache.kernels["step/scan"].exists()
 
 
 def test_a_runtime_without_a_launch_call_is_named_before_compiling(cache, monkeypatch, capsys):

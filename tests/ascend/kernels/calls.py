@@ -8,6 +8,8 @@ import torch
 from mamba2_npu.backends import CHUNK_LENGTH, ascend
 from mamba2_npu.backends.ascend import causal_conv, cube_conv, fused_scan, gated_norm, padding, pointwise, scan
 from mamba2_npu.backends.ascend.decoder import attention, race, rope, router
+from mamba2_npu.backends.ascend.sequences import Sequences
+from mamba2_npu.backends.ascend.step import convolve
 
 
 class Sizes(NamedTuple):
@@ -53,7 +55,7 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
     token = (xBC[:, 0], activation(batch, heads), conv_state, ssm_state, weight, None, *[per_head] * 3, None, 0.0, 1e7)
 
     bounds = torch.arange(batch + 1, dtype=torch.int32)
-    sequences = padding.Sequences(bounds * (length - 1), bounds[:-1], length, batch, -1)
+    sequences = Sequences(ssm_state, len(rows), bounds * (length - 1), bounds[:-1], longest=length)
 
     def kept():
         return [new(*room.shape, dtype=room.dtype) for room in fused_scan.new_kept(by_head.to("meta"), ssd[4])]
@@ -84,7 +86,10 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
         "add_rms_norm": lambda: gated_norm.add_two_rms_norm(rows, 0.5, rows, 2.0, rows, norm[2], 1e-5, False, False),
         "scaled_add": lambda: pointwise.scaled_add(rows, 0.5, norm[2], rows, dtype),
         "activation": lambda: pointwise.activation(rows, rows, 0, 0.5),
-        "padding": lambda: sequences.take_tokens(rows),
+        "padding": lambda: padding.Chunks(sequences, chunk_length).take(rows),
+        "varlen_conv": lambda: convolve(
+            xBC.flatten(0, 1), weight, None, True, sequences._replace(state=conv_state), new(len(rows), len(weight))
+        ),
         "step": lambda: ascend.step(*token),
     }
 

@@ -5,7 +5,6 @@ import torch
 
 from mamba2_npu.backends.ascend import pointwise
 from mamba2_npu.backends.ascend.gated_norm import WIDEST_FORWARD, add_two_rms_norm
-from mamba2_npu.backends.ascend.padding import Sequences
 
 from .compare import DTYPES, assert_near, check, column_slice
 
@@ -43,26 +42,3 @@ def test_activations_and_sums(chip, rows, width, cores, dtype):
     gains = torch.randn(width)
     assert_near(pointwise.scaled_add(x, 0.7, gains, other, dtype), 0.7 * x.double() * gains + other)
     assert_near(pointwise.scaled_add(x, 1.0, None, gains.expand(x.shape), torch.float32), x.double() + gains)
-
-
-@pytest.mark.parametrize(("width", "cores"), [(3, 1), (50, 40), (4200, 3)])
-def test_sequences_are_padded_and_put_back_without_touching_any_other(chip, width, cores):
-    """The second is idle, the third empty, and the last says that it goes past the end."""
-    chip.cores = cores
-    bounds, slots = (torch.tensor(each, dtype=torch.int32) for each in ([0, 5, 7, 7, 8, 99], [2, -1, 1, 3, 0]))
-    rows, flat = Sequences(bounds, slots, 6, 4, 3), column_slice(10, width, dtype=torch.bfloat16)
-    expected = flat.new_zeros(5, 6, width)
-    expected[0, :5], expected[4, :2] = flat[:5], flat[8:]
-    flat[5:8] = torch.nan
-    assert torch.equal(rows.take_tokens(flat), expected) and torch.equal(
-        rows.mask()[:4], (expected[:4, :, 0] != 0) * 1.0
-    )
-    back = flat.new_ones(10, width)
-    rows.put_tokens(back, expected)
-    assert torch.equal(back, flat.nan_to_num(1))
-
-    state = torch.randn(4, 2, width)
-    before, taken = state.clone(), rows.take_states(state)
-    assert torch.equal(taken[[0, 4]], state[[2, 0]]) and not taken[1:4].any()
-    rows.put_states(state, taken + 1)
-    assert torch.equal(state, before + torch.tensor([1, 0, 1, 0])[:, None, None])

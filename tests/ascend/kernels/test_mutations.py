@@ -20,6 +20,7 @@ SOURCES = [path for path in sorted(KERNELS.glob("*/*")) if path.parent.name not 
 # Several tiles on one core, so that every ring's buffers are used again.
 SIZES = [Sizes(batch=3, length=80, heads=2, headdim=24, d_state=8, groups=1, chunk_length=32), Sizes(9, 2, 1, 8, 8, 1)]
 FUSED_SIZES = Sizes(batch=1, length=300, heads=3, headdim=64, d_state=64, groups=1)
+STEP_SIZES = Sizes(batch=2, length=1, heads=1, headdim=8, d_state=128, groups=1)
 CONV_SIZES = Sizes(batch=1, length=190, heads=1, headdim=16, d_state=8, groups=1)
 NARROW_SIZES = FUSED_SIZES._replace(length=9, heads=1, headdim=32)  # its sums are too small to order themselves
 
@@ -38,6 +39,7 @@ def record_launches(chip, monkeypatch):
         for dtype, packed in ((torch.bfloat16, True), (torch.float32, False)):
             for call in launcher_calls(sizes, dtype, packed=packed).values():
                 call()
+    launcher_calls(STEP_SIZES, torch.bfloat16)["step"]()
     sum_parts([torch.rand(5, 3 * 4096)])
     choose()
     chip.cores = 2  # one block

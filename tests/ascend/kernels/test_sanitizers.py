@@ -21,6 +21,7 @@ KERNEL_TESTS = [
     "test_selective_scan.py",
     "test_step.py",
     "test_sum_parts.py",
+    "test_varlen.py",
     *(
         f"test_fused_scan.py::test_{name}"
         for name in ("dtypes_and_state_sizes", "groups_and_cores", "against_the_recurrence")

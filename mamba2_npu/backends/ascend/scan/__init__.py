@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...precision import new_gradient
+from ..sequences import Sequences
 from ..tiling import dtype_refusal
 from .stages import Stages
 from .tiling import MAX_CHUNK_LENGTH, MAX_D_STATE, MAX_HEADDIM
@@ -39,11 +40,14 @@ def scan_fwd(
     D: Tensor | None,
     state: Tensor | None,
     seq_idx: Tensor | None,
+    *,
+    sequences: Sequences | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """sequences: those that `padding.Chunks` laid out as the one row. Each then advances its own slot."""
     stages = Stages(x, dt, dacs, A, B, C, D, seq_idx)
     inputs, written, B, C, _, _ = stages.pack(None)
 
-    entering, final_state = stages.pass_states(torch.bmm(written.mT, B), state)
+    entering, final_state = stages.pass_states(torch.bmm(written.mT, B), state, sequences)
     del written
     read = torch.bmm(C, entering.mT)
     del entering

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...precision import new_gradient
 from .. import runtime
+from ..sequences import Sequences, slot_arguments
 from ..tiling import ceil_div, contiguous, dtype_code, empty_fp32, with_dense_rows
 from .tiling import TERMS, block_rows, geometry, head_parts, slice_size, strip_width
 
@@ -90,17 +91,27 @@ class Stages:
         size = slice_size(state_size, self.shape.batch * self.shape.heads, self.cores)
         return size, ceil_div(state_size, size)
 
-    def _pass(self, states: Tensor, first: Tensor | None, entering: Tensor | None, d_decay: Tensor | None) -> Tensor:
+    def _pass(
+        self,
+        states: Tensor,
+        first: Tensor | None,
+        entering: Tensor | None,
+        d_decay: Tensor | None,
+        sequences: Sequences | None = None,
+    ) -> Tensor:
         shape = self.shape
         last = empty_fp32(self.x, shape.batch, shape.heads, shape.headdim, shape.d_state)
         size, slices = self._slices()
-        tensors = [states, self.terms, contiguous(first), last, entering, d_decay]
-        self._launch("pass_states", "scan_pass_states", shape.batch * shape.heads * slices, tensors, size)
+        of_slots, slot_tiling = slot_arguments(sequences)
+        tensors = [states, self.terms, contiguous(first), last, entering, d_decay, *of_slots]
+        self._launch("pass_states", "scan_pass_states", shape.batch * shape.heads * slices, tensors, size, *slot_tiling)
         return last
 
-    def pass_states(self, own: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def pass_states(
+        self, own: Tensor, state: Tensor | None, sequences: Sequences | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Each chunk's own state [(b c g) (r p) n] -> the one that enters it (in place), and the final state."""
-        return own, self._pass(own, state, None, None)
+        return own, self._pass(own, state, None, None, sequences)
 
     def pass_states_bwd(
         self, d_read_states: Tensor, entering: Tensor, d_final: Tensor | None
