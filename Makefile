@@ -5,10 +5,10 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 DEMO ?= runs/demo
 # Two workers of one thread each; the tests of threading set their own counts.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/ascend -n 2 --dist loadfile
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/ascend --ignore tests/vllm -n 2 --dist loadfile
 CPP_SOURCES = $(shell find benchmarks kernels tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-slow test-ascend ascend-headers lint format bench
+.PHONY: demo test test-slow test-ascend test-vllm ascend-headers lint format bench bench-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/mamba2-npu finetune demo --output-dir $(DEMO)
@@ -23,6 +23,9 @@ test-slow: $(VENV)/.dev
 # TORCH_NPU=2.9.0 runs it on that release of torch_npu, with the torch that belongs to it.
 test-ascend:
 	tests/ascend/run $(ARGS)
+
+test-vllm:
+	tests/vllm/run
 
 ascend-headers: $(VENV)/.dev
 	$(BIN)/python -m tests.ascend.headers
@@ -42,6 +45,9 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-vllm:
+	"$$(tests/vllm/make-venv)/bin/python" -m benchmarks.vllm $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -17,7 +17,7 @@ LAYERS = [
     {"ops", "profiling"},
     {"quantization"},
     {"nn"},
-    {"decoder", "layers"},
+    {"decoder", "layers", "vllm"},
     {"hf"},
     {"chat"},
     {"engine"},

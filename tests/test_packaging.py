@@ -28,8 +28,8 @@ def imports(paths):
             found.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             found.add(node.module)
-    # Users install the torch_npu that matches their CANN.
-    return {name.partition(".")[0] for name in found} - {*sys.stdlib_module_names, "mamba2_npu", "torch_npu"}
+    # Users install the torch_npu that matches their CANN, and only vLLM loads its plugin.
+    return {name.partition(".")[0] for name in found} - {*sys.stdlib_module_names, "mamba2_npu", "torch_npu", "vllm"}
 
 
 def test_the_declared_dependencies_are_those_that_the_source_imports():
