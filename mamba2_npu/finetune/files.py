@@ -3,12 +3,13 @@
 import glob
 import gzip
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..utils.errors import DataError
 from ..utils.resources import data_dir
+from ..utils.text_files import decoded, open_options
 from .folder import RunFolder
 
 PYTHON_DOCS = "builtin:python-docs"
@@ -37,6 +38,12 @@ def file_format(path: Path) -> str:
 def open_file(path: Path, mode: str, **options: Any) -> IO[Any]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, mode, **options)
+
+
+def read_decoded(path: Path, encoding: str, block_size: int | None = None) -> Iterator[str]:
+    """The file's lines, or its blocks of `block_size` characters."""
+    with open_file(path, "rt", **open_options(encoding)) as file:
+        yield from decoded(file, path, encoding, block_size)
 
 
 def data_path(name: str) -> Path:

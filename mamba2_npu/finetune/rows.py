@@ -17,7 +17,7 @@ EXPECTED_COLUMNS = (
 )
 
 _PREFERENCES = "this is preference data, which needs a preference trainer: see examples/trl_dpo.py"
-_ANSWERS = ("completion", "response", "output")
+ANSWERS = ("completion", "response", "output")
 _UP_TO_LAST_GAP = re.compile(r".*\S(?=\s)", re.DOTALL)
 _CHAT_COLUMNS = {"system": "system", "tools": "tools", "functions": "tools"}
 _PAIR_COLUMNS = {name: name for name in ("prompt", "completion", "input", "history")} | {"context": "context"}
@@ -71,6 +71,20 @@ def text_blocks(chunks: Iterable[str]) -> Iterator[Text]:
     yield Text(pending, True, before)
 
 
+def json_value(text: str, where: str) -> object:
+    """As `json.loads`, which would keep only the last value of a key that is given twice."""
+
+    def checked(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        values = dict(pairs)
+        if len(values) < len(pairs):
+            for key, value in pairs:
+                if value is not values[key] and value != values[key]:
+                    raise DataError(where, f"the key {key!r} is given twice, first as {repr(value)[:60]}")
+        return values
+
+    return json.loads(text, object_pairs_hook=checked)
+
+
 def _label(value: Any, where: str) -> str:
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return str(value if isinstance(value, bool) else int(value))
@@ -79,7 +93,7 @@ def _label(value: Any, where: str) -> str:
 
 def _refuse_preferences(values: Mapping[str, Any], names: list[str], where: str) -> None:
     """`names` are all the record's own columns."""
-    is_pair = values.keys() & {"prompt", "instruction", "input"} and values.keys() & set(_ANSWERS)
+    is_pair = values.keys() & {"prompt", "instruction", "input"} and values.keys() & set(ANSWERS)
     is_answered = is_pair or values.keys() & {"messages", "conversations", "completion"}
     if is_answered and str(values.get("label")).strip().lower().removesuffix(".0") in ("true", "false", "0", "1"):
         raise DataError(where, f"{_PREFERENCES}. To train on the good answers, keep only those rows, without a label")
@@ -95,7 +109,12 @@ def _refuse_preferences(values: Mapping[str, Any], names: list[str], where: str)
 
 
 class RowParser:
-    """`chat` makes a chat of each prompt and completion. `unused` gathers the columns that no row has read."""
+    """`chat` makes a chat of each prompt and completion. `unused` gathers the columns that no row has read.
+
+    lenient: read tables as release 0.2 did, for a run that it started.
+    """
+
+    lenient = False
 
     def __init__(self, columns: Mapping[Any, str] | None = None, chat: bool = False, max_length: int = 0) -> None:
         self.chat, self.limit = chat, max(MAX_ROW_CHARACTERS, CHARACTERS_PER_TOKEN * max_length)
@@ -115,6 +134,11 @@ class RowParser:
 
     def knows(self, column: str) -> bool:
         return normalize(column) in self.names
+
+    def refuse(self, where: str, problem: str) -> None:
+        """For a row that can be read, but probably not as it was meant."""
+        if not self.lenient:
+            raise DataError(where, problem)
 
     def check_named_columns(self) -> None:
         """Call this once every row has been read."""
@@ -170,7 +194,7 @@ class RowParser:
         for name in ("messages", "conversations"):
             if name in values or columns.get(name) == []:
                 return self._chat([], read_messages(values.pop(name, []), where), values, where)
-        answers = sorted((name for name in _ANSWERS if name in columns), key=lambda name: name not in values)
+        answers = sorted((name for name in ANSWERS if name in columns), key=lambda name: name not in values)
         # Alpaca has no separator of its own, so it becomes a chat.
         for prompt, names, chat in (
             ("prompt", ("completion",), self.chat),
