@@ -10,6 +10,7 @@ from . import prompt_file
 from .chat_options import add_template_argument, set_template
 from .inputs import read_text
 from .model_options import add_model_arguments, load, number
+from .prompt_rows import Prompt, read_prompts
 from .sampling_options import add_kv_argument, add_sampling_arguments, request_options, set_generation_config
 
 _PREFILL_CHUNK = 2048  # tokens prefilled at once, which bounds a long prompt's memory
@@ -21,8 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", help="the text to continue (default: standard input)")
     source.add_argument("--file", help="a UTF-8 file that is the prompt, less its last line break")
-    source.add_argument("--prompts", type=Path, help="a file of many prompts, which the engine runs together")
+    source.add_argument("--prompts", type=Path, help="a file of many prompts, with or without their answers")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, in the chat template")
+    parser.add_argument("--system", help="the system message of every prompt; it implies --chat")
     parser.add_argument("--echo", action="store_true", help="print the prompt before its continuation")
     parser.add_argument("--max-batch", type=number(int, 1), help="with --prompts, how many run at once (default: 8)")
     parser.add_argument(
@@ -51,8 +53,9 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"{flag} needs --prompts")
     if args.prompts is not None and args.echo:
         raise ValueError("--echo is for a single prompt; each row of --prompts already holds its prompt")
+    args.chat = args.chat or args.system is not None
     # The input is read before the model, which can take minutes to load.
-    given: Any = _read_prompt(args) if args.prompts is None else prompt_file.read_prompts(args.prompts)
+    given: Any = _read_prompt(args) if args.prompts is None else read_prompts(args.prompts)
     has_chats = args.chat or (args.prompts is not None and any(row.messages for row in given))
     if args.chat_template is not None and not has_chats:
         raise ValueError("--chat-template needs --chat, or rows with messages")
@@ -70,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
     template = ChatEncoder(tokenizer) if has_chats else None
     if args.prompts is not None:
         return prompt_file.run(model, tokenizer, template, given, args)
-    prompt, end_tokens = prompt_file.encode(prompt_file.Prompt(1, given), tokenizer, template, args)
+    prompt, end_tokens = prompt_file.encode(Prompt(1, given), tokenizer, template, args)
     if next(model.parameters()).is_cpu:  # a device's chunks follow its free memory
         limits["piece_length"] = _PREFILL_CHUNK
     with Engine(model, tokenizer=tokenizer, frozen=True, **limits) as engine:

@@ -4,16 +4,14 @@ import argparse
 import io
 import json
 import math
-import re
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from .inputs import read_text
+from .prompt_rows import Prompt
 from .sampling_options import request_options
 
 if TYPE_CHECKING:
@@ -22,79 +20,7 @@ if TYPE_CHECKING:
     from ..chat.encoder import ChatEncoder
     from ..engine import Request
 
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".xlsx", ".docx", ".gz")
-_EXPECTED_ROW = 'expected one JSON object a line, such as {"prompt": "Hello"}'
 _ROUNDS_AHEAD = 64  # batches that may finish, and wait in memory, behind one slow prompt
-
-
-class Prompt(NamedTuple):
-    """A text, or else messages with their tools, as the file gives them."""
-
-    line: int
-    text: str | None
-    id: Any = None
-    messages: list[dict[str, Any]] | None = None
-    tools: Any = None
-
-
-def _chat(prompt: Prompt) -> tuple[list[dict[str, Any]], Any]:
-    """The messages and tools, read as fine-tuning reads them."""
-    from ..chat.messages import read_messages, read_tools
-
-    messages = read_messages(prompt.messages, "the chat")
-    if not messages or messages[-1]["role"] == "assistant":
-        raise ValueError("the chat must end with a message for the assistant to answer")
-    return messages, read_tools(prompt.tools or [], "the chat") or None
-
-
-def _json_prompt(number: int, line: str) -> Prompt:
-    try:
-        row = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{_EXPECTED_ROW}; column {error.colno}: {error.msg}") from None
-    if isinstance(row, str):
-        return Prompt(number, row)
-    if not isinstance(row, dict):
-        raise ValueError(f"{_EXPECTED_ROW}, found a {type(row).__name__}")
-    texts, ids, chats, tools = (
-        [value for key, value in row.items() if key.strip().casefold() == name]
-        for name in ("prompt", "id", "messages", "tools")
-    )
-    if len(chats) == 1 and texts in ([], [None]):  # a table with both columns leaves one null
-        prompt = Prompt(number, None, ids[0] if ids else None, chats[0], tools[0] if tools else None)
-        _chat(prompt)
-        return prompt
-    if len(texts) != 1:
-        raise ValueError(f"the keys are {list(row)}; expected exactly one named prompt, or one named messages")
-    if not isinstance(texts[0], str):
-        raise ValueError(f"the prompt is {json.dumps(texts[0])[:60]}; expected text")
-    return Prompt(number, texts[0], ids[0] if ids else None)
-
-
-def _text_prompt(number: int, line: str) -> Prompt:
-    if re.match(r'\s*\{.*"(prompt|messages)"\s*:', line):
-        raise ValueError("this looks like JSON Lines, but would be taken as plain text; name the file .jsonl")
-    return Prompt(number, line)
-
-
-def read_prompts(path: Path) -> list[Prompt]:
-    """One prompt for each line that is not blank: JSON if the file is named so, else the line itself."""
-    suffix = path.suffix.lower()
-    if suffix in _OTHER_FORMATS:
-        raise ValueError(f"{path} is a {suffix} file; expected text with one prompt a line, or JSON Lines (.jsonl)")
-    parse = _json_prompt if suffix in _JSON_LINES else _text_prompt
-    prompts = []
-    for number, line in enumerate(read_text(str(path)).split("\n"), 1):
-        try:
-            if line.strip():
-                prompts.append(prompt := parse(number, line))
-                json.dumps(prompt, ensure_ascii=False, allow_nan=False).encode()  # it will be written back
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
-    if not prompts:
-        raise ValueError(f"{path} holds no prompts")
-    return prompts
 
 
 def encode(
@@ -105,8 +31,12 @@ def encode(
 
     if template is None or not (args.chat or prompt.messages):
         return encode_prompt(tokenizer, prompt.text or ""), set()
-    messages, tools = _chat(prompt) if prompt.messages else ([{"role": "user", "content": prompt.text}], None)
-    return template.encode(messages, "the chat", tools, reasoning=args.json_schema is None), template.end_tokens
+    messages = prompt.messages or [{"role": "user", "content": prompt.text}]
+    if args.system is not None:
+        if messages[0]["role"] in ("system", "developer"):
+            raise ValueError("this has a system message of its own; remove it, or leave out --system")
+        messages = [{"role": "system", "content": args.system}, *messages]
+    return template.encode(messages, "the chat", prompt.tools, reasoning=args.json_schema is None), template.end_tokens
 
 
 def _in_order(requests: Iterable["Request"], ahead: int) -> Iterator["Request"]:
@@ -127,9 +57,10 @@ def _row(prompt: Prompt, ids: list[int], request: "Request", tokenizer: Any, opt
 
     text = Detokenizer(tokenizer, ids, options["stop_tokens"], options["stop_strings"])
     row: dict[str, Any] = {"line": prompt.line} | ({} if prompt.id is None else {"id": prompt.id})
-    row |= {"messages": prompt.messages} if prompt.messages else {"prompt": prompt.text}
+    row |= {"messages": prompt.given or prompt.messages} if prompt.messages else {"prompt": prompt.text}
     row |= {
         "completion": "".join(map(text.add, request.tokens)) + text.flush(),
+        **(prompt.reference or {}),
         "finish_reason": request.finish_reason,
         "prompt_tokens": len(ids),
         "new_tokens": len(request.tokens),

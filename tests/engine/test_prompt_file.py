@@ -7,7 +7,7 @@ import torch
 
 from mamba2_npu import cli
 from mamba2_npu.cli import prompt_file
-from mamba2_npu.cli.prompt_file import Prompt, read_prompts
+from mamba2_npu.cli.prompt_rows import Prompt, read_prompts
 from mamba2_npu.hf.loading import byte_tokenizer
 
 from ..hf.tiny import tiny_hybrid, uncached_greedy
@@ -88,6 +88,57 @@ def test_rows_of_messages_go_through_the_chat_template(generate, family, tmp_pat
         assert all(each["top"][0] == [each["token"], each["logprob"]] for each in row["logprobs"])
 
 
+QUESTION, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
+ANSWER = {"role": "assistant", "content": "Hello"}
+
+
+@pytest.mark.parametrize(
+    ("row", "question"),
+    [
+        ({"prompt": "Hi", "completion": "Hello"}, {"prompt": "Hi"}),
+        ({"messages": [QUESTION, ANSWER] * 2}, {"messages": [QUESTION, ANSWER, QUESTION]}),
+        ({"conversations": [QUESTION, ANSWER], "system": "Be brief."}, {"messages": [SYSTEM, QUESTION]}),
+        ({"prompt": [QUESTION], "completion": [ANSWER]}, {"messages": [QUESTION]}),
+        (
+            {"instruction": "Hi", "input": "you", "output": "Hello", "history": [["Hi", "Hello"]]},
+            {"messages": [QUESTION, ANSWER, QUESTION | {"content": "Hi\n\nyou"}]},
+        ),
+    ],
+    ids=["completion", "messages", "conversations", "lists", "alpaca"],
+)
+def test_a_rows_answer_stands_beside_ours_and_is_not_in_the_prompt(generate, row, question):
+    status, (answered, bare), _ = generate(map(json.dumps, [row, question]), name="p.jsonl")
+    assert status == 0 and answered == bare | {"line": 1, "reference": "Hello"}
+    assert "reference" not in bare
+
+
+def test_a_reference_keeps_its_calls_and_reasoning(tmp_path):
+    answer = {"role": "assistant", "reasoning": "Hm.", "tool_calls": [{"name": "now"}], "weight": 0}
+    (tmp_path / "p.json").write_text(
+        json.dumps([{"messages": [QUESTION, answer], "tools": [{"name": "now"}]}], indent=1)
+    )
+    (prompt,) = read_prompts(tmp_path / "p.json")
+    call = {"type": "function", "function": {"name": "now", "arguments": {}}}
+    assert prompt.reference == {"reference": "", "reference_reasoning": "Hm.", "reference_tool_calls": [call]}
+    assert (prompt.messages, prompt.tools[0]["function"]) == ([QUESTION], {"name": "now"})
+
+
+def test_a_table_of_prompts(tmp_path):
+    (tmp_path / "p.csv").write_text('ID,Prompt,Response\nq1,"two\nlines",007\nq2,Hi,\n')
+    first = Prompt(2, "two\nlines", "q1", reference={"reference": "007"})
+    assert read_prompts(tmp_path / "p.csv") == [first, Prompt(4, "Hi", "q2")]
+
+
+def test_a_system_message_goes_before_every_prompt(generate, checkpoint, capsys):
+    _, (expected,), _ = generate([json.dumps({"messages": [SYSTEM, QUESTION]})], name="p.jsonl")
+    _, rows, _ = generate(['"Hi"', json.dumps({"messages": [QUESTION]})], "--system=Be brief.", name="p.jsonl")
+    assert [(row["prompt_tokens"], row["completion"]) for row in rows] == [(15, expected["completion"])] * 2
+    assert cli.main(["generate", str(checkpoint), "--prompt=Hi", "--system=Be brief.", "--max-new-tokens=6"]) == 0
+    assert capsys.readouterr().out == expected["completion"] + "\n"
+    status, rows, err = generate([json.dumps({"prompt": "Hi", "system": "Own"})], "--system=Other", name="p.jsonl")
+    assert (status, rows) == (1, []) and "line 1: this has a system message of its own" in err
+
+
 def test_a_prompt_that_a_hybrid_cannot_hold_is_refused_before_any_output(generate, tmp_path):
     tiny_hybrid("bamba", vocab_size=257, max_position_embeddings=16).save_pretrained(tmp_path / "short")
     status, rows, err = generate(["a" * 10, "a" * 11], "--tokenizer=bytes", model=tmp_path / "short")
@@ -140,14 +191,21 @@ def test_files_as_people_save_them_give_the_same_prompts(tmp_path, name, content
         ("p.txt", "ok\né".encode("cp1252"), "line 2: this is not UTF-8"),
         ("p.txt", "ok".encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("p.txt", b'{"prompt": "a"}', "line 1: this looks like JSON Lines"),
-        ("p.csv", b"prompt\na", "is a .csv file"),
+        ("p.docx", b"PK", "is a .docx file"),
+        ("p.csv", b"prompt,completion\na,b,c", "line 2: 3 cells under 2 columns"),
+        ("p.jsonl", b'{"prompt": "a", "Prompt": "b"}', "line 1: two columns have the same name"),
+        ("p.jsonl", b'{"instruction": "q", "output": "a", "response": "b"}', "line 1: .* two answers"),
         ("p.jsonl", b'"a"\n{"prompt": ', "line 2: expected one JSON object a line"),
-        ("p.json", b'["a", "b"]', "line 1: .* found a list"),
+        ("p.json", b'["a", "b"]', "row 1: expected a JSON object, found a str"),
         ("p.jsonl", b'{"text": "a"}', r"line 1: the keys are \['text'\]"),
         ("p.jsonl", b'{"messages": "Hi"}', "line 1: .*messages is not JSON"),
-        ("p.jsonl", b'{"messages": [{"role": "assistant", "content": "a"}]}', "line 1: the chat must end with"),
+        (
+            "p.jsonl",
+            b'{"messages": [{"role": "assistant", "content": "a"}]}',
+            "line 1: the chat has no message to answer",
+        ),
         ("p.jsonl", b'{"prompt": null}', "line 1: the prompt is null"),
-        ("p.jsonl", b'{"prompt": "\\ud83d"}', "line 1: .*surrogates"),
+        ("p.jsonl", b'{"prompt": "\\ud83d"}', "line 1: .*surrogate"),
     ],
 )
 def test_a_bad_file_is_named_by_line(tmp_path, name, content, message):
