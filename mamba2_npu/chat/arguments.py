@@ -2,11 +2,18 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from urllib.parse import unquote
 
 Schema = Mapping[str, object]
 UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+# Python takes more than it writes. It would join two strings that lack a comma, and keep one of a path's backslashes
+# while it reads the next as a line break.
+_ESCAPE = r"""\\[\\'"nrtxuU]"""
+_AS_PYTHON_WRITES = re.compile(
+    rf"""(?:[^'"#]++|(?:'(?:[^'\\]++|{_ESCAPE})*+'|"(?:[^"\\]++|{_ESCAPE})*+")(?=\s*(?:[,:)}}\]]|\Z)))*+"""
+)
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int, float),
@@ -29,7 +36,9 @@ def literal(text: str) -> object:
     try:
         return json.loads(text, strict=False, object_pairs_hook=_object)
     except json.JSONDecodeError:
-        tree = ast.parse(text.strip(), mode="eval")
+        if not _AS_PYTHON_WRITES.fullmatch(text):
+            raise
+    tree = ast.parse(text.strip(), mode="eval")
     for node in ast.walk(tree):
         if isinstance(node, ast.Dict):
             _object([(ast.literal_eval(key), None) for key in node.keys if key])

@@ -8,6 +8,7 @@ from mamba2_npu.chat.arguments import Parameters
 from mamba2_npu.chat.tool_calls import CallFormat, CallReader
 
 TEXTS = {"properties": {"path": {"type": "string"}, "text": {"type": "string"}, "size": {"type": "integer"}}}
+ESCAPED = {"path": "C:\\docs\n\t\x00#", "text": ["it's", "'\"", ""]}
 READER = CallReader(
     CallFormat("<tool_call>", "</tool_call>", "\n"), [{"function": {"name": "save", "parameters": TEXTS}}]
 )
@@ -41,6 +42,10 @@ def parameter(key, value):
         '<tool_call>{"name": "save", "arguments": {"path": "a", "path": "b"}}</tool_call>',
         "<tool_call>{'name': 'save', 'arguments': {'path': 'a', 'path': 'b'}}</tool_call>",
         '<tool_call>{"name": "save", "arguments": {"size": 1e999}}</tool_call>',
+        r'<tool_call>{"name": "save", "arguments": {"path": "C:\docs\new"}}</tool_call>',
+        r'<tool_call>{"name": "save", "arguments": {"path": "C:\apps"}}</tool_call>',
+        '<tool_call>{"name": "save", "arguments": {"path": ["a" "b"]}}</tool_call>',
+        '<tool_call>{"name": "save", "arguments": {"text": "say ""hi"" twice"}}</tool_call>',
         '<tool_call>{"name": ["save"]}</tool_call>',
         "<tool_call>" + "[" * 5000 + "]" * 5000 + "</tool_call>",
     ],
@@ -59,6 +64,7 @@ def test_a_call_that_could_be_wrong_is_text(text):
         (xml("<parameter=path>\na</parameter>\n"), {"path": "a"}),
         (xml(parameter("size", 1) + parameter("other", 2)), {"size": 1, "other": 2}),
         (xml(parameter("text", xml(parameter("x", 1), "f"))), {"text": xml(parameter("x", 1), "f")}),
+        (f"<tool_call>{ {'name': 'save', 'arguments': ESCAPED} }</tool_call>", ESCAPED),
         (xml(parameter("path", "a")).removesuffix("</tool_call>"), {"path": "a"}),
         ('<tool_call>{"name": "save", "parameters": "{\\"size\\": 1}"}</tool_call>', {"size": 1}),
     ],
@@ -71,7 +77,7 @@ def test_a_call_with_one_meaning_is_read(text, arguments):
     ("schema", "values"),
     [
         ({"type": "string"}, {"2": "2", "null": "null", '"a"': '"a"', "[1]": "[1]"}),
-        ({"type": "integer"}, {" 2": 2, "two": "two", "9" * 5000: "9" * 5000}),
+        ({"type": "integer"}, {" 2": 2, "two": "two", "2 # or 3": "2 # or 3", "9" * 5000: "9" * 5000}),
         ({"type": "boolean"}, {"True": True, "false": False}),
         ({"type": "object"}, {'{"a":1}': {"a": 1}, "{'a': None}": {"a": None}}),
         ({"type": ["string", "number"]}, {"1.5": 1.5, "1.50": "1.50", "007": "007", "true": "true", "NaN": "NaN"}),
