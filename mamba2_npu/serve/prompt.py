@@ -46,8 +46,13 @@ def _unsupported(given: Json, message: Message) -> Iterator[str]:
                 yield from (f"content.{index}.{key}" for key in unknown if part[key] is not None)
 
 
+def _with_content(given: Json) -> Json:
+    """Clients send an answer that had no text, such as one cut short in its reasoning, back with null."""
+    return given | {"content": ""} if given.get("role") == "assistant" and given.get("content") is None else given
+
+
 def _messages(fields: ChatFields) -> list[Message]:
-    messages = read_messages(fields.messages, "messages")
+    messages = read_messages(list(map(_with_content, fields.messages)), "messages")
     check_depth(messages)  # the arguments of calls were text until now
     for index, message in enumerate(messages):
         for key in _unsupported(fields.messages[index], message):

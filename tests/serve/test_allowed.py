@@ -100,6 +100,12 @@ def test_a_template_without_tools_chats_without_them_and_the_log_says_so_once(se
     assert caplog.text.count("answers without the tools") == 1
 
 
+def test_an_answer_without_text_can_be_sent_back_with_null(server):
+    answer = {"role": "assistant", "reasoning_content": "Hmm"}
+    null, empty = (prompt_for(server, [*HELLO, answer | {"content": content}, *HELLO]) for content in (None, ""))
+    assert null == empty
+
+
 def test_template_variables_take_any_json_and_stay_text(serve):
     server = serve("chatml")
     with_template(
