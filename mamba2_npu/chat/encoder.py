@@ -4,7 +4,6 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
 from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
@@ -13,7 +12,8 @@ from ..utils.errors import DataError
 from .headers import PlainHeaders
 from .marks import MARK_START, describe, mark_chat, marked_fields, unmarked
 from .messages import Message, Tool
-from .template import ADVICE, QUESTION, ChatTemplate, template_variables
+from .rewrites import Rewrites
+from .template import ADVICE, ChatTemplate, template_variables
 from .thinking import with_thinking
 from .tool_calls import call_format
 
@@ -26,12 +26,6 @@ _QUOTE, _END_QUOTE = "\U000ffff3", "\U000ffff4"
 _QUOTED_TAG = re.compile(_QUOTE + _THINK_TAG.pattern + _END_QUOTE)
 
 Ending = Literal["prompt", "inside", "after"]
-
-
-def _joined_system_messages(messages: list[Message]) -> list[Message]:
-    """Agents often open a chat with several."""
-    texts = [each["content"] for each in takewhile(lambda each: each["role"] in ("system", "developer"), messages)]
-    return [messages[0] | {"content": "\n\n".join(texts)}, *messages[len(texts) :]] if texts else messages
 
 
 class ChatEncoder(ChatTemplate):
@@ -64,14 +58,7 @@ class ChatEncoder(ChatTemplate):
         self._brackets |= dict.fromkeys(map(ord, (MARK_START, _QUOTE, _END_QUOTE)), _BLANK)
         self._tag_names = {text[1:-1].lstrip("/") for text in texts} - _CHAT_KEYS
         self._headers = PlainHeaders(self, self._control_text)
-        self._has_one_system_message = self._drops_second_system_message()
-
-    def _drops_second_system_message(self) -> bool:
-        chat = [{"role": "system", "content": "First"}, {"role": "system", "content": "Second"}, QUESTION]
-        try:
-            return "Second" not in self.render(chat, "a plain chat")
-        except DataError:
-            return True
+        self._rewritten = Rewrites(self)
 
     def encode(
         self,
@@ -95,8 +82,7 @@ class ChatEncoder(ChatTemplate):
         source = self.sources[bool(tools)] if reasoning else with_thinking(self.sources[bool(tools)], False)
         variables = {**(variables or {}), **({} if reasoning else {"enable_thinking": False})}
         variables = {name: self._headers.escape(value) for name, value in self._read(variables, source, where).items()}
-        messages = _joined_system_messages(messages) if self._has_one_system_message else messages
-        messages = list(map(self._headers.escape_message, messages))
+        messages = list(map(self._headers.escape_message, self._rewritten(messages)))
         options = {"add_generation_prompt": ending == "prompt", "continue_final_message": ending == "inside"}
 
         def render(messages: list[Message], tools: list[Tool] | None, variables: Mapping[str, object]) -> Any:

@@ -176,13 +176,29 @@ def test_a_last_answer_that_the_template_would_continue_is_refused():
         encoder_with(template + "{{ messages[-1].content if add_generation_prompt }}").encode(chat, "chat")
 
 
-def test_opening_system_messages_are_joined_for_a_template_that_shows_only_one():
+def test_every_system_message_reaches_a_template_that_shows_only_one():
     shown = "m in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
     encoder = encoder_with(FAMILIES["chatml"].template.replace("m in messages", shown))
     first, second = {"role": "system", "content": "A"}, {"role": "developer", "content": "B"}
     assert "system\nA\n\nB<|end|>" in encoder.tokenizer.decode(encoder.encode([first, second, QUESTION], "chat"))
-    with pytest.raises(ValueError, match="cannot render the content of message 3"):
-        encoder.encode([first, QUESTION, second], "chat")
+    as_user = {"role": "user", "content": "B"}
+    assert encoder.encode([first, QUESTION, second], "chat") == encoder.encode([first, QUESTION, as_user], "chat")
+    assert "system\nB" in encoder.tokenizer.decode(encode("chatml", [first, QUESTION, second]))
+
+
+@pytest.mark.parametrize(
+    ("answer", "shown"),
+    [
+        ({"content": "Put <think> before </think>."}, r"Put <think\> before </think\>."),
+        ({"content": "End with </think>.", "reasoning_content": "Hmm."}, r"End with </think\>."),
+        ({"content": "<think>Hmm.</think>End with </think>."}, r"End with </think\>."),
+        ({"content": "Hmm.</think>Yes"}, "Yes"),
+    ],
+)
+def test_an_answer_that_speaks_of_reasoning_tags_is_not_cut_at_them(answer, shown):
+    chat, decode = [QUESTION, {"role": "assistant"} | answer, QUESTION], tokenizer_for("chatml").decode
+    assert f"assistant\n{shown}<|end|>" in decode(encode("falcon_h1r", chat))
+    assert answer["content"] in decode(encode("chatml", chat))
 
 
 def test_thinking_is_turned_off_in_a_template_whose_switch_is_a_word_in_a_message():
