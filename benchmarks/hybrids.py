@@ -73,21 +73,24 @@ def prepare(folder: Path, checkpoint: Path | None, kinds: list[str], build: Buil
         gc.collect()
 
 
-def with_adapter(model: PreTrainedModel) -> peft.PeftModel:
+def with_adapter(model: PreTrainedModel, new_tokens: int = 4) -> peft.PeftModel:
     """Adapts what the recipe lora-chat does: the linear layers, the experts, and the rows of some new tokens."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     vocabulary = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head]
     if model.config.model_type in ("falcon_h1", "nemotron_h"):  # PEFT refuses their out_proj
         linear = [name for name in linear if not name.endswith(".out_proj")]
-    tokens = list(range(model.config.vocab_size - 4, model.config.vocab_size))
+    tokens = list(range(model.config.vocab_size - new_tokens, model.config.vocab_size))
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=RANK,
         lora_alpha=2 * RANK,
         target_modules=linear,
         target_parameters=list(streaming.routed_experts(model)) or None,
-        trainable_token_indices={name: tokens for name, module in model.named_modules() if module in vocabulary},
+        trainable_token_indices={
+            name: tokens for name, module in model.named_modules() if module in vocabulary and tokens
+        }
+        or None,
     )
     adapted = peft.get_peft_model(model, config)
     for name, weight in adapted.named_parameters():

@@ -149,6 +149,23 @@ def npu_kernel_details(profiler: ModuleType) -> Any:
 # mamba_ssm: marks on parameters, which the code that is written for it sets and reads
 
 
+class KeepsInFp32(nn.Module):
+    """A cast of the module to 16 bits only moves these parameters. torch has no public hook for casts."""
+
+    kept_in_fp32: tuple[str, ...] = ()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KeepsInFp32":
+        kept = [value for name, value in self.named_parameters(recurse=False) if name in self.kept_in_fp32]
+        kept += [value.grad for value in kept if value.grad is not None]
+
+        def convert(value: Tensor) -> Tensor:
+            result = fn(value)
+            is_narrowed = result.dtype.itemsize < 4 <= value.dtype.itemsize and any(value is each for each in kept)
+            return value.to(result.device, torch.float32) if is_narrowed else result
+
+        return super()._apply(convert, recurse)
+
+
 def exempt_from_weight_decay(*parameters: Tensor) -> None:
     for parameter in parameters:
         vars(parameter)["_no_weight_decay"] = True
@@ -210,6 +227,18 @@ def has_added_adapter(model: nn.Module) -> bool:
 def save_under_original_names(model: nn.Module) -> None:
     """transformers undoes only the renamings that its loading used. Have it undo all that the family has."""
     vars(model).pop("_weight_conversions", None)
+
+
+def attention_implementation(config: object) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def has_own_experts_function(experts: nn.Module) -> bool:
+    """Whether the user has chosen one other than transformers' plain ones, which all compute the same."""
+    chosen = getattr(experts.config, "_experts_implementation", None)
+    return chosen not in (None, "auto", "eager", "grouped_mm", "batched_mm") or getattr(
+        experts, "_is_expert_parallel", False
+    )
 
 
 def accelerate_hook(module: nn.Module) -> object | None:

@@ -137,3 +137,7 @@ def embedding(
 ) -> Tensor:
     width = weight.shape[1] if scales is None else in_features(weight.shape, scales.shape, encoding)
     return ids.new_empty((ids.shape[0], width), dtype=dtype)
+
+
+def activation_bwd(dy: Tensor, x: Tensor, other: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(0 if other is None else x.shape)

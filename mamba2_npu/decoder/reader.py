@@ -24,7 +24,7 @@ from .projections import Called, Embedding, Linear, Project, stored
 Checked: TypeAlias = Any
 Factors = dict[str, list[tuple[Tensor, Tensor]]]
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
     "GELUActivation": "gelu",
     **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"), "gelu_tanh"),
@@ -40,6 +40,15 @@ def _is_dense(weight: object, *more: type) -> bool:
     return (
         isinstance(weight, Tensor) and type(weight) in (nn.Parameter, Tensor, *more) and weight.layout == torch.strided
     )
+
+
+def expert_weights(stack: Tensor, factors: list[tuple[Tensor, Tensor]]) -> ops.ExpertWeights:
+    """A stack of weights, with the `parameter_factors` of its adapters."""
+    weight, scales, encoding = stored(stack)
+    if not factors:
+        return ops.ExpertWeights(weight, scales, encoding=encoding)
+    down, up = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1) for parts in zip(*factors, strict=True))
+    return ops.ExpertWeights(weight, scales, down, up, encoding)
 
 
 class Reader:
@@ -151,24 +160,21 @@ class Reader:
         )
 
     def expert_weights(self, experts: nn.Module, name: str, factors: Factors) -> ops.ExpertWeights:
-        weight, scales, encoding = stored(self.parameter(experts, name, QuantizedWeight))
-        if (mixed := self._updates.get((experts, name), Updates()).factors) is not None:
-            return ops.ExpertWeights(weight, scales, mixed.down, mixed.up, encoding, mixed.owners)
-        if not factors[name]:
-            return ops.ExpertWeights(weight, scales, encoding=encoding)
-        downs, ups = zip(*factors[name], strict=True)
-        down, up = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1) for parts in (downs, ups))
-        return ops.ExpertWeights(weight, scales, down, up, encoding)
+        stack = self.parameter(experts, name, QuantizedWeight)
+        if (mixed := self._updates.get((experts, name), Updates()).factors) is None:
+            return expert_weights(stack, factors[name])
+        weight, scales, encoding = stored(stack)
+        return ops.ExpertWeights(weight, scales, mixed.down, mixed.up, encoding, mixed.owners)
 
     def activation(self, module: nn.Module) -> str:
-        if not is_class(module, MODEL_CODE, *_ACTIVATIONS):
-            kinds = ", ".join(dict.fromkeys(_ACTIVATIONS.values()))
+        if not is_class(module, MODEL_CODE, *ACTIVATIONS):
+            kinds = ", ".join(dict.fromkeys(ACTIVATIONS.values()))
             raise CannotBypass(
                 f"the activation {self.name(module)} is a {type(module).__name__}; Engine runs {kinds}. "
                 "Use the model's generate"
             )
         self._bypass(module)
-        return _ACTIVATIONS[type(module).__name__]
+        return ACTIVATIONS[type(module).__name__]
 
     def norm(self, module: nn.Module, kind: str, residual_in_fp32: bool = False, round_input: bool = False) -> Norm:
         norm = self.enter(module, kind)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from transformers import IntervalStrategy, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import IntervalStrategy, PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from ..chat.template import DEFAULT_CHAT_TEMPLATE
@@ -22,7 +22,6 @@ from ..utils.atomic import move_into_place
 from . import migration
 from .arguments import RecipeArguments, training_arguments
 from .data import Data, Sources, open_data
-from .experts import autocast_experts
 from .folder import MERGED, RunFolder, manifest_of_model
 from .identity import run_identity
 from .lora import base_name, lora_config
@@ -136,8 +135,6 @@ def _train(
     steps = _set_intervals(args, recipe, data, resuming=checkpoint is not None)
     inputs = Inputs(tokenizer, new_tokens, data.labels)
     model = build_model(recipe, inputs, checkpoint, args)
-    if (args.bf16 or args.fp16) and isinstance(model, PreTrainedModel):
-        autocast_experts(model)
     if has_chats and adapts_to_chats:
         stop_at(model, end_of_turn(tokenizer))
     if args.context_parallel > 1:

@@ -7,7 +7,6 @@ import torch
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from ..hf import Mamba2ForCausalLM
 from .files import data_path
 from .packing import collate
 from .readers import read_files
@@ -27,7 +26,6 @@ def score_rows(
         RowParser(recipe.columns, recipe.chat, max_length or 0),
         Encoder(tokenizer, max_length or sys.maxsize),
     )
-    options = {"use_cache": False} | ({"skip_logits": True} if isinstance(model, Mamba2ForCausalLM) else {})
     rows = read_files(list(map(data_path, recipe.data)), parser, recipe.encoding)
     tokens, nats = 0, 0.0
     for sequence in tqdm(encoder(rows), unit=" rows", disable=None, leave=False):
@@ -35,7 +33,9 @@ def score_rows(
             raise ValueError("the rows have labels, which eval cannot score; --columns '{text: text}' scores the texts")
         batch = collate([[{"input_ids": sequence.ids, "learned": sequence.learned}]])
         count = sum(sequence.learned[1:])
-        loss = model(**{name: value.to(model.device) for name, value in batch.items()}, **options).loss
+        loss = model(
+            **{name: value.to(model.device) for name, value in batch.items()}, use_cache=False, skip_logits=True
+        ).loss
         tokens, nats = tokens + count, nats + count * loss.item()
     parser.check_named_columns()
     encoder.counts.unused = sorted(parser.unused.union(encoder.counts.unused))

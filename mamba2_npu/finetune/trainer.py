@@ -19,7 +19,6 @@ from transformers import GenerationConfig, PreTrainedModel, PrinterCallback, Pro
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..hf import Mamba2ForCausalLM
 from ..hf.checkpoints.base_record import record_base
 from ..hf.model.loss import summed_cross_entropy
 from ..hf.tokenizers.saving import save_tokenizer
@@ -88,9 +87,7 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         data: Data,
         **kwargs: Any,
     ) -> None:
-        self._is_mamba2 = any(isinstance(module, Mamba2ForCausalLM) for module in model.modules())
-        if self._is_mamba2 or data.labels:  # only a hybrid's experts can go unused
-            args.ddp_find_unused_parameters = False
+        args.ddp_find_unused_parameters = False  # an expert without tokens gets a gradient of zeros
         self.data, slices = data, args.context_parallel
         self._correct = torch.zeros(1, device=args.device)  # a classifier's right answers
         if data.labels:
@@ -123,7 +120,7 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         return [name for name, parameter in model.named_parameters() if takes_weight_decay(name, parameter)]
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        options = {"use_cache": False} | ({"skip_logits": True} if self._is_mamba2 else {})
+        options = {"use_cache": False} | ({} if self.data.labels else {"skip_logits": True})
         return super().compute_loss(model, inputs | options, *args, **kwargs)
 
     def _classifier_loss(self, outputs: Any, labels: Tensor, num_items_in_batch: Any) -> Tensor:

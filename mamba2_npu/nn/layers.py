@@ -13,7 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 from .. import ops
 from ..backends import checked_name
 from ..ops.checks import FLOATS
-from ..ops.linear import is_eager_inference, leaves_to_torch
+from ..ops.linear import autocast_dtype, is_eager_inference, leaves_to_torch
 from ..quantization.bitsandbytes import prevent_repacking
 from ..quantization.weight import QuantizedWeight
 from ..upstream import backward_hooks, forward_hooks, has_hooks
@@ -86,7 +86,9 @@ def linear(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = No
     return ops.linear(x, weight, bias, backend=backend)
 
 
-class _OnOurGemm(TorchFunctionMode):
+class OnOurGemm(TorchFunctionMode):
+    """Within it, `F.linear` runs on the back end's GEMM."""
+
     def __init__(self, backend: str) -> None:
         super().__init__()
         self.backend = backend
@@ -113,8 +115,28 @@ class Projection:
         prevent_repacking(module)  # a block's projection may be replaced at any time
         if self.backend == "portable":
             return module(x)
-        with _OnOurGemm(self.backend):  # under hooks or a wrapper such as LoRA, the GEMM is still ours
+        if (y := self._with_lora(x)) is not None:
+            return y
+        with OnOurGemm(self.backend):  # under hooks or a wrapper such as LoRA, the GEMM is still ours
             return module(x)
+
+    def _with_lora(self, x: Tensor) -> Tensor | None:
+        """PEFT's plain LoRA, added by its second product. PEFT's forward makes three more passes over the output."""
+        layer = self.module
+        if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
+            return None
+        if layer.disable_adapters or layer.merged or layer.lora_variant or len(layer.active_adapters) != 1:
+            return None
+        if (name := layer.active_adapters[0]) not in layer.lora_A or not is_plain(layer, type(layer)):
+            return None
+        base, down, up = parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
+        if not all(is_plain(part, nn.Linear) for part in parts) or up.bias is not None:
+            return None
+        if len({autocast_dtype(each) for each in (x, base.weight, down.weight)}) != 1:
+            return None
+        y, thin = linear(self.backend, x, base.weight, base.bias), F.linear(layer.lora_dropout[name](x), down.weight)
+        rows = (each.reshape(-1, each.shape[-1]) for each in (y, thin))
+        return torch.addmm(*rows, up.weight.T, alpha=layer.scaling[name]).view(y.shape)
 
     def before_bias(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output and the bias that is still to be added, for a caller that can add it with less rounding."""

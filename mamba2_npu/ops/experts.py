@@ -1,6 +1,5 @@
 """Routed experts: the choice of them, and their MLPs."""
 
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +10,10 @@ from ..backends.packing import COLUMN_BLOCK, GROUP, PANEL, ROW_BLOCK, encoding_o
 from ..backends.portable.experts import inner_width
 from ..backends.precision import state_dtype
 from . import quantized_linear
-from .activation import activation_number
+from .activation import activate, activation_number
 from .checks import check_positive, check_tensor
-from .library import define_inference_kernel
-from .linear import linear
+from .library import define_inference_kernel, needs_gradients
+from .linear import autocast_dtype, linear
 
 # Up to this many, a device copies each token's experts, which a graph can hold, rather than tell the host of them.
 _FEW_TOKENS = 16
@@ -82,17 +81,21 @@ class ExpertWeights(NamedTuple):
             if self.lora_owners is not None:
                 check_tensor(f"{name}.lora_owners", self.lora_owners, (rank,), (torch.int32,), x.device)
 
-    def project(self, expert: int, x: Tensor, adapter_ids: Tensor | None, outputs: int, backend: str) -> Tensor:
-        """[R, I] -> [R, O]"""
+    def apart(self) -> list["ExpertWeights"]:
+        """Each expert's own. The backward of indexing would fill a whole stack of zeros for each."""
+        stacks = ([None] * len(self.weight) if stack is None else stack.unbind() for stack in self[:4])
+        return [ExpertWeights(*parts, *self[4:]) for parts in zip(*stacks, strict=True)]  # type: ignore[arg-type]
+
+    def project(self, x: Tensor, adapter_ids: Tensor | None, outputs: int, backend: str) -> Tensor:
+        """[R, I] -> [R, O], through one expert's."""
         if self.scales is None:
-            y = linear(x, self.weight[expert], backend=backend)
+            y = linear(x, self.weight, backend=backend)
         else:
-            y = quantized_linear.differentiable(
-                x, self.weight[expert], self.scales[expert], None, outputs, self.encoding, backend
-            )
+            rows = x.to(autocast_dtype(x))
+            y = quantized_linear.differentiable(rows, self.weight, self.scales, None, outputs, self.encoding, backend)
         if self.lora_down is None or self.lora_up is None:
             return y
-        return portable.lora(x, self.lora_down[expert], self.lora_up[expert], y, adapter_ids, self.lora_owners)
+        return portable.lora(x, self.lora_down, self.lora_up, y, adapter_ids, self.lora_owners)
 
 
 def _one_expert_at_a_time(
@@ -110,16 +113,19 @@ def _one_expert_at_a_time(
     flat = ids.flatten().cpu().long()
     if len(flat) and not 0 <= int(flat.min()) <= int(flat.max()) < len(up.weight):
         raise ValueError("an expert's number is out of range")
-    order, inner = flat.argsort(stable=True), down.in_features
-    tokens, places = torch.stack([order // ids.shape[1], order.argsort()]).to(x.device)
-    inputs, outputs = x.index_select(0, tokens), [x[:0]]
-    for expert, (start, end) in enumerate(pairwise(accumulate(flat.bincount().tolist(), initial=0))):
-        if start < end:
-            adapters = None if adapter_ids is None else adapter_ids.index_select(0, tokens[start:end])
-            hidden = up.project(expert, inputs[start:end], adapters, 2 * inner if gated else inner, backend)
-            hidden = portable.activation(hidden[:, :inner], hidden[:, inner:] if gated else None, kind, 1.0)
-            outputs.append(down.project(expert, hidden, adapters, x.shape[1], backend))
-    return (torch.cat(outputs).index_select(0, places).unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype)
+    order, inner, top_k = flat.argsort(stable=True), down.in_features, ids.shape[1]
+    counts, outputs = flat.bincount(minlength=len(up.weight)).tolist(), []
+    pairs, tokens, places = torch.stack([order, order // top_k, order.argsort()]).to(x.device)
+    inputs = x.index_select(0, tokens).split(counts), weights.reshape(-1, 1).index_select(0, pairs).split(counts)
+    for first, second, rows, shares, own in zip(up.apart(), down.apart(), *inputs, tokens.split(counts), strict=True):
+        if len(rows) or not outputs:
+            adapters = None if adapter_ids is None else adapter_ids.index_select(0, own)
+            hidden = first.project(rows, adapters, 2 * inner if gated else inner, backend)
+            gate, value = hidden.chunk(2, dim=1) if gated else (hidden, None)
+            # The shares go in here, where a backward has less to keep than after the second projection.
+            hidden = (activate(gate, value, kind, 1.0, backend) * shares).to(hidden.dtype)
+            outputs.append(second.project(hidden, adapters, x.shape[1], backend))
+    return torch.cat(outputs).index_select(0, places).unflatten(0, ids.shape).sum(1).to(x.dtype)
 
 
 def _composed(x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
@@ -199,14 +205,14 @@ def experts(
     adapter_ids: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """The weighted sum of each token's experts' MLPs. It has no gradient.
+    """The weighted sum of each token's experts' MLPs.
 
     x: [T, d]. weights and ids: [T, top_k], as `route` gives them. down: [E, d, F].
     up: [E, 2 * F, d], the gate and then the value; or [E, F, d] if not `gated`.
     activation: a kind of `ops.activation`. adapter_ids: int32 [T], for weights with `lora_owners`, as in `lora`.
 
-    Returns y [T, d]. Only a CPU checks the values of `ids`. A device without kernels for this op sends them to the
-    host if there are more than 16 tokens.
+    Returns y [T, d]. Only a CPU checks the values of `ids`. They go to the host when gradients are needed, and for
+    more than 16 tokens on a device without kernels for this op.
     """
     check_tensor("x", x, ("tokens", "channels"))
     check_tensor("ids", ids, (x.shape[0], "top_k"), (torch.int32,), x.device)
@@ -225,6 +231,7 @@ def experts(
         adapter_ids = None  # no adapter is there to choose
     else:
         check_tensor("adapter_ids", adapter_ids, (x.shape[0],), (torch.int32,), x.device)
-    return _experts(
-        x, weights, ids, *up, *down, activation_number(activation), gated, adapter_ids, checked_name(backend)
-    )
+    options = activation_number(activation), gated, adapter_ids, checked_name(backend)
+    if needs_gradients((x, weights, *up, *down)):
+        return _one_expert_at_a_time(x, weights, ids, up, down, *options)
+    return _experts(x, weights, ids, *up, *down, *options)

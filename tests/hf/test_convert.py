@@ -261,7 +261,8 @@ def test_the_loader_keeps_a_hybrid_s_decay_in_fp32_and_names_a_missing_tensor(fa
     stock = tiny_hybrid(family)
     stock.save_pretrained(tmp_path)
     model = load_model(tmp_path, dtype=torch.bfloat16, device="cpu")
-    assert type(model) is type(stock) and model.dtype == torch.bfloat16
+    assert isinstance(model, type(stock)) and model.dtype == torch.bfloat16
+    assert type(type(model).from_pretrained(tmp_path)) is type(stock)
     for ours, theirs in zip(mamba2_mixers(model).values(), mamba2_mixers(stock).values(), strict=True):
         for name in ("A_log", "D", "dt_bias"):
             torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=0, atol=0)

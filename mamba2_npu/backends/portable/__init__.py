@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .activation import activation
+from .activation import activation, activation_bwd
 from .attention import paged_attention, rope
 from .causal_conv import causal_conv_bwd, causal_conv_fwd
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
@@ -23,6 +23,7 @@ from .step import step
 
 __all__ = [
     "activation",
+    "activation_bwd",
     "causal_conv_bwd",
     "causal_conv_fwd",
     "chunk_cumsum_bwd",

@@ -1,6 +1,6 @@
 """`convert`: finds a model's Mamba mixers, checks them and changes their classes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,20 +13,27 @@ from ...nn.layers import set_backend
 from ...nn.mixer import RECURRENCE_PARAMETERS
 from ...ops.checks import step_size_range
 from ...quantization.bitsandbytes import prevent_repacking
-from ...upstream import rebind_forward
-from ..cache import pop_cache, restored_on_failure
+from ...upstream import instance_forward, rebind_forward
 from ..checkpoints.published import recover_published
 from ..checkpoints.saving import save_pretrained
 from ..model.layer import Mamba2Mixer
+from .blocks import BLOCKS
 from .documents import add_layout, add_layout_as_mask
-from .modules import ConvertedMamba1Mixer, ConvertedMixer, ConvertedNorm, converted_class
+from .language_model import ConvertedLanguageModel
+from .modules import Converted, ConvertedMamba1Mixer, ConvertedMixer, ConvertedNorm, converted_class
 from .scales import refuse_lost_scales
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def _is_stock(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.models.")
+    return type(module).__module__.startswith("transformers.models.") and not isinstance(module, Converted)
+
+
+def _has_patched_forward(module: nn.Module) -> bool:
+    """Such a module is left to whoever patched it. accelerate's hooks only leave the class's own on the instance."""
+    forward = instance_forward(module)
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
 def _is_known(module: nn.Module) -> bool:
@@ -85,16 +92,22 @@ def _add_hooks(model: nn.Module, names: Iterable[str]) -> None:
         module.register_forward_pre_hook(describe, with_kwargs=True)
 
 
-def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    beams = kwargs.get("num_beams") or (kwargs.get("generation_config") or model.generation_config).num_beams or 1
-    if kwargs.get("seq_idx") is not None:
-        raise ValueError("transformers' generate cannot extend seq_idx; give a converted model one document per row")
-    with restored_on_failure(pop_cache(None, dict(kwargs)), always=beams > 1):
-        return type(model).generate(model, *args, **kwargs)
+def _convert_surroundings(model: nn.Module, mixers: Collection[nn.Module], backend: str) -> None:
+    """The other modules of the models that hold these mixers."""
+    owners = (each for each in model.modules() if isinstance(each, PreTrainedModel))
+    for owner in [each for each in owners if any(module in mixers for module in each.modules())]:
+        # transformers' own method leaves a half-written checkpoint when it fails.
+        vars(owner)["save_pretrained"] = partial(save_pretrained, type(owner).save_pretrained, owner)
+        for module in owner.modules():
+            name = type(module).__name__
+            mixin = ConvertedLanguageModel if module is owner and name.endswith("ForCausalLM") else BLOCKS.get(name)
+            if mixin and _is_stock(module) and not _has_patched_forward(module):
+                _change_class(module, converted_class(mixin, type(module)))
+                vars(module)["backend"] = backend
 
 
 def convert(model: Model, *, backend: str | None = None) -> Model:
-    """Make the model's Mamba mixers run on our ops, in place, and return it.
+    """Make the model's mixers, norms, MLPs, experts and loss run on our ops, in place, and return it.
 
     Knows transformers' Mamba2, Nemotron-H, Granite 4.0-H, Bamba, Falcon-H1 and Zamba2, and with Mamba-1 layers its
     Mamba, FalconMamba and Jamba. The parameters, `state_dict` and cache stay as they are.
@@ -125,12 +138,7 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
             _convert_mamba2_mixer(mixer)
         set_backend(mixer, name_of_backend)
     _add_hooks(model, stock)
-    # transformers' own methods leave a half-written checkpoint, or a half-advanced cache, when they fail.
-    for each in model.modules():
-        if isinstance(each, PreTrainedModel) and any(module in stock.values() for module in each.modules()):
-            vars(each)["save_pretrained"] = partial(save_pretrained, type(each).save_pretrained, each)
-            if each.can_generate():
-                vars(each)["generate"] = partial(_generate, each)
+    _convert_surroundings(model, set(stock.values()), name_of_backend)
     prevent_repacking(model)
     recover_published(model)
     if backend is not None:

@@ -9,9 +9,12 @@ from transformers import PreTrainedModel
 from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 
 from ...nn.layout import SeqLayout, is_readable, positions_in_documents
+from ...ops.library import allows_kernels
+from ...upstream import attention_implementation
 from ..cache import pop_cache
 from ..inputs import model_layout
 from ..stock_cache import state_ids
+from .masks import DocumentMask
 
 
 def _is_packed(layout: SeqLayout, mask: Tensor | None, cache: Any) -> bool:
@@ -27,6 +30,17 @@ def _is_packed(layout: SeqLayout, mask: Tensor | None, cache: Any) -> bool:
     return bool((layout.restart & had_tokens).any())
 
 
+def layout_of(x: Tensor, inputs: dict[str, Any]) -> tuple[SeqLayout, Tensor | None]:
+    """Of the tokens x [B, T, ...], from a forward's arguments, with the mask [B, T'] among those if there is one."""
+    given = inputs.get("attention_mask")
+    if isinstance(given, SeqLayout):  # from `add_layout_as_mask`
+        return given, None
+    mask = given.get("linear_attention") if isinstance(given, dict) else given
+    mask = mask if isinstance(mask, Tensor) and mask.dim() == 2 else None
+    earlier_ids = state_ids(pop_cache(None, dict(inputs)))
+    return model_layout(x, inputs | {"attention_mask": mask}, cached=True, state_ids=earlier_ids), mask
+
+
 def add_layout(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     """Runs before the backbone's forward, and describes the batch once for all its layers."""
     if len(args) > 1:
@@ -34,13 +48,19 @@ def add_layout(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, 
         args, kwargs = args[:1], dict(zip(names, args[1:], strict=False)) | kwargs
     tokens = args[0] if args and args[0] is not None else kwargs.get("input_ids")
     x = kwargs.get("inputs_embeds") if tokens is None else tokens
+    cache = pop_cache(None, dict(kwargs))
+    if (
+        model.config.model_type == "bamba"
+        and x is not None
+        and cache is not None
+        and kwargs.get("position_ids") is None
+    ):
+        # It would count from 0 again in every call.
+        kwargs = kwargs | {"position_ids": torch.arange(x.shape[1], device=x.device)[None] + cache.get_seq_length()}
     if x is None or (x.shape[1] == 1 and kwargs.get("seq_idx") is None and not is_readable(x)):
         return args, kwargs  # looking at a decode step's positions would stall the device
-    given_mask, cache = kwargs.get("attention_mask"), pop_cache(None, dict(kwargs))
-    prepared = given_mask is not None and not (isinstance(given_mask, Tensor) and given_mask.dim() == 2)
-    mask = given_mask.get("linear_attention") if isinstance(given_mask, dict) else None if prepared else given_mask
-    earlier_ids = state_ids(cache)
-    layout = model_layout(x, kwargs | {"attention_mask": mask}, cached=True, state_ids=earlier_ids)
+    layout, mask = layout_of(x, kwargs)
+    prepared = kwargs.get("attention_mask") is not mask
     kwargs = {key: value for key, value in kwargs.items() if key not in ("seq_idx", "cu_seqlens")}
     kwargs["seq_layout"] = layout
     if prepared or set(model.config.layer_types) == {"linear_attention"} or not _is_packed(layout, mask, cache):
@@ -53,7 +73,9 @@ def add_layout(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, 
     real = None if layout.padding is None else layout.padding.real
     positions = positions_in_documents(starts, real)
     embeds = torch.empty((*x.shape[:2], 0), dtype=model.dtype, device=x.device)
-    if real is None or real.all():
+    if attention_implementation(model.config) == "sdpa" and not torch.compiler.is_compiling() and allows_kernels():
+        causal: Tensor | None = DocumentMask(starts, real)
+    elif real is None or real.all():
         mask, causal = None, create_causal_mask(model.config, embeds, None, None, position_ids=positions)
     else:
         apart = packed_sequence_mask_function(starts.cumsum(1))

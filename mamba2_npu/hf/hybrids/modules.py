@@ -4,20 +4,21 @@ from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from ... import ops
 from ...backends.precision import cast
 from ...nn.layers import HasBackend, Projection, is_plain
 from ...nn.layout import SeqLayout
 from ...nn.mamba1 import Mamba1Parts, mix
-from ...nn.mixer import MixerParts, joined, prefill, segments
+from ...nn.mixer import RECURRENCE_PARAMETERS, MixerParts, joined, prefill, segments
+from ...upstream import KeepsInFp32
 from ..cache import pop_cache
 from ..inputs import model_layout
 from ..stock_cache import mix_on_stock_cache, read_state, state_ids, states_to_keep, write_states
 
 
-class _Converted(HasBackend):
+class Converted(HasBackend):
     """A mixin that goes in front of one module's own class, so its parameters, hooks and attributes all stay."""
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
@@ -26,15 +27,16 @@ class _Converted(HasBackend):
 
 @cache
 def converted_class(mixin: type, original: type) -> type:
-    """It keeps the original's name, by which transformers and accelerate know modules."""
-    return type(original.__name__, (mixin, original), {"__module__": __name__})
+    """It keeps the original's name, by which transformers and accelerate know modules, and a model's module too."""
+    home = original.__module__ if issubclass(original, PreTrainedModel) else __name__
+    return type(original.__name__, (mixin, original), {"__module__": home})
 
 
 def _new_converted(mixin: type, original: type) -> object:
     return object.__new__(converted_class(mixin, original))
 
 
-class ConvertedNorm(_Converted):
+class ConvertedNorm(Converted):
     def forward(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
         return ops.gated_norm(
             hidden_states,
@@ -47,7 +49,9 @@ class ConvertedNorm(_Converted):
         )
 
 
-class ConvertedMixer(_Converted):
+class ConvertedMixer(Converted, KeepsInFp32):
+    kept_in_fp32 = RECURRENCE_PARAMETERS
+
     def _scaled_projection(self: Any, x: Tensor) -> Tensor:
         in_proj = self.in_proj
         projected = Projection(in_proj, self.backend)(x * getattr(self, self.family.input_scale))
@@ -86,7 +90,9 @@ class ConvertedMixer(_Converted):
         return mix_on_stock_cache(self.parts(), hidden_states, layout, cache, self.layer_idx)
 
 
-class ConvertedMamba1Mixer(_Converted):
+class ConvertedMamba1Mixer(Converted, KeepsInFp32):
+    kept_in_fp32 = ("A_log", "D")
+
     def forward(
         self: Any,
         hidden_states: Tensor,

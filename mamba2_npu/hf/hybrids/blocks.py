@@ -1,0 +1,136 @@
+"""The classes that a converted model's norms, MLPs, experts and attention take on. Only the mixers are elsewhere."""
+
+from collections import defaultdict
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from ... import ops
+from ...backends.precision import state_dtype
+from ...decoder import adapters
+from ...decoder.bypass import MODEL_CODE, is_class
+from ...decoder.reader import ACTIVATIONS, Checked, Factors, expert_weights
+from ...nn.layers import OnOurGemm, Projection, is_plain
+from ...ops.library import allows_kernels
+from ...quantization import QuantizedWeight
+from ...upstream import has_own_experts_function
+from .modules import Converted
+
+
+def _is_unwatched(module: nn.Module) -> bool:
+    return is_plain(module, type(module))
+
+
+def _activation(module: nn.Module) -> str | None:
+    """Its kind for `ops.activation`, if that may stand in for it."""
+    return (
+        ACTIVATIONS[type(module).__name__]
+        if is_class(module, MODEL_CODE, *ACTIVATIONS) and _is_unwatched(module)
+        else None
+    )
+
+
+class ConvertedBlock(Converted):
+    """Its own forward, on our GEMM. A compiler or a transform gets transformers' code, which it can see into."""
+
+    def forward(self: Checked, *args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling() or not allows_kernels():
+            return super().forward(*args, **kwargs)
+        if not kwargs and len(args) == 1 and (y := self.on_our_ops(*args)) is not None:
+            return y
+        with OnOurGemm(self.backend):
+            return super().forward(*args, **kwargs)
+
+    def on_our_ops(self, x: Tensor) -> Tensor | None:
+        """The forward, or None if the module has been changed in a way that only its own would obey."""
+        return None
+
+    def project(self, module: nn.Module, x: Tensor) -> Tensor:
+        return x if is_plain(module, nn.Identity) else Projection(module, self.backend)(x)
+
+    def activate(self, kind: str, x: Tensor, other: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        rows, factors = (None if each is None else each.flatten(0, -2) for each in (x, other))
+        return ops.activation(cast(Tensor, rows), kind, factors, scale=scale, backend=self.backend).view(x.shape)
+
+    def run_experts(self, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """x [T, d] through the experts `ids` [T, top_k]. PEFT would add each adapter to a copy of all their weights."""
+        experts: Checked = module
+        factors: Factors = defaultdict(list)
+        while adapters.is_parameter_lora(experts) and _is_unwatched(experts):
+            factors[experts.parameter_name] += adapters.parameter_factors(experts)
+            experts = experts.base_layer
+        is_stock = is_class(experts, MODEL_CODE, "GraniteMoeHybridExperts", "NemotronHExperts")
+        if not is_stock or not _is_unwatched(experts) or has_own_experts_function(experts):
+            return module(x, ids, weights)
+        names, kind = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"), _activation(experts.act_fn)
+        stacks = [getattr(experts, name) for name in names]
+        if kind is None or any(type(stack) not in (nn.Parameter, Tensor, QuantizedWeight) for stack in stacks):
+            return module(x, ids, weights)
+        up, down = (expert_weights(stack, factors[name]) for name, stack in zip(names, stacks, strict=True))
+        rows = x.to(stacks[0].dtype)
+        options = {"activation": kind, "gated": experts.has_gate, "backend": self.backend}
+        return ops.experts(rows, weights.to(state_dtype(rows)), ids.int(), up, down, **options).to(x.dtype)
+
+
+class ConvertedRMSNorm(ConvertedBlock):
+    def on_our_ops(self: Checked, x: Tensor) -> Tensor | None:
+        if (
+            type(self.weight) not in (nn.Parameter, Tensor) or self.weight.dtype != x.dtype
+        ):  # the families promote apart
+            return None
+        return ops.gated_norm(x, None, self.weight, eps=self.variance_epsilon, backend=self.backend)
+
+
+class ConvertedGatedMLP(ConvertedBlock):
+    """Falcon-H1's has multipliers."""
+
+    def on_our_ops(self: Checked, x: Tensor) -> Tensor | None:
+        if (kind := _activation(self.act_fn)) is None:
+            return None
+        gate, value = self.project(self.gate_proj, x), self.project(self.up_proj, x)
+        y = self.project(self.down_proj, self.activate(kind, gate, value, getattr(self, "gate_multiplier", 1.0)))
+        return y if (scale := getattr(self, "down_multiplier", 1)) == 1 else y * scale
+
+
+class ConvertedGraniteMLP(ConvertedBlock):
+    def on_our_ops(self: Checked, x: Tensor) -> Tensor | None:
+        if (kind := _activation(self.activation)) is None:
+            return None
+        return self.project(self.output_linear, self.activate(kind, *self.project(self.input_linear, x).chunk(2, -1)))
+
+
+class ConvertedNemotronMLP(ConvertedBlock):
+    def on_our_ops(self: Checked, x: Tensor) -> Tensor | None:
+        if (kind := _activation(self.act_fn)) is None:
+            return None
+        return self.project(self.down_proj, self.activate(kind, self.project(self.up_proj, x)))
+
+
+class ConvertedGraniteMoE(ConvertedBlock):
+    def on_our_ops(self: Checked, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)
+        _, weights, ids = self.router(rows)
+        return self.run_experts(self.experts, rows, ids, weights).view(x.shape)
+
+
+class ConvertedNemotronMoE(ConvertedBlock):
+    def on_our_ops(self: Checked, x: Tensor) -> Tensor:
+        _, weights, ids = self.gate(x)
+        routed = self.run_experts(self.experts, self.project(self.fc1_latent_proj, x.flatten(0, -2)), ids, weights)
+        return self.project(self.fc2_latent_proj, routed).view(x.shape) + self.shared_experts(x)
+
+
+_PREFIXES = ("Bamba", "FalconH1", "GraniteMoeHybrid", "NemotronH", "Zamba2")
+# By the name of transformers' class.
+BLOCKS: dict[str, type[ConvertedBlock]] = {
+    **{f"{prefix}RMSNorm": ConvertedRMSNorm for prefix in (*_PREFIXES, "Mamba2")},
+    **{f"{prefix}Attention": ConvertedBlock for prefix in _PREFIXES},
+    "BambaMLP": ConvertedGatedMLP,
+    "FalconH1MLP": ConvertedGatedMLP,
+    "GraniteMoeHybridMLP": ConvertedGraniteMLP,
+    "GraniteMoeHybridMoE": ConvertedGraniteMoE,
+    "NemotronHMLP": ConvertedNemotronMLP,
+    "NemotronHMoE": ConvertedNemotronMoE,
+    "Zamba2MLP": ConvertedBlock,
+}
