@@ -155,7 +155,9 @@ class KeepsInFp32(nn.Module):
     kept_in_fp32: tuple[str, ...] = ()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "KeepsInFp32":
-        kept = [value for name, value in self.named_parameters(recurse=False) if name in self.kept_in_fp32]
+        kept: list[Tensor] = [
+            value for name, value in self.named_parameters(recurse=False) if name in self.kept_in_fp32
+        ]
         kept += [value.grad for value in kept if value.grad is not None]
 
         def convert(value: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def with_lora(layer: "lora.Linear | lora.Embedding", base: Project, backend: str
             base = Lora(base, down, up, backend)
             base = base if bias is None else Affine(base, None, bias * layer.scaling[name], backend)
         elif is_dora(layer, name) and type(base) is Linear:
-            gains = dora_gains(base.weight, down, up, layer.lora_magnitude_vector[name].weight)
+            gains = dora_gains(base.weight, down, up, cast(Tensor, layer.lora_magnitude_vector[name].weight))
             base = Affine(Lora(replace(base, bias=None), down, up, backend), gains, base.bias, backend)
         else:
             return None

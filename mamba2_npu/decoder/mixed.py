@@ -90,8 +90,8 @@ def mixed_projection(module: nn.Module, base: Project, updates: Updates, adapter
         factors = Factors.joined(factors, adapter, *((chosen, change) if is_lookup else (change, chosen)))
     assert factors is not None
     if is_lookup:
-        rows = Embedding(factors.down.T.contiguous(), backend)
-        return MixedLora(base, Factors(_identity(factors), factors.up, factors.owners), backend, first=rows)
+        lookup = Embedding(factors.down.T.contiguous(), backend)
+        return MixedLora(base, Factors(_identity(factors), factors.up, factors.owners), backend, first=lookup)
     layer = MixedLora(base, factors, backend)
     if updates.biases or updates.magnitudes:
         gains, biases = (factors.up.new_full((adapters + 1, len(weight)), value) for value in (1, 0))
@@ -100,8 +100,8 @@ def mixed_projection(module: nn.Module, base: Project, updates: Updates, adapter
         for adapter, magnitudes in updates.magnitudes.items():
             own = factors.owners == adapter
             gains[adapter] = dora_gains(weight, factors.down[own], factors.up[own], magnitudes)
-        if (bias := cast(Tensor | None, module.bias)) is not None:
-            biases += (1 - gains) * bias  # DoRA leaves the base's own bias as it is
+        if (own_bias := cast(Tensor | None, module.bias)) is not None:
+            biases += (1 - gains) * own_bias  # DoRA leaves the base's own bias as it is
         layer.factors = Factors(factors.down, factors.up * gains[factors.owners.long()], factors.owners)
         layer.gains = gains if updates.magnitudes else None
         layer.biases = Embedding(biases, backend) if biases.any() else None

@@ -135,8 +135,8 @@ class Projection:
         if len({autocast_dtype(each) for each in (x, base.weight, down.weight)}) != 1:
             return None
         y, thin = linear(self.backend, x, base.weight, base.bias), F.linear(layer.lora_dropout[name](x), down.weight)
-        rows = (each.reshape(-1, each.shape[-1]) for each in (y, thin))
-        return torch.addmm(*rows, up.weight.T, alpha=layer.scaling[name]).view(y.shape)
+        rows, thin = (each.reshape(-1, each.shape[-1]) for each in (y, thin))
+        return torch.addmm(rows, thin, up.weight.T, alpha=layer.scaling[name]).view(y.shape)
 
     def before_bias(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output and the bias that is still to be added, for a caller that can add it with less rounding."""

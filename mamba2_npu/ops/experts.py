@@ -84,7 +84,7 @@ class ExpertWeights(NamedTuple):
     def apart(self) -> list["ExpertWeights"]:
         """Each expert's own. The backward of indexing would fill a whole stack of zeros for each."""
         stacks = ([None] * len(self.weight) if stack is None else stack.unbind() for stack in self[:4])
-        return [ExpertWeights(*parts, *self[4:]) for parts in zip(*stacks, strict=True)]  # type: ignore[arg-type]
+        return [self._make((*parts, *self[4:])) for parts in zip(*stacks, strict=True)]
 
     def project(self, x: Tensor, adapter_ids: Tensor | None, outputs: int, backend: str) -> Tensor:
         """[R, I] -> [R, O], through one expert's."""
@@ -114,7 +114,7 @@ def _one_expert_at_a_time(
     if len(flat) and not 0 <= int(flat.min()) <= int(flat.max()) < len(up.weight):
         raise ValueError("an expert's number is out of range")
     order, inner, top_k = flat.argsort(stable=True), down.in_features, ids.shape[1]
-    counts, outputs = flat.bincount(minlength=len(up.weight)).tolist(), []
+    counts, outputs = flat.bincount(minlength=len(up.weight)).tolist(), list[Tensor]()
     pairs, tokens, places = torch.stack([order, order // top_k, order.argsort()]).to(x.device)
     inputs = x.index_select(0, tokens).split(counts), weights.reshape(-1, 1).index_select(0, pairs).split(counts)
     for first, second, rows, shares, own in zip(up.apart(), down.apart(), *inputs, tokens.split(counts), strict=True):

@@ -32,11 +32,11 @@ class QuantizedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        dx = None
+        dx, (packed, scales) = None, ctx.saved_tensors
         if ctx.needs_input_grad[0] and is_backward_differentiated():
-            dx = portable.quantized_linear_bwd(dy, *ctx.saved_tensors, ctx.encoding)
+            dx = portable.quantized_linear_bwd(dy, packed, scales, ctx.encoding)
         elif ctx.needs_input_grad[0]:
-            dx = _backward(dy, *ctx.saved_tensors, ctx.encoding, ctx.backend)
+            dx = _backward(dy, packed, scales, ctx.encoding, ctx.backend)
         return dx, None, None, dy.sum(0) if ctx.needs_input_grad[3] else None, None, None, None
 
 

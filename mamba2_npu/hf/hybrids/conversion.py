@@ -102,7 +102,7 @@ def _convert_surroundings(model: nn.Module, mixers: Collection[nn.Module], backe
             name = type(module).__name__
             mixin = ConvertedLanguageModel if module is owner and name.endswith("ForCausalLM") else BLOCKS.get(name)
             if mixin and _is_stock(module) and not _has_patched_forward(module):
-                _change_class(module, converted_class(mixin, type(module)))
+                _change_class(module, converted_class(mixin, type(module)))  # type: ignore[arg-type]
                 vars(module)["backend"] = backend
 
 

@@ -52,7 +52,7 @@ def _after_any_padding(inputs: Arguments, mask: Tensor | None, is_first: bool) -
 class ConvertedLanguageModel(Converted):
     def __new__(cls, *args: object, **kwargs: object) -> "ConvertedLanguageModel":
         """`type(model)(config)` and its `from_pretrained` give transformers' own model, which nothing has converted."""
-        stock = next(
+        stock: Checked = next(
             each for each in cls.__mro__ if issubclass(each, PreTrainedModel) and not issubclass(each, Converted)
         )
         return stock(*args, **kwargs) if args or kwargs else super().__new__(cls)
@@ -77,7 +77,7 @@ class ConvertedLanguageModel(Converted):
             inputs = stock.prepare_inputs_for_generation(self, *args, **kwargs)
             return _after_any_padding(inputs, kwargs.get("attention_mask"), kwargs.get("is_first_iteration", False))
 
-        cls.forward, cls.prepare_inputs_for_generation = forward, prepare  # type: ignore[method-assign,assignment]
+        cls.forward, cls.prepare_inputs_for_generation = forward, prepare  # type: ignore[attr-defined]
 
     def _forward(self: Checked, inputs: Arguments) -> object:
         stock, last = super().forward, inputs.pop("last_real", None)
@@ -145,6 +145,6 @@ class ConvertedLanguageModel(Converted):
         outer = _makes_positions.set(positions is None)
         try:
             with restored_on_failure(pop_cache(None, dict(kwargs)), always=(option("num_beams") or 1) > 1):
-                return super().generate(*args, **kwargs)
+                return super().generate(*args, **kwargs)  # type: ignore[misc]
         finally:
             _makes_positions.reset(outer)

@@ -44,12 +44,12 @@ class DocumentMask(Tensor):
                 # Padding after a document's last token is never seen by a real one.
                 is_plain = real is None or not (real[:, 1:] > real[:, :-1]).any()
                 mask = None if is_plain else _visible(size, real).to(query.device)
-                documents.append(F.scaled_dot_product_attention(*parts, mask, is_causal=is_plain, **options))  # type: ignore[arg-type,misc]
+                documents.append(F.scaled_dot_product_attention(*parts, mask, is_causal=is_plain, **options))  # type: ignore[arg-type,call-arg,misc]
             rows.append(torch.cat([document.transpose(1, 2) for document in documents], 1))
         return (rows[0] if len(rows) == 1 else torch.cat(rows)).transpose(1, 2)
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         func: Callable[..., object],
         types: object,
