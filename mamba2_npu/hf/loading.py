@@ -1,7 +1,7 @@
 """The one loader behind the commands, the trainer and the engine."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -148,6 +148,40 @@ def load_model(
     return _load(name_or_path, dtype, device, revision, base, quantize, None, calibration)
 
 
+def _opener(
+    task: str,
+    adapter: Adapter | None,
+    dtype: torch.dtype | str | None,
+    device: torch.device,
+    quantize: str | None = None,
+    check: Check | None = None,
+) -> Callable[[str, str | None, str | None], Any]:
+    """What opens a checkpoint that is no adapter, from its source, its revision and the type to read it as."""
+    ours, auto_class = _TASKS[task]
+    options: dict[str, Any] = {"dtype": _dtype_on(device, dtype)}
+    if adapter is not None and ours is Mamba2ForSequenceClassification and (shape := adapter.shape_of("score")):
+        options["num_labels"] = shape[0]
+
+    def load(source: str, revision: str | None, kind: str | None) -> Any:
+        checkpoint = Checkpoint(source, {"revision": revision})
+        if quantize is not None:
+            checkpoint.refuse_rounding_again()
+        if device.type != "cpu":
+            needs = check if ours is Mamba2ForCausalLM else None
+            final = quantize if kind in (None, UNREAD) else kind
+            check_checkpoint(source, revision, (ours, auto_class), options["dtype"], final, device, needs)
+        if checkpoint.is_hybrid:
+            return _load_hybrid(auto_class, checkpoint, kind, **options)
+        return ours.from_checkpoint(source, revision, kind, **options)
+
+    return load
+
+
+def load_base(adapter: Adapter, dtype: torch.dtype | str) -> Any:
+    """The model that the adapter goes on, on the CPU."""
+    return adapter.load_base(_opener(_adapter_task(adapter), adapter, dtype, torch.device("cpu")))
+
+
 def _load(
     name_or_path: str | os.PathLike,
     dtype: torch.dtype | str | None,
@@ -165,25 +199,14 @@ def _load(
     source, device = checked_source(name_or_path), pick_device(device)
     revision = pinned(source, {"revision": revision})
     adapter = Adapter.at(source, {"revision": revision}, base)
-    ours, auto_class = _TASKS[_checkpoint_task(source, revision) if adapter is None else _adapter_task(adapter)]
-    options: dict[str, Any] = {"dtype": _dtype_on(device, dtype)}
-    if adapter is not None and ours is Mamba2ForSequenceClassification and (shape := adapter.shape_of("score")):
-        options["num_labels"] = shape[0]
-
-    def load(source: str, revision: str | None, kind: str | None) -> Any:
-        checkpoint = Checkpoint(source, {"revision": revision})
-        if quantize is not None:
-            checkpoint.refuse_rounding_again()
-        if device.type != "cpu":
-            needs = check if ours is Mamba2ForCausalLM else None
-            check_checkpoint(source, revision, (ours, auto_class), options["dtype"], kind or quantize, device, needs)
-        kind = UNREAD if calibration is not None and adapter is None else kind
-        if checkpoint.is_hybrid:
-            return _load_hybrid(auto_class, checkpoint, kind, **options)
-        return ours.from_checkpoint(source, revision, kind, **options)
-
-    kind = None if quantize is None else quantization.kind_on(device, quantize)
-    model = load(source, revision, kind) if adapter is None else adapter.apply(adapter.load_base(load))
+    task = _checkpoint_task(source, revision) if adapter is None else _adapter_task(adapter)
+    load = _opener(task, adapter, dtype, device, quantize, check)
+    if adapter is not None:
+        model = adapter.apply(adapter.load_base(load))
+    elif calibration is not None:
+        model = load(source, revision, UNREAD)
+    else:
+        model = load(source, revision, None if quantize is None else quantization.kind_on(device, quantize))
     if quantize is not None:
         quantization.quantize(model, quantize, calibration=calibration, device=device)
     model = model.to(device)

@@ -8,9 +8,8 @@ from torch import nn
 
 from ..quantization import QuantizedWeight
 from .checkpoints.adapters import Adapter
-from .checkpoints.origin import is_packed
 from .checkpoints.sources import checked_source, pinned
-from .loading import load_model
+from .loading import load_base
 
 
 def _dequantized(model: nn.Module) -> Any:
@@ -41,22 +40,11 @@ def load_merged(
     revision = pinned(source, {"revision": revision})
     if (adapter := Adapter.at(source, {"revision": revision}, base)) is None:
         raise ValueError(f"{source} is not an adapter, or lies in its base's own folder; expected an adapter's folder")
-
-    def load(source: str, revision: str | None, kind: str | None) -> Any:
-        return load_model(source, dtype=dtype, device="cpu", revision=revision, quantize=kind)
-
-    is_on_quantized = "quantize" in adapter.record
-    if not adapter.record:
-        named, its_revision = adapter.base()
-        is_on_quantized = is_packed(named, {"revision": its_revision})
-    if is_on_quantized and not adapter.shape_of("score"):
-        model = adapter.apply(_dequantized(adapter.load_base(load)))
-    else:
-        model = load_model(source, dtype=dtype, device="cpu", revision=revision, base=base)
+    model = adapter.apply(_dequantized(load_base(adapter, dtype)))
     if getattr(model, "peft_config", None):
         raise ValueError(
-            f"{source} cannot be merged: it adapts conv1d, a tied or shared weight, or a quantised classifier, or adds "
-            "a bias. Run it as it is"
+            f"{source} cannot be merged: it adapts conv1d, a tied or shared weight or another library's quantised one, "
+            "or adds a bias. Run it as it is"
         )
     return model
 
