@@ -181,6 +181,8 @@ def quantize(
     device = next(model.parameters(), torch.empty(0)).device if device is None else torch.device(device)
     for_npu = (quantized_kind(model) or kind_on(device, kind)).endswith(FOR_NPU)
     vocabulary, projections = _waiting(model, kind, for_npu)
+    if (origin := getattr(model, "origin", None)) is not None:  # once rounded, they cannot be compared with its files
+        origin.note_edits(model)
     _round_without_data(vocabulary)
     if calibration is not None:
         _use_eager_experts(model, [waiting.floats.shape for waiting in projections])

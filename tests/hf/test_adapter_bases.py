@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from mamba2_npu import Mamba2ForCausalLM, load_model, load_tokenizer, quantize
+from mamba2_npu import Mamba2ForCausalLM, Mamba2ForSequenceClassification, load_model, load_tokenizer, quantize
 from mamba2_npu.cli import main
 from mamba2_npu.hf.checkpoints.adapters import Adapter
 from mamba2_npu.quantization import quantized_kind
@@ -50,9 +50,7 @@ def test_a_base_that_was_quantised_in_memory_is_quantised_again(name, load, tmp_
 
 def test_integers_that_loading_does_not_give_need_their_saved_folder(tmp_path):
     model = load_model(publish(tmp_path / "base", "untied"))
-    for weight in model.parameters():  # stands for calibration
-        weight.data *= 1 + 0.1 * torch.randn_like(weight) * (weight.dim() == 2)
-    quantize(model, "int4").save_pretrained(tmp_path / "int4")
+    quantize(model, "int4", calibration=torch.arange(256)[None]).save_pretrained(tmp_path / "int4")
     expected = adapt(model, tmp_path / "adapter")
     load_model(tmp_path / "base", quantize="int4").save_pretrained(tmp_path / "plain")
     for base in (None, tmp_path / "plain"):
@@ -102,6 +100,41 @@ def test_weights_that_changed_in_memory_need_their_saved_folder(added, tmp_path)
     with pytest.raises(ValueError, match="did not hold the weights under"):
         load_model(tmp_path / "adapter")
     assert_close(load_model(tmp_path / "adapter", base=tmp_path / "merged")(IDS).logits, model.eval()(IDS).logits)
+
+
+def merged_and_quantised(model):
+    adapted = peft.get_peft_model(model, lora(lora_alpha=0.01))  # too small for the sample of quantised values to show
+    return peft.get_peft_model(quantize(adapted.merge_and_unload(), "int8"), lora())
+
+
+def with_another_norm(model):
+    model.backbone.norm_f.weight.data += 0.5
+    return peft.get_peft_model(model, lora())
+
+
+def changed_under_the_adapter(model):
+    adapted = peft.get_peft_model(model, lora())
+    model.backbone.layers[0].mixer.out_proj.weight.data += 0.5
+    return adapted
+
+
+@pytest.mark.parametrize("adapted", [merged_and_quantised, with_another_norm, changed_under_the_adapter])
+def test_any_weight_that_changed_at_any_time_is_noticed(adapted, tmp_path):
+    model = adapted(load_model(publish(tmp_path / "base", "untied")))
+    with pytest.warns(UserWarning, match="does not hold the weights under this adapter"):
+        model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="did not hold the weights under"):
+        load_model(tmp_path / "adapter")
+
+
+def test_what_the_adapter_holds_or_can_unmerge_is_no_change(tmp_path):
+    model = peft.get_peft_model(base := load_model(publish(tmp_path / "base", "untied")), lora(bias="all")).eval()
+    for weight in (base.backbone.layers[0].mixer.conv1d.bias, base.get_input_embeddings().weight):
+        weight.data += 0.5
+    expected = model(IDS).logits
+    model.merge_adapter()
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    assert_close(load_model(tmp_path / "adapter")(IDS).logits, expected)
 
 
 def test_another_dtype_and_an_initialisation_that_peft_repeats_are_no_changes(tmp_path):
@@ -177,6 +210,14 @@ def test_a_quantised_base_is_merged_with_its_rounded_values(name, saved, tmp_pat
     assert "quantization_config" not in config_of(tmp_path / "merged")
     assert tensors_of(tmp_path / "merged").keys() == tensors_of(base).keys()
     close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(IDS).logits, expected, 1e-3)
+
+
+def test_a_classifier_on_a_quantised_base_is_merged(tmp_path):
+    base = Mamba2ForSequenceClassification.from_pretrained(publish(tmp_path / "base", "untied"), dtype="float32")
+    config = peft.LoraConfig(r=2, target_modules=["in_proj"], init_lora_weights=False, task_type="SEQ_CLS")
+    (model := peft.get_peft_model(quantize(base, "int4"), config).eval()).save_pretrained(tmp_path / "adapter")
+    assert merge(tmp_path, "--dtype", "float32") == 0
+    close(load_model(tmp_path / "merged")(IDS).logits, model(IDS).logits, 1e-3)
 
 
 def test_what_merge_refuses(tmp_path, capsys):

@@ -115,8 +115,9 @@ def test_a_model_that_was_never_published_is_saved_for_llama_cpp_too(tmp_path):
     assert config_of(tmp_path)["num_nextn_predict_layers"] == 0
 
 
-def test_a_multimodal_checkpoint_is_not_saved_over(tmp_path):
-    (tmp_path / "config.json").write_text('{"llm_config": {}}')
+@pytest.mark.parametrize("key", ["llm_config", "text_config"])
+def test_a_multimodal_checkpoint_is_not_saved_over(key, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({key: {"model_type": "nemotron_h"}}))
     with pytest.raises(ValueError, match="holds a multimodal model"):
         float_model("nemotron_h").save_pretrained(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]

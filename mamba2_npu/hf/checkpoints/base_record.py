@@ -15,7 +15,8 @@ from transformers import PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ...quantization import QuantizedWeight, quantized_kind
-from .origin import is_packed, weights_digest
+from .origin import ADAPTER_WEIGHTS, is_packed, plain_name, weights_digest
+from .weights import open_weights
 
 BASE_RECORD = "base_model.json"
 # Keys of a config that change no logit, or that an adapter and its trainer set themselves.
@@ -54,6 +55,15 @@ def _quantized_sample(model: nn.Module) -> Tensor:
     return torch.stack(rows) if rows else torch.empty(0, _SAMPLED_VALUES)
 
 
+def _has_unsaved_edits(model: Any, adapter: Path) -> bool:
+    """An adapter may hold whole weights, such as biases and embeddings, which then need not be the base's."""
+    model.origin.note_edits(model)
+    if not model.origin.edited:
+        return False
+    saved = open_weights(str(path) for name in ADAPTER_WEIGHTS if (path := adapter / name).exists())
+    return bool(model.origin.edited - {plain_name(tensor.name) for tensor in saved.values()})
+
+
 def record_base(staging: Path, destination: Path, model: Any) -> None:
     """If `staging` holds an adapter of `model`, write its record. `destination` is where the adapter will lie."""
     if not (path := staging / ADAPTER_CONFIG_NAME).exists():
@@ -77,7 +87,7 @@ def record_base(staging: Path, destination: Path, model: Any) -> None:
         config["revision"] = origin.commit  # which PEFT obeys too
         path.write_text(json.dumps(config, indent=2))
     if os.path.isabs(base) or (origin is not None and config.get("revision")):
-        record["weights_sha256"] = None if origin is None or origin.is_edited else origin.digest()
+        record["weights_sha256"] = None if origin is None or _has_unsaved_edits(model, staging) else origin.digest()
     if origin is not None and record.get("weights_sha256", "") is None:
         warnings.warn(
             f"{base} does not hold the weights under this adapter. Save those too, and give their folder as `base` "

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 MODELOPT_CONFIG = "hf_quant_config.json"
 GGUF_METHOD = "gguf"
 
-_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' earlier one
+KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' earlier one
 _OF_OTHER_LIBRARIES = ("bitsandbytes", "torchao")  # transformers opens these, and they run on their own kernels
 _MODELOPT = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"}
 _COMPRESSED_TENSORS = {
@@ -77,12 +77,12 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Format:
 
 def quantization_config(values: Mapping[str, Any]) -> dict[str, Any] | None:
     """Of a model's config."""
-    return next(filter(None, map(values.get, _KEYS)), None)
+    return next(filter(None, map(values.get, KEYS)), None)
 
 
 def without_quantization(values: Mapping[str, Any]) -> dict[str, Any]:
     """A config for transformers, which would give a format that we read to another package, or pass over it."""
-    dropped = _KEYS if format_of(quantization_config(values)) else ()
+    dropped = KEYS if format_of(quantization_config(values)) else ()
     return {key: value for key, value in values.items() if key not in dropped}
 
 

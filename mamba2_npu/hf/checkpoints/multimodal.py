@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from . import formats
 from .streamed import Stored, StoredWeight
 from .weights import StoredTensor
 
+TEXT_CONFIGS = ("text_config", "llm_config")
 _TEXT_MODEL = "nemotron_h"
 _PREFIX = re.compile(r"(model\.)?language_model\.|llm\.")
 # NeMo's names, and those of a bare backbone -> Nemotron-H's.
@@ -21,9 +23,9 @@ _TRANSPOSED_STACKS = {"gate_and_up_projs": "up_proj", "down_projs": "down_proj"}
 
 def text_config(values: Mapping[str, Any]) -> dict[str, Any] | None:
     """The config of the language model, if this is that of a multimodal Nemotron."""
-    for key in ("text_config", "llm_config"):
+    for key in TEXT_CONFIGS:
         if isinstance(text := values.get(key), dict) and text.get("model_type") == _TEXT_MODEL:
-            shared = ("quantization_config", "compression_config", "dtype", "torch_dtype")
+            shared = (*formats.KEYS, "dtype", "torch_dtype")
             config = {key: values[key] for key in shared if values.get(key)}
             config |= {key: value for key, value in text.items() if value is not None or key not in shared}
             config.pop("auto_map", None)  # it names the whole checkpoint's code

@@ -16,7 +16,11 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME
 
-from .sources import first_file
+from .formats import format_of, quantization_config
+from .hub import hub_options
+from .scaled import with_scaled_weights
+from .sources import first_file, read_config
+from .streamed import as_floats, encoding_of
 from .weights import weight_files
 
 _NOT_RUN = "mtp."  # Nemotron's head for multi-token prediction
@@ -71,6 +75,19 @@ class UnreadTensor:
         return safetensors.torch.load(data)["tensor"][index]
 
 
+class _Read:
+    """Stands for a `StoredTensor` that is in memory."""
+
+    def __init__(self, name: str, values: Tensor) -> None:
+        self.name, self.shape, self.dtype, self.part = name, values.shape, values.dtype, values.__getitem__
+
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.part(index)
+
+
 def _tensors_not_run(path: str) -> dict[str, UnreadTensor | Tensor]:
     if path.endswith(".bin"):
         tensors = torch.load(path, "meta", weights_only=True)
@@ -117,11 +134,20 @@ class Published:
     """A loaded model has this as `model.published`.
 
     config: config.json as it is spelled there. files: those that it names. tensors: those that the model does not run.
+    quantization: the checkpoint's quantization_config, which describes those too.
     """
 
     config: dict[str, Any]
     files: dict[str, bytes]
     tensors: dict[str, UnreadTensor | Tensor]
+    quantization: dict[str, Any] | None = None
+
+    def float_tensors(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Reads the tensors. Those that the publisher has quantised become floats of `dtype`, as the model's do."""
+        stored: dict[str, Any] = {name: _Read(name, tensor[...]) for name, tensor in self.tensors.items()}
+        if (stored_as := format_of(self.quantization)) is not None:
+            stored = with_scaled_weights(stored, stored_as, dtype)
+        return {name: (as_floats(each) if encoding_of(each) else each)[...] for name, each in stored.items()}
 
 
 def remember_published(model: nn.Module, source: str, options: Mapping[str, Any]) -> None:
@@ -134,7 +160,8 @@ def remember_published(model: nn.Module, source: str, options: Mapping[str, Any]
     if config["model_type"] == "nemotron_h":
         for file in weight_files(source, options):
             tensors |= _tensors_not_run(file)
-    vars(model)["published"] = Published(config, named_files(source, config, options), tensors)
+    quantization = quantization_config(read_config(source, **hub_options(options))[0]) if tensors else None
+    vars(model)["published"] = Published(config, named_files(source, config, options), tensors, quantization)
 
 
 def recover_published(model: nn.Module) -> None:

@@ -22,6 +22,7 @@ from ...upstream import has_added_adapter
 from ...utils.atomic import commit, files_under, staged
 from .base_record import BASE_RECORD, record_base
 from .compressing import compressed_state_dict
+from .multimodal import TEXT_CONFIGS
 from .published import Published
 from .spelling import as_published, without_published
 
@@ -29,7 +30,6 @@ _SHARD = r"(-\d{5}-of-\d{5})?"
 _ADAPTER_FILES = rf"{re.escape(ADAPTER_CONFIG_NAME)}|{re.escape(BASE_RECORD)}|adapter_model{_SHARD}\.(safetensors|bin)"
 _MODEL_CARD = "README.md"
 _DROP_MTP = "to drop them, call model.published.tensors.clear() and set model.config.num_nextn_predict_layers to 0"
-_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 
 
 def _write_config(folder: Path, published: Published | None, quantization_config: dict[str, Any] | None) -> None:
@@ -60,9 +60,7 @@ def _write_model(save: Callable[..., None], model: Any, folder: Path, options: d
     if published is not None and published.tensors:
         if getattr(model, "hf_quantizer", None) is not None:  # transformers would ignore our state_dict
             raise ValueError(f"a model that another tool has quantised cannot keep its mtp.* tensors; {_DROP_MTP}")
-        if any(name.endswith("_scale") for name in published.tensors):
-            raise ValueError(f"the model's mtp.* tensors are quantised in a format that we do not write; {_DROP_MTP}")
-        kept = {name: tensor[...] for name, tensor in published.tensors.items()}
+        kept = published.float_tensors(model.dtype)
         state_dict = kept | dict(model.state_dict() if state_dict is None else state_dict)
     save(model, folder, **options | {"state_dict": state_dict})
     if (folder / CONFIG_NAME).exists():  # of a distributed model's ranks, only one writes
@@ -72,18 +70,8 @@ def _write_model(save: Callable[..., None], model: Any, folder: Path, options: d
 def _refuse_to_replace_multimodal(folder: Path) -> None:
     """We open only the text model of such a checkpoint, so a save over it would lose the rest."""
     with suppress(FileNotFoundError, json.JSONDecodeError):
-        if "llm_config" in json.loads((folder / CONFIG_NAME).read_bytes()):
+        if any(map(json.loads((folder / CONFIG_NAME).read_bytes()).get, TEXT_CONFIGS)):
             raise ValueError(f"{folder} holds a multimodal model, and this one is for text; save it in another folder")
-
-
-def _write_added_adapter(
-    save: Callable[..., None], model: Any, staging: Path, folder: Path, options: dict[str, Any]
-) -> None:
-    inits = (getattr(config, "init_lora_weights", None) for config in model.peft_config.values())
-    if hasattr(model, "origin") and all(init in _INITS_THAT_KEEP_THE_BASE for init in inits):
-        model.origin.note_edits(model)
-    save(model, staging, **options)
-    record_base(staging, folder, model)
 
 
 def save_pretrained(save: Callable[..., None], model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
@@ -97,7 +85,8 @@ def save_pretrained(save: Callable[..., None], model: PreTrainedModel, *args: An
 
     def write(staging: Path) -> None:
         if has_added_adapter(model):
-            _write_added_adapter(save, model, staging, folder, options | hub_options)
+            save(model, staging, **options | hub_options)
+            record_base(staging, folder, model)
         else:
             _refuse_to_replace_multimodal(folder)
             _write_model(save, model, staging, options | hub_options)
@@ -134,8 +123,7 @@ def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None
     if name not in ("model", "base_model") or child is None or (peft := sys.modules.get("peft")) is None:
         return
     if isinstance(parent, peft.tuners.tuners_utils.BaseTuner) and "origin" in vars(child):
-        if not getattr(child, "peft_config", None):  # no adapter has changed the weights on purpose yet
-            child.origin.note_edits(child)  # type: ignore[union-attr, operator]
+        child.origin.note_edits(child)  # type: ignore[union-attr, operator]
     elif isinstance(parent, peft.PeftModel) and hasattr(child, "origin"):
         vars(parent)["save_pretrained"] = partial(_save_peft_model, parent)
 

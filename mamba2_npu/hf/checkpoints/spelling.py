@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING
 
+from . import formats
 from .published import Published, code_file
 
 # transformers' key for a list of layers -> Nemotron's, which has a letter for each.
@@ -60,7 +61,7 @@ def as_published(saved: Mapping[str, Any], published: Published) -> dict[str, An
 
     If those cannot be spelled so that transformers reads the same, it is `saved`.
     """
-    stale = ("quantization_config", "transformers_weights")
+    stale = (*formats.KEYS, "transformers_weights")
     try:
         result = _with_changes(saved, {key: value for key, value in published.config.items() if key not in stale})
     except (StrictDataclassError, ValueError, KeyError, TypeError):  # transformers cannot read that spelling
