@@ -120,11 +120,11 @@ def _base_model(
     return _classifier(model, inputs.labels, recipe.lora is not None) if inputs.labels else model
 
 
-def _check_quantized(recipe: Recipe, sharded: bool) -> None:
+def _check_quantized(recipe: Recipe, sharded: bool, by_another_library: bool) -> None:
     for option, applies in {
         "needs lora": recipe.lora is None,
         "cannot use fsdp": sharded,
-        "cannot use merge": recipe.merge,
+        "cannot use merge": recipe.merge and by_another_library,
     }.items():
         if applies:
             raise ValueError(f"{recipe.model} is quantized, so the run {option}")
@@ -151,7 +151,7 @@ def build_model(
     loads_weights = PartialState().is_main_process or not sharded
     model: Any = _base_model(recipe, inputs, checkpoint, dtype, args.device) if loads_weights else None
     if on_main(lambda: is_quantized(model)):
-        _check_quantized(recipe, sharded)
+        _check_quantized(recipe, sharded, getattr(model, "is_quantized", False))
     if sharded:
         dtypes = on_main(lambda: {name: p.dtype for name, p in model.named_parameters()})
         kind, config, buffers = on_main(lambda: (type(model), model.config, dict(model.named_buffers())))
