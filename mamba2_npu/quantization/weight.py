@@ -20,7 +20,7 @@ from ..ops.library import allows_kernels
 from ..ops.linear import autocast_dtype, may_skip_ops
 from . import memory
 
-BLOCK_ELEMENTS = 1 << 17  # so that what is being packed stays in the cache, and leaves little freed memory behind
+BLOCK_ELEMENTS = 1 << 19  # read at a time. With fewer, Python takes most of the time; more only take memory
 aten = torch.ops.aten
 
 
@@ -63,18 +63,13 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def from_rows(
-        cls,
-        shape: Sequence[int],
-        encoding: Encoding,
-        dtype: torch.dtype,
-        read: Callable[[tuple], Sequence[Tensor]],
-        block_elements: int = BLOCK_ELEMENTS,
+        cls, shape: Sequence[int], encoding: Encoding, dtype: torch.dtype, read: Callable[[tuple], Sequence[Tensor]]
     ) -> "QuantizedWeight":
         """Packs, on the CPU, the words and scale lines that `read(index)` gives for a few rows at a time."""
         *stack, outputs, inputs = shape
         if inputs % GROUP:
             raise ValueError(f"the weight has {inputs} inputs; expected a multiple of {GROUP}")
-        panels, step = -(-outputs // PANEL), max(1, block_elements // (inputs * PANEL))
+        panels, step = -(-outputs // PANEL), max(1, BLOCK_ELEMENTS // (inputs * PANEL))
         forms = encoding.words(inputs), encoding.lines(inputs)
         packed, scales = (memory.empty((*stack, panels, length, PANEL), kind) for length, kind in forms)
         for *expert, first in itertools.product(*map(range, stack), range(0, panels, step)):

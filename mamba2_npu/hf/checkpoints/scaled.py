@@ -13,7 +13,7 @@ from torch import Tensor
 from ...backends.encoding import GROUP, Encoding
 from ...quantization.rounding import check_range
 from .formats import INSTEAD, Format
-from .streamed import SLAB_ELEMENTS, Rows, Stored, StoredWeight, row_range
+from .streamed import Rows, Stored, StoredWeight, row_range
 from .weights import StoredTensor
 
 # After the weight's name and an underscore. The first two are NVFP4's factor for the whole weight, and its inverse.
@@ -174,7 +174,7 @@ class _Weight:
             offsets = None if zeros is None else in_groups(zeros)
             return encoding.pack(codes.view(torch.int32), in_groups(scales), offsets, factors)
 
-        return StoredWeight(self.name, self.shape, encoding, dtype, read, SLAB_ELEMENTS)
+        return StoredWeight(self.name, self.shape, encoding, dtype, read)
 
 
 def with_scaled_weights(stored: Mapping[str, StoredTensor], stored_as: Format, dtype: torch.dtype) -> dict[str, Stored]:

@@ -14,14 +14,13 @@ from .weights import StoredTensor
 
 # An expert's number if the weight is a stack, and then a range of rows, which may run past the last.
 Rows = tuple[int | slice, ...]
-SLAB_ELEMENTS = 1 << 19  # of weights that are only moved. In smaller pieces, Python would take most of the time
 
 
 @dataclass
 class StoredWeight:
     """Like a `StoredTensor` [O, I] or [E, O, I]. Reading it gives a `QuantizedWeight`, or without an encoding floats.
 
-    read: gives the words and scale lines of some rows, or their floats alone. block_elements: read at a time.
+    read: gives the words and scale lines of some rows, or their floats alone.
     """
 
     name: str
@@ -29,7 +28,6 @@ class StoredWeight:
     encoding: Encoding | None
     dtype: torch.dtype
     read: Callable[[Rows], Sequence[Tensor]]
-    block_elements: int = BLOCK_ELEMENTS
 
     def get_shape(self) -> list[int]:
         return list(self.shape)
@@ -40,11 +38,9 @@ class StoredWeight:
 
     def __getitem__(self, index: EllipsisType | int | slice | Rows) -> Tensor:
         if self.encoding is not None:
-            return QuantizedWeight.from_rows(self.shape, self.encoding, self.dtype, self.read, self.block_elements)[
-                index
-            ]
+            return QuantizedWeight.from_rows(self.shape, self.encoding, self.dtype, self.read)[index]
         *stack, outputs, inputs = self.shape
-        values, step = torch.empty(self.shape, dtype=self.dtype, device="cpu"), max(1, SLAB_ELEMENTS // inputs)
+        values, step = torch.empty(self.shape, dtype=self.dtype, device="cpu"), max(1, BLOCK_ELEMENTS // inputs)
         for *expert, first in itertools.product(*map(range, stack), range(0, outputs, step)):
             at = (*expert, slice(first, first + step))
             values[at] = self.part(at)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....backends.encoding import Encoding
 from ....quantization.rounding import check_range
-from ..streamed import SLAB_ELEMENTS, Rows, StoredWeight, row_range
+from ..streamed import Rows, StoredWeight, row_range
 from .container import FLOATS, Entry
 
 Array = np.ndarray
@@ -156,4 +156,4 @@ def streamed(entry: Entry, dtype: torch.dtype, factors: Entry | None = None) -> 
         check_range(f"a scale of {entry.name}", scales)
         return encoding.pack(codes, scales.to(encoding.scale_dtype), *minima)
 
-    return StoredWeight(entry.name, entry.shape, encoding, dtype, read, SLAB_ELEMENTS)
+    return StoredWeight(entry.name, entry.shape, encoding, dtype, read)
