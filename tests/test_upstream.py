@@ -97,7 +97,8 @@ def overridden(kind):
 
 def test_no_other_file_overrides_a_private_method_of_another_library():
     assert overridden(type("Probe", (nn.Module,), {"_apply": print, "__module__": "mamba2_npu"})) == {"_apply"}
-    modules = [import_module(name) for name in MODULES if not name.endswith("__main__") and ".entries." not in name]
+    unimportable = r"__main__$|\.entries\.|\.vllm\.layers$"  # the last needs vLLM, which has a venv of its own
+    modules = [import_module(name) for name in MODULES if not re.search(unimportable, name)]
     classes = {kind for module in modules for kind in vars(module).values() if inspect.isclass(kind)}
     classes = {kind for kind in classes if not issubclass(kind, Enum)}  # enum copies its own methods into each
     assert {kind: names for kind in classes if (names := overridden(kind))} == {}
