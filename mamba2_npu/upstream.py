@@ -40,6 +40,12 @@ def is_transformed() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
 
 
+def is_functionalized() -> bool:
+    """Whether `torch.func.functionalize` is among the transforms under way."""
+    layers = torch._C._functorch.get_interpreter_stack() or ()
+    return any(layer.key() == torch._C._functorch.TransformType.Functionalize for layer in layers)
+
+
 def is_observed() -> bool:
     """Whether the profiler or a dispatch mode, such as `FlopCounterMode`, expects to see each op."""
     return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0

@@ -6,8 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..upstream import is_functionalized
+
 # It takes a tensor without a gradient, or None, and then float tensors.
 Function = Callable[..., tuple[Tensor, ...]]
+
+
+def can_recompute() -> bool:
+    """`functionalize` takes no autograd function, and `torch.func.vjp` refuses to run under hooks on saved tensors."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are set"):
+            return not is_functionalized()
+    except RuntimeError:
+        return False
 
 
 def _pulled_back(function: Function, count: int) -> Function:

@@ -18,7 +18,7 @@ from .library import (
     is_backward_differentiated,
     recomputed_gradients,
 )
-from .recompute import Recomputed
+from .recompute import Recomputed, can_recompute
 
 _ARGUMENTS = (
     "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, Tensor? state, "
@@ -114,6 +114,6 @@ def selective_scan(
         final = x.new_zeros(batch, channels, d_state, dtype=state_dtype(x)) if state is None else state.clone()
         return x.clone(), final
     operands = x, dt, A, B, C, D, z, dt_bias, state, dt_mask, documents, softplus
-    if is_transformed() and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+    if is_transformed() and not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and can_recompute():
         return _by_chunks(*operands)
     return _op(*operands, backend)

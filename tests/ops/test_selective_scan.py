@@ -72,3 +72,16 @@ def test_second_derivatives_in_either_mode(outer, inner):
 
     functions = lambda dt: ops.selective_scan(x, dt, A, B, C)[0].sum(), by_definition
     assert_close(*(getattr(torch.func, outer)(getattr(torch.func, inner)(f))(dt) for f in functions), torch.float64)
+
+
+def test_functionalize_and_transforms_under_hooks_on_saved_tensors():
+    x, dt, A, B, C = operands(5, 2, 2, torch.float64)
+
+    def loss(dt):
+        return ops.selective_scan(x, dt, A, B, C)[0].square().sum()
+
+    (expected,) = torch.autograd.grad(loss(leaf := dt.clone().requires_grad_()), leaf)
+    assert_close(torch.func.functionalize(torch.func.grad(loss))(dt), expected)
+    with torch.autograd.graph.save_on_cpu():
+        assert_close(torch.autograd.grad(torch.func.vmap(loss)(leaf[None]), leaf)[0], expected)
+        assert_close(torch.func.jvp(loss, (dt,), (x,))[1], (expected * x).sum())
