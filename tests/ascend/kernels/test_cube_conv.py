@@ -112,3 +112,13 @@ def test_refusals(changes, reason):
     taken |= dict.fromkeys(["bias", "state", "seq_idx", "lengths"]) | {"silu": True}
     assert refusal("cube_conv_bwd", list(taken.values())) is None
     assert reason in refusal("cube_conv_bwd", list((taken | changes).values()))
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_an_overflow_in_fp16_reaches_every_gradient_so_that_the_step_is_skipped(value):
+    x, dy = (activation(2, 130, 16, dtype=torch.float16) for _ in range(2))
+    dy[0, 70, 3] = value
+    weight, bias = torch.randn(16, 4), torch.randn(16)
+    dx, d_weight, d_bias, _ = cube_conv_bwd(dy, None, x, weight, bias, None, None, None, True)
+    assert not any(each.isfinite().all() for each in (dx[0, :, 3], d_weight[3], d_bias[3]))
+    assert dx[1].isfinite().all()
