@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..backends import checked_name
-from ..backends.portable.attention import rotate
+from ..backends.portable.attention import grouped_attention, rotate
 from ..backends.precision import state_dtype
 from ..nn.layers import HasBackend, Projection, is_plain_conv
 from ..nn.layout import is_readable
@@ -107,15 +107,8 @@ class MHA(HasBackend):
                 k, v = cache[:, :filled].to(q.dtype).unbind(2)
                 last_seen = positions if self.causal else positions[:, -1:]
                 mask = torch.arange(filled, device=x.device) <= last_seen[:, None, :, None]
-        y = F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            attn_mask=mask,
-            is_causal=self.causal and mask is None,
-            scale=self.softmax_scale,
-            enable_gqa=self.num_heads != self.num_heads_kv,
-        )
+        q, k, v = (values.transpose(1, 2) for values in (q, k, v))
+        y = grouped_attention(q, k, v, mask, self.softmax_scale, is_causal=self.causal and mask is None)
         y = y.transpose(1, 2).flatten(2)
         if self.mlp_dim:
             y = torch.cat([y, ops.gated_norm(value, gate, backend=self.backend)], dim=-1)

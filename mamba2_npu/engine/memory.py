@@ -10,6 +10,7 @@ from torch import nn
 from ..backends import native_kernel
 from ..backends.memory import DoesNotFit, free_bytes, size_text
 from ..backends.portable.attention import MOST_GATHERED
+from ..backends.precision import lacks_bf16
 from ..decoder import models
 from ..decoder.cache import PAGE_SIZE
 from ..decoder.decoder import Decoder
@@ -34,10 +35,12 @@ _STATE_COPIES = 4  # of one layer's state, for each sequence
 # A device's attention leaves a decoded token's fp32 result for each head and span of keys, and joins them later.
 _SPAN_TOKENS = 512
 _SPAN_STATISTICS = 16  # values beside the head's own
-_SPAN_COPIES = 3  # a step without a graph, the widest graph, and all the narrower ones before it
+_GRAPH_COPIES = 2  # beside a step without a graph: the widest graph, and all the narrower ones before it
 # The portable attention copies keys and values out of their pages instead.
 _GATHERED_COPIES = 4  # of the keys or the values
 _MASK_BYTES = 6  # for each query and key
+# Without a fused attention, torch also holds the keys, the values and the scores in fp32.
+_UNFUSED_COPIES, _UNFUSED_BYTES = 10, 22
 SCRATCH_BYTES = 10 * 2**20  # what the scan's cores hold, however narrow the model is
 
 
@@ -88,7 +91,8 @@ class Footprint:
     slot, page: of one in the `Cache`. entry: of a cached prefix, without its pages. largest_state, largest_page: one
     tensor's share of a slot and of a page. width: the most values that one layer makes of a token.
     attended_page: what one layer's attention holds for a decoded token, for each page of the widest block table.
-    gathering_heads: the most query heads, if attention is the portable one.
+    gathering_heads: the most query heads, if attention is the portable one. is_unfused: whether the chip then has no
+    fused attention.
     """
 
     slot: int
@@ -101,6 +105,7 @@ class Footprint:
     max_positions: int | None
     attended_page: int = 0
     gathering_heads: int = 0
+    is_unfused: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, decoder: Decoder) -> "Footprint":
@@ -117,7 +122,8 @@ class Footprint:
         span = max((heads * (size + _SPAN_STATISTICS) for heads, size in (s.queries for s in decoder.specs)), default=0)
         vocab_size, attended = models.vocab_size(model), 4 * span * PAGE_SIZE // _SPAN_TOKENS
         heads = max(spec.queries[0] for spec in decoder.specs) if _gathers(decoder) else 0
-        return cls(sum(states), sum(pages), entry, *largest, width, vocab_size, decoder.max_positions, attended, heads)
+        attention = attended, heads, lacks_bf16(decoder.device)
+        return cls(sum(states), sum(pages), entry, *largest, width, vocab_size, decoder.max_positions, *attention)
 
     def _kv_bytes(self, tokens: int) -> int:
         return -(-tokens // PAGE_SIZE) * self.page
@@ -139,12 +145,20 @@ class Footprint:
         width = self._widest_table(plan)
         return max(width, min(plan.max_batch * width, MOST_GATHERED // PAGE_SIZE))
 
+    def _gathered_bytes(self, plan: Plan, queries: int) -> int:
+        """Of the portable attention, with masks for that many queries of each key."""
+        copies, pair = (_UNFUSED_COPIES, _UNFUSED_BYTES) if self.is_unfused else (_GATHERED_COPIES, _MASK_BYTES)
+        return self._gathered_pages(plan) * (copies * self.largest_page + pair * PAGE_SIZE * queries)
+
+    def prefill_attention_bytes(self, plan: Plan) -> int:
+        """Of one layer, for a piece of each prompt. Our kernels hold nothing that grows with the context."""
+        return self._gathered_bytes(plan, plan.piece_length) if self.gathering_heads else 0
+
     def attention_bytes(self, plan: Plan) -> int:
         """Of one layer in a decode step. Every row takes as much as the longest that the plan allows."""
         if not self.gathering_heads:
             return plan.max_batch * self._widest_table(plan) * self.attended_page
-        masks = _MASK_BYTES * PAGE_SIZE * self.gathering_heads
-        return self._gathered_pages(plan) * (_GATHERED_COPIES * self.largest_page + masks)
+        return self._gathered_bytes(plan, self.gathering_heads)
 
     def bytes(self, plan: Plan) -> int:
         """The most that an engine takes."""
@@ -156,9 +170,8 @@ class Footprint:
             # Pages are never given back, so the prefix cache may fill up with them and later with states.
             # While they grow, one of their tensors exists twice.
             total += (running + plan.cache_bytes) // self.page * (self.page + self.largest_page)
-            total += _SPAN_COPIES * self.attention_bytes(plan)
-            if self.gathering_heads:
-                total += _MASK_BYTES * plan.piece_length * self._gathered_pages(plan) * PAGE_SIZE
+            decoding = self.attention_bytes(plan)
+            total += _GRAPH_COPIES * decoding + max(decoding, self.prefill_attention_bytes(plan))
         return total
 
     def _least(self, limits: Limits) -> Plan:

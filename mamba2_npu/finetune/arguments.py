@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from ..hf.loading import lacks_bf16, pick_device
+from ..backends.precision import lacks_bf16
+from ..hf.loading import pick_device
 from .recipe import Recipe, check_arguments
 
 _HCCL_SECONDS = 1836  # how long HCCL lets a process wait for the others, unless it is told otherwise

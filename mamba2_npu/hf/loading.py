@@ -12,6 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from .. import quantization
 from ..backends import release_threads
+from ..backends.precision import lacks_bf16
 from ..nn.mixer import RECURRENCE_PARAMETERS
 from ..quantization.floats import UNREAD
 from ..utils.dtypes import torch_name
@@ -59,11 +60,6 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     if not (index or "0").isdigit() or int(index or 0) >= count:
         raise ValueError(f"device is {str(name)!r}, but this machine has {count} of that kind; see `mamba2-npu info`")
     return torch.device(name)
-
-
-def lacks_bf16(device: torch.device) -> bool:
-    """As the Ascend 310P and the first 910 do."""
-    return device.type == "npu" and not torch.get_device_module(device).is_bf16_supported()
 
 
 def _dtype_on(device: torch.device, dtype: torch.dtype | str | None) -> torch.dtype | str:

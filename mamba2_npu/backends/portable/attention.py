@@ -1,14 +1,31 @@
 """Attention over paged keys and values, and rotary positions."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from ..precision import state_dtype
+from ..precision import lacks_bf16, state_dtype
 from .padding import PaddedRows, padded_rows
 
 MOST_GATHERED = 2**16  # keys that are copied out of their pages at once, unless one row has more
+
+
+def grouped_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float | None, is_causal: bool = False
+) -> Tensor:
+    """Of query [B, H, L, D] over key and value [B, G, S, D]. visible: bool [B, 1, L, S].
+
+    A chip without fused attention takes one head at a time. It holds all of a call's scores in memory, and CANN 8.3's
+    torch_npu drops `enable_gqa` there.
+    """
+    attend = partial(F.scaled_dot_product_attention, attn_mask=visible, is_causal=is_causal, scale=scale)
+    if torch.compiler.is_compiling() or not lacks_bf16(query.device):
+        return attend(query, key, value, enable_gqa=query.shape[1] != key.shape[1])
+    groups = zip(query.chunk(key.shape[1], 1), key.split(1, 1), value.split(1, 1), strict=True)
+    return torch.cat([attend(head, *shared) for heads, *shared in groups for head in heads.split(1, 1)], dim=1)
 
 
 def _write(
@@ -55,9 +72,7 @@ def _attend(
     )
     queries, visible = rows.take(query), places <= (context + rows.steps)[:, None, :, None]
     if len(rows.steps) > 1:
-        return F.scaled_dot_product_attention(
-            queries.transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
-        ).transpose(1, 2)
+        return grouped_attention(queries.transpose(1, 2), keys, values, visible, scale).transpose(1, 2)
     # The heads that share a key act as more queries of it, so each key is read once.
     by_group = queries[:, 0].unflatten(1, (groups, -1))
     visible = visible.expand(-1, -1, by_group.shape[2], -1)
