@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from ..serve.limits import DEFAULT_MAX_LENGTH, Limits
+from ..serve.limits import DEFAULT_CHAT_TOKENS, DEFAULT_MAX_LENGTH, Limits
 from .chat_options import add_template_argument, set_template
 from .model_options import add_model_arguments, load, number
 from .sampling_options import (
@@ -96,7 +96,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             None,
             f"the most tokens of a prompt and its answer (default: {DEFAULT_MAX_LENGTH}, if they fit)",
         ),
-        ("--max-new-tokens", limits.max_new_tokens, "the limit of a chat request that gives no max_tokens"),
+        (
+            "--max-new-tokens",
+            None,
+            f"a chat's default max_tokens (default: the generation_config's, or {DEFAULT_CHAT_TOKENS})",
+        ),
         ("--max-body-bytes", limits.max_body_bytes, "the largest request"),
     ):
         text = f"{meaning} (default: %(default)s)" if default else meaning

@@ -10,6 +10,7 @@ from .completion import Choice, Completion, Json
 from .errors import ApiError
 from .fields import ChatFields
 from .forms import answer_form, compiled
+from .limits import DEFAULT_CHAT_TOKENS
 from .prompt import chat_prompt
 from .reasoning import Budget
 from .service import Service, Stops
@@ -76,11 +77,14 @@ class ChatChoice(Choice):
         return {"message": message, "finish_reason": self._finish_reason()} | self._scores(0)
 
 
-def _max_tokens(fields: ChatFields) -> int | None:
+def _max_tokens(service: Service, fields: ChatFields, prompt_length: int) -> int | None:
+    """The request's, or else as much of the operator's as fits."""
     given = {fields.max_tokens, fields.max_completion_tokens} - {None}
     if len(given) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ; give one of them", "max_tokens")
-    return given.pop() if given else None
+    if given or service.limits.max_new_tokens is None:
+        return given.pop() if given else None
+    return min(service.limits.max_new_tokens, max(service.max_length - prompt_length, 1))
 
 
 def _watchers(parser: AnswerParser, budget: int | None, ending: list[int]) -> dict[str, object]:
@@ -99,7 +103,7 @@ def start(service: Service, fields: ChatFields) -> Completion:
     service.check_choices(fields.n)
     prompt = chat_prompt(service, fields)
     template, ids, offer = prompt.template, prompt.ids, prompt.offer
-    limit = service.new_token_limit(len(ids), _max_tokens(fields), service.limits.max_new_tokens, "messages")
+    limit = service.new_token_limit(len(ids), _max_tokens(service, fields, len(ids)), DEFAULT_CHAT_TOKENS, "messages")
     stops, mixed = service.stops(fields, template.end_tokens), fields.content() is None
     new_parser = partial(
         AnswerParser, template, ids, stops.tokens, stops.strings, offer.shown(), offer.parallel, mixed, prompt.begun

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 DEFAULT_MAX_LENGTH = 32768
+DEFAULT_CHAT_TOKENS = 4096
 
 
 class Limits(NamedTuple):
     max_length: int | None = None  # the tokens of a prompt and its answer
-    max_new_tokens: int = 4096  # for a chat request that gives none
+    max_new_tokens: int | None = None  # for a chat request that gives none, before the generation_config's
     max_queue: int = 256
     max_body_bytes: int = 4 * 2**20
 

@@ -87,3 +87,12 @@ def test_connections_past_the_limit_get_a_503(serve, monkeypatch):
         assert stack.enter_context(closing(server.send(None, "/health", method="GET"))).getresponse().status == 503
         server.engine.resume()
         assert [client.getresponse().status for client in clients] == [200] * 2
+
+
+def test_the_operator_s_answer_length_comes_before_the_generation_config_s_and_is_cut_to_fit(serve):
+    server = serve(max_new_tokens=3, max_length=40)
+    server.model.generation_config.max_new_tokens = 6
+    usage = server.chat().usage
+    assert (usage.completion_tokens, server.chat(max_tokens=5).usage.completion_tokens) == (3, 5)
+    longer = [{"role": "user", "content": "Hello" + "!" * (38 - usage.prompt_tokens)}]
+    assert server.chat(longer).usage.completion_tokens == 2
