@@ -21,8 +21,15 @@ if TYPE_CHECKING:
 
 Sources = Mapping[str, str | os.PathLike[str]]
 _NAME = "default"
-_KEEPS_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
-_CHANGES_THE_BASE = ("modules_to_save", "layer_replication")
+# The values of a config that leave the base's weights as they are.
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "CAUSAL_LM"),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "orthogonal", "eva"),
+    "modules_to_save": (None, []),
+    "layer_replication": (None, []),
+}
 _SAME, _SAME_IF_QUANTIZED = 0.01, 0.25  # of a row's length
 
 
@@ -37,9 +44,7 @@ def open_adapters(sources: Sources | None) -> dict[str, Adapter]:
         if (adapter := Adapter.at(checked_source(source), {})) is None:
             raise ValueError(f"{os.fspath(source)} is not an adapter: it has no adapter_config.json")
         config = adapter.config
-        allowed = {"peft_type": ("LORA",), "task_type": (None, "CAUSAL_LM"), "bias": ("none",)}
-        allowed |= {"init_lora_weights": _KEEPS_THE_BASE} | dict.fromkeys(_CHANGES_THE_BASE, (None, []))
-        for key, values in allowed.items():
+        for key, values in _ALLOWED.items():
             if config.get(key, values[0]) not in values:
                 raise _cannot_mix(adapter, f"has {key}={config[key]!r}")
         opened[name] = adapter
@@ -91,7 +96,7 @@ def _load_onto(twin: nn.Module, adapter: Adapter) -> None:
         elif path not in weights or not _is_same(value, weights[path]):  # PEFT may save the embeddings with it
             raise _cannot_mix(adapter, f"has a {path} of its own")
     try:
-        adapted: Checked = peft.get_peft_model(twin, config, _NAME)  # type: ignore[arg-type]
+        adapted: Checked = peft.get_peft_model(twin, config, _NAME)
         result: Checked = peft.set_peft_model_state_dict(adapted, stored, _NAME)
     except (ValueError, RuntimeError, KeyError, IndexError) as error:
         raise ValueError(f"{adapter.source} does not fit the model: {str(error)[:500]}") from error
@@ -137,7 +142,7 @@ def _gather(mixed: MixedAdapters, number: int, adapter: Adapter, path: str, laye
             if (bias := layer.lora_B[_NAME].bias) is not None:
                 updates.biases[number] = bias * layer.scaling[_NAME]
             if variant is not None:
-                updates.magnitudes[number] = layer.lora_magnitude_vector[_NAME].weight.detach()
+                updates.magnitudes[number] = layer.get_parameter(f"lora_magnitude_vector.{_NAME}.weight").detach()
         else:
             raise _cannot_mix(adapter, f"changes {path} in a way that only PEFT can run")
         layer = layer.base_layer
