@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -178,6 +179,9 @@ def run(args: argparse.Namespace) -> None:
         )
         try:
             service.health.check_ready(adapters)
+            # The first schema builds llguidance's vocabulary, which would stall every stream.
+            with suppress(ValueError):  # with a tokenizer that it cannot use, only requests with a schema are refused
+                service.engine.compile_schema({})
             app = create_app(service, api_keys, local_only=is_keyless, origins=args.allow_origin)
             server = http_server(app, service.capacity, service.metrics.count_response)
             sys.setswitchinterval(_SWITCH_SECONDS)

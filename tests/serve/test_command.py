@@ -104,3 +104,12 @@ def test_the_flags_reach_the_requests(base, command):
         assert [each["bytes"][0] for each in answer["choices"][0]["logprobs"]["content"]] == alone(
             seeded_model(), ids, 4
         )
+
+
+def test_no_request_waits_for_the_grammars_vocabulary(command, monkeypatch):
+    def use(client):
+        monkeypatch.delattr("llguidance.hf.from_tokenizer")
+        answer = client.post("/v1/completions", json={"prompt": "a", "guided_choice": ["yes"]}).json()
+        assert answer["choices"][0]["text"] == "yes"
+
+    assert command(use=use) == 0
