@@ -1,5 +1,6 @@
 """The cache of our models: a `StatePool` behind transformers' `Cache` interface."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ from transformers import Cache
 
 from ..nn.pool import StatePool
 from ..state import Mamba2State, as_state
-from .stock_cache import read_state
+from .seen_tokens import SeenTokens, can_note, cropped, extended
+from .stock_cache import read_state, seen_by
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # all that transformers has called the argument
 _FORMAT = {"format": "mamba2_npu.cache", "version": "1"}
@@ -23,6 +25,7 @@ class Mamba2CacheLayer:
     """The only entry of a cache's `layers`. It holds the states of all the model's layers, so they advance together.
 
     pool: empty before the first call. length: the positions seen, padding included.
+    seen: the tokens at those positions, as far as they are known.
     history: earlier pools by their length, while the past is recorded.
     has_backup: `generate` can restore the pool, so a step that fails halfway does no harm.
     decode_step: the cached decode step of this `generate`, or None for the modules, and the count of hooks at the time.
@@ -32,6 +35,7 @@ class Mamba2CacheLayer:
     is_croppable = True
     recurrent_states_to_keep = 0
     decode_step: tuple[Any, int] | None = None
+    seen: SeenTokens | None = None
 
     def __init__(self, states: Sequence[Mamba2State] = (), length: int = 0) -> None:
         self.pool, self.length = StatePool(states), length
@@ -47,6 +51,11 @@ class Mamba2CacheLayer:
             self.history[self.length] = self.pool
             self.history.update(enumerate(pools[:-1], length - len(pools) + 1))
         self.pool, self.length = pools[-1], length
+
+    def note(self, ids: Tensor | None) -> None:
+        """Remember the ids [B, T] of the call that has just ended. `generate` does that once, for all its calls."""
+        if ids is not None and not self.has_backup and can_note(ids):
+            self.seen = extended(self.seen, ids, self.length - ids.shape[1], self.record_past)
 
     def get_seq_length(self) -> int:
         return self.length
@@ -69,28 +78,29 @@ class Mamba2CacheLayer:
                     f"cannot crop the cache by {int(tokens_to_remove)}: expected -n, for n positions that were added "
                     "after activate_past_recording(recurrent_states_to_keep=n) and since the last crop"
                 )
-            self.pool, self.length = self.history[length], length
+            self.pool, self.length, self.seen = self.history[length], length, cropped(self.seen, length)
         self.history = {}
 
     def reset(self) -> None:
-        self.pool, self.length, self.history = StatePool(), 0, {}
+        self.pool, self.length, self.history, self.seen = StatePool(), 0, {}, None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> None:
         """Replace every tensor held by `change` of it."""
         self.pool, self.history = self.pool.map(change), {at: pool.map(change) for at, pool in self.history.items()}
+        self.seen = self.seen and self.seen.map(change)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.map(lambda value: value.index_select(0, beam_idx.to(value.device)))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.map(lambda value: value[indices])
+        self.map(lambda value: value[torch.as_tensor(indices, device=value.device)])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.map(lambda value: value.repeat_interleave(repeats, dim=0))
 
 
 class Mamba2Cache(Cache):
-    """All that a model remembers of its input. Its size does not depend on the input's length.
+    """All that a model remembers of its input. Its size does not grow with the input's length.
 
     A call that is given a cache advances it, so `copy()` it to branch. Gradients flow through it until `detach()`.
     """
@@ -108,13 +118,26 @@ class Mamba2Cache(Cache):
 
     def copy(self) -> "Mamba2Cache":
         """An independent cache with the same content."""
-        return Mamba2Cache(self.states, self.get_seq_length())
+        return self._with_states(self.states)
 
     __copy__ = copy
 
     def detach(self) -> "Mamba2Cache":
         """A copy without autograd history, for truncated backpropagation."""
-        return Mamba2Cache([state.detach() for state in self.states], self.get_seq_length())
+        return self._with_states([state.detach() for state in self.states])
+
+    def _with_states(self, states: Sequence[Mamba2State]) -> "Mamba2Cache":
+        cache = Mamba2Cache(states, self.get_seq_length())
+        cache.layers[0].seen = self.layers[0].seen  # it is never changed in place
+        return cache
+
+    def _stored_tokens(self) -> dict[str, str]:
+        seen = self.layers[0].seen
+        return {} if seen is None else {"seen": json.dumps(seen.stored())}
+
+    def _restore_tokens(self, stored: dict[str, str]) -> None:
+        """Releases up to 0.2 did not store them."""
+        self.layers[0].seen = SeenTokens.from_stored(json.loads(stored["seen"])) if "seen" in stored else None
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a safetensors file."""
@@ -124,7 +147,7 @@ class Mamba2Cache(Cache):
             for name, value in vars(state).items()
             if value is not None
         }
-        save_file(tensors, path, _FORMAT | {"length": str(self.get_seq_length())})
+        save_file(tensors, path, _FORMAT | {"length": str(self.get_seq_length())} | self._stored_tokens())
 
     @classmethod
     def load(cls, path: str | os.PathLike, device: torch.device | str = "cpu") -> "Mamba2Cache":
@@ -140,10 +163,12 @@ class Mamba2Cache(Cache):
                     layers.setdefault(int(index), {})[name] = file.get_tensor(key).to(device)
         except SafetensorError as error:
             raise ValueError(f"{path} is not a whole saved cache: {error}") from error
-        return cls([Mamba2State(**layers[index]) for index in sorted(layers)], int(metadata["length"]))
+        cache = cls([Mamba2State(**layers[index]) for index in sorted(layers)], int(metadata["length"]))
+        cache._restore_tokens(metadata)
+        return cache
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mamba2Cache, (self.states, self.get_seq_length())
+        return Mamba2Cache, (self.states, self.get_seq_length()), self._stored_tokens()
 
     def __deepcopy__(self, memo: dict) -> "Mamba2Cache":
         copy = Mamba2Cache()
@@ -153,9 +178,10 @@ class Mamba2Cache(Cache):
         return copy
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        """Opens a cache that release 0.1 stored with `torch.save`, which has an entry for each layer."""
-        layers = [layer for layer in stored["layers"] if layer.state is not None]
-        Mamba2Cache.__init__(self, [layer.state for layer in layers], layers[0].length if layers else 0)
+        if "layers" in stored:  # release 0.1 stored an entry for each layer
+            layers = [layer for layer in stored["layers"] if layer.state is not None]
+            Mamba2Cache.__init__(self, [layer.state for layer in layers], layers[0].length if layers else 0)
+        self._restore_tokens(stored)
 
     # transformers' questions about one layer, which it would look up in `layers`.
 
@@ -259,6 +285,7 @@ def cache_layer(cache: Cache, taps: int) -> Mamba2CacheLayer:
             raise TypeError(f"cache has a {others[0]}; expected the cache of a Mamba2 model")
         states = [state for index in range(len(layers)) if (state := read_state(cache, index, taps)) is not None]
         ours = Mamba2CacheLayer(states, int(cache.get_seq_length()))
+        ours.seen = seen_by(cache)
         if layers and cache.is_recording_past(0):
             ours.activate_past_recording(cache.get_recurrent_states_to_keep())
         layers[:] = [ours]

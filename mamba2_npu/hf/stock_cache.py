@@ -5,7 +5,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import LinearAttentionLayer
+from transformers.cache_utils import (
+    Cache,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
+)
 
 from ..backends.precision import cast, state_dtype
 from ..nn.layout import SeqLayout
@@ -13,16 +18,62 @@ from ..nn.mixer import MixerParts, conv_dim, decode, prefill_projected
 from ..nn.pool import is_writable
 from ..state import Mamba2State
 from ..upstream import is_transformed
+from .seen_tokens import SeenTokens, cropped
 
 
 class _LayerWithIds(LinearAttentionLayer):
-    """A layer that also holds its state's `seq_idx`, which must follow the rows."""
+    """A layer that also holds its state's `seq_idx` and the tokens that the cache has seen, which follow the rows."""
 
     seq_idx: Tensor | None = None
+    seen: SeenTokens | None = None
 
     def reorder_cache(self, beam_idx: Any) -> None:
         super().reorder_cache(beam_idx)
         self.seq_idx = None if self.seq_idx is None else self.seq_idx[beam_idx.to(self.seq_idx.device)]
+        self.seen = self.seen and self.seen.map(lambda value: value[beam_idx.to(value.device)])
+
+    def crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove)
+        self.seen = cropped(self.seen, int(self.get_seq_length()))
+
+    def reset(self) -> None:
+        super().reset()
+        self.seen = None
+
+
+class _FullAttentionLayerWithIds(_LayerWithIds, LinearAttentionAndFullAttentionLayer):
+    pass
+
+
+class _SlidingLayerWithIds(_LayerWithIds, LinearAttentionAndSlidingWindowAttentionLayer):
+    pass
+
+
+_WITH_IDS: dict[type, type] = {
+    LinearAttentionLayer: _LayerWithIds,
+    LinearAttentionAndFullAttentionLayer: _FullAttentionLayerWithIds,
+    LinearAttentionAndSlidingWindowAttentionLayer: _SlidingLayerWithIds,
+}
+# Files written by torch.save refer to these classes by name.
+torch.serialization.add_safe_globals([*_WITH_IDS.values(), SeenTokens])
+
+
+def seen_by(cache: Cache) -> SeenTokens | None:
+    return next((layer.seen for layer in cache.layers if isinstance(layer, _LayerWithIds)), None)
+
+
+def set_seen(cache: Cache, seen: SeenTokens | None) -> None:
+    """The first layer with a state keeps them."""
+    for layer in cache.layers:
+        if isinstance(layer, LinearAttentionLayer) and layer.has_previous_state[0]:
+            layer.__class__ = _WITH_IDS.get(type(layer), type(layer))
+            if isinstance(layer, _LayerWithIds):
+                layer.seen = seen
+            return
+
+
+def is_recording(cache: Cache) -> bool:
+    return any(isinstance(layer, LinearAttentionLayer) and layer.record_past for layer in cache.layers)
 
 
 def state_ids(cache: Any, index: int | None = None) -> Tensor | None:
@@ -79,8 +130,9 @@ def write_states(cache: Any, index: int, layout: SeqLayout, inputs: Tensor, stat
     taps = states[-1].conv.shape[1] + 1
     cache.update_conv_state(inputs.mT, index, conv_kernel_size=taps)
     cache.update_recurrent_state([state.ssm for state in states], index)
-    if type(layer := cache.layers[index]) is LinearAttentionLayer and states[-1].seq_idx is not None:
-        layer.__class__ = _LayerWithIds
+    layer = cache.layers[index]
+    if states[-1].seq_idx is not None and type(layer) in _WITH_IDS:
+        layer.__class__ = _WITH_IDS[type(layer)]
     layer.seq_idx = states[-1].seq_idx
     if not layout.is_dense:  # the window has just been given padding, or another document's inputs
         window = cache.get_conv_state(index)

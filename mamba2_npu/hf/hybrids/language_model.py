@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
@@ -17,6 +17,8 @@ from ...nn.layers import Projection
 from ...nn.layout import SeqLayout
 from ..cache import pop_cache, restored_on_failure
 from ..model.loss import IGNORED, causal_lm_loss, next_token_targets
+from ..seen_tokens import after_generate, can_note, check_continuation, extended, generate_prompt
+from ..stock_cache import is_recording, seen_by, set_seen
 from .documents import layout_of
 from .modules import Converted
 
@@ -49,6 +51,18 @@ def _after_any_padding(inputs: Arguments, mask: Tensor | None, is_first: bool) -
     return inputs
 
 
+def _cache_in(outputs: object) -> Cache | None:
+    values = outputs.values() if isinstance(outputs, ModelOutput) else outputs if isinstance(outputs, tuple) else ()
+    return next((value for value in values if isinstance(value, Cache)), None)
+
+
+def _note_tokens(ids: Tensor | None, outputs: object) -> None:
+    """Have the cache remember the ids [B, T] of a call. `generate` does that once, for all its calls."""
+    if ids is not None and (cache := _cache_in(outputs)) is not None and can_note(ids):
+        position = int(cache.get_seq_length()) - ids.shape[1]
+        set_seen(cache, extended(seen_by(cache), ids, position, is_recording(cache)))
+
+
 class ConvertedLanguageModel(Converted):
     def __new__(cls, *args: object, **kwargs: object) -> "ConvertedLanguageModel":
         """`type(model)(config)` and its `from_pretrained` give transformers' own model, which nothing has converted."""
@@ -70,7 +84,10 @@ class ConvertedLanguageModel(Converted):
             inputs = dict(zip(names, args, strict=False)) | kwargs
             is_guarded = torch.compiler.is_compiling() or _makes_positions.get() is not None
             with nullcontext() if is_guarded else restored_on_failure(pop_cache(None, dict(inputs))):
-                return self._forward(inputs)
+                outputs = self._forward(inputs)
+                if not is_guarded:
+                    _note_tokens(inputs.get("input_ids"), outputs)
+                return outputs
 
         @wraps(stock.prepare_inputs_for_generation)
         def prepare(self: ConvertedLanguageModel, *args: object, **kwargs: Checked) -> Arguments:
@@ -142,9 +159,20 @@ class ConvertedLanguageModel(Converted):
             if positions is not None:  # new tokens count on from the last column
                 positions, mask = positions.expand(len(mask), -1), mask[:, -positions.shape[1] :]
                 kwargs["position_ids"] = torch.cat([positions[:, :-1], positions.gather(1, _last_real(mask))], dim=1)
+        given, has_beams = pop_cache(None, dict(kwargs)), (option("num_beams") or 1) > 1
+        ids, skipped = generate_prompt(args[0] if args else kwargs.get("inputs"), kwargs)
+        past = 0 if given is None else int(given.get_seq_length())
+        is_assistant = option("is_assistant")  # transformers itself keeps an assistant's cache in step
+        if past and not is_assistant:
+            check_continuation(seen_by(given), past, ids)
         outer = _makes_positions.set(positions is None)
         try:
-            with restored_on_failure(pop_cache(None, dict(kwargs)), always=(option("num_beams") or 1) > 1):
-                return super().generate(*args, **kwargs)  # type: ignore[misc]
+            with restored_on_failure(given, always=has_beams):
+                output = super().generate(*args, **kwargs)  # type: ignore[misc]
+                cache = _cache_in(output) if given is None else given
+                if cache is not None and not (has_beams or is_assistant):
+                    length = int(cache.get_seq_length())
+                    set_seen(cache, after_generate(seen_by(cache), output, skipped, past, length, is_recording(cache)))
+                return output
         finally:
             _makes_positions.reset(outer)

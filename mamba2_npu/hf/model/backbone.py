@@ -210,4 +210,5 @@ class Mamba2Model(Mamba2PreTrainedModel):
         else:
             hidden, pools = self._prefill_layers(hidden, layout, held.pool, held.recurrent_states_to_keep)
             held.advance(pools, length)
+        held.note(input_ids)
         return Mamba2Output(last_hidden_state=hidden, cache=cache)

@@ -11,6 +11,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCrite
 
 from ...nn.layout import SeqLayout, positions_in_documents
 from ..cache import Mamba2Cache, cache_layer, pop_cache, restored_on_failure
+from ..seen_tokens import after_generate, check_continuation, generate_prompt
 
 if TYPE_CHECKING:  # its methods declare a `self` that no mixin can satisfy
     GenerationMixin: Any
@@ -128,6 +129,9 @@ class Mamba2GenerationMixin(GenerationMixin):
             stopping_criteria = StoppingCriteriaList([call.finished_rows])
 
         held = cache_layer(Mamba2Cache() if cache is None else cache, self.config.conv_kernel)
+        (ids, skipped), past = generate_prompt(inputs, kwargs), held.length
+        if not option("is_assistant"):  # transformers itself keeps an assistant's cache in step
+            check_continuation(held.seen, past, ids)
         was_recording, outer_call = held.record_past, _call.set(call)
         kwargs |= {} if cache is None else {"cache": cache}
         try:
@@ -135,7 +139,12 @@ class Mamba2GenerationMixin(GenerationMixin):
                 held.has_backup = True
                 if held.pool and len(held.pool[0].ssm) == batch and max(beams, rows) > 1:
                     held.batch_repeat_interleave(max(beams, rows))
-                return super().generate(inputs, generation_config, logits_processor, stopping_criteria, *args, **kwargs)
+                output = super().generate(
+                    inputs, generation_config, logits_processor, stopping_criteria, *args, **kwargs
+                )
+                if is_kept and beams == 1 and not option("is_assistant"):
+                    held.seen = after_generate(held.seen, output, skipped, past, held.length, was_recording)
+                return output
         finally:
             held.has_backup, held.decode_step = False, None
             _call.reset(outer_call)
