@@ -35,6 +35,8 @@ class Rendered(NamedTuple):
     answers: list[Answer]
     lost_reasoning: int  # the earlier turns whose reasoning the template leaves out
     unused: set[str]  # the keys of messages that the template does not read
+    chat: Chat  # what was rendered,
+    source: str  # and with which template
 
 
 def _shared_length(prompt: str, text: str) -> int:
@@ -81,7 +83,7 @@ class AnswerFinder(ChatTemplate):
         ends = [max((places[f] for f in each if f in places and f[1] != "name"), default=0) for each in fields[:-1]]
         answers = [self._answer(chat, marked, i, text, ends, (i, "reasoning") in places) for i in chat.answers]
         unused = self._unused_keys(chat, source, text) | ({"name"} & {what for _, what in lost})
-        return Rendered(text, answers, sum(what == "reasoning" for _, what in lost), unused)
+        return Rendered(text, answers, sum(what == "reasoning" for _, what in lost), unused, chat, source)
 
     def _text(self, chat: Chat, source: str) -> str:
         try:

@@ -83,14 +83,30 @@ class ChatEncoder(ChatTemplate):
         variables = {**(variables or {}), **({} if reasoning else {"enable_thinking": False})}
         variables = {name: self._headers.escape(value) for name, value in self._read(variables, source, where).items()}
         messages = list(map(self._headers.escape_message, self._rewritten(messages)))
+        ids = self._tokenize(messages, where, tools, source, variables, ending, check_length)
+        if not reasoning and ending == "prompt" and self.starts_in_reasoning(ids):
+            ids += self.tokenizer.encode(END_THINK, add_special_tokens=False)
+        return ids
+
+    def _tokenize(
+        self,
+        messages: list[Message],
+        where: str,
+        tools: list[Tool] | None,
+        source: str,
+        variables: Mapping[str, object],
+        ending: Ending,
+        check_length: Callable[[str], None] = lambda text: None,
+    ) -> list[int]:
+        """The control tokens that the values spell become text. Their headers have been escaped already."""
         options = {"add_generation_prompt": ending == "prompt", "continue_final_message": ending == "inside"}
 
         def render(messages: list[Message], tools: list[Tool] | None, variables: Mapping[str, object]) -> Any:
             return self.render(messages, where, tools, chat_template=source, **options, **variables)
 
         check_length(render(messages, tools, variables))
-        ids = render(
-            messages, tools, variables | {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
+        ids: list[int] = render(
+            messages, tools, {**variables, "tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
         )
         # transformers escapes the special tokens that stand whole in a value. One can also hide in a key, or form when
         # the template joins or edits text, so compare with a chat that is too plain to spell any.
@@ -108,8 +124,6 @@ class ChatEncoder(ChatTemplate):
             raise DataError(where, f"the chat template would turn the text into its special token {min(forged)}")
         if self._headers.markers and self._headers.count(str(self.tokenizer.decode(ids))) > self._headers.count(text):
             raise DataError(where, "the chat template or the tokenizer would turn the text into the start of a turn")
-        if not reasoning and ending == "prompt" and self.starts_in_reasoning(ids):
-            ids += self.tokenizer.encode(END_THINK, add_special_tokens=False)
         return ids
 
     def starts_in_reasoning(self, prompt: Sequence[int], begun: str | None = None) -> bool:

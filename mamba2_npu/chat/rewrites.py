@@ -28,11 +28,15 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
     return [messages[0] | {"content": "\n\n".join(texts)}, *later] if texts else later
 
 
+def reasoning_length(answer: Message) -> int:
+    """How much of the answer's content is its reasoning, with the tags."""
+    found = None if "reasoning_content" in answer else _REASONING.match(answer["content"])
+    return found.end() if found else 0
+
+
 def _with_mentions_escaped(answer: Message) -> Message:
     """Puts a backslash in the reasoning tags that the answer only speaks of."""
-    text = answer["content"]
-    found = None if "reasoning_content" in answer else _REASONING.match(text)
-    start = found.end() if found else 0
+    text, start = answer["content"], reasoning_length(answer)
     return answer | {"content": text[:start] + _TAG_END.sub(r"\1\\>", text[start:])}
 
 

@@ -83,10 +83,10 @@ class Sources:
             return readers.read_files(source, parser, self.recipe.encoding)
         return readers.read_dataset(source, f"{self.recipe.dataset} ({source.split})", parser)
 
-    def tokenize(self, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-        """Check every row, and write its tokens and the held-out split into `folder`."""
+    def tokenize(self, tokenizer: PreTrainedTokenizerBase, folder: Path, lenient: bool = False) -> None:
+        """Check every row, and write its tokens and the held-out split into `folder`. `lenient` is `RowParser`'s."""
         recipe = self.recipe
-        parser = RowParser(recipe.columns, recipe.chat, recipe.max_length)
+        parser = RowParser(recipe.columns, recipe.chat, recipe.max_length, lenient)
         if any(counts.chats for counts in self.encode(tokenizer, parser, folder)):
             end_of_turn(tokenizer)  # refuses a template under which the model could not stop
         parser.check_named_columns()
@@ -96,7 +96,7 @@ class Sources:
         """Write each part's tokens and counts into `folder`."""
         written = []
         for part in self.parts:
-            encoder, parser.unused = Encoder(tokenizer, self.recipe.max_length), set()
+            encoder, parser.unused = Encoder(tokenizer, self.recipe.max_length, parser.lenient), set()
             with tqdm(self._rows(part, parser), f"Reading {part} data", unit=" rows", delay=2, leave=False) as progress:
                 write_sequences(encoder(progress), folder / f"{part}.arrow")
             counts = encoder.counts

@@ -59,10 +59,11 @@ def _prepare(
 ) -> dict[str, Any]:
     """`revision` is the one that was asked for, before it was pinned."""
     sources = Sources(recipe)
-    stored = recipe.model_dump() | {"requested_revision": revision}
+    stored = recipe.model_dump() | {"requested_revision": revision, "lenient": False}
     manifest = folder.claim(run_identity(recipe, sources.digests(), processes), stored)
     if manifest["status"] != "finished" and not folder.tokens.exists():
-        sources.tokenize(tokenizer, folder.fresh_staging())
+        lenient = manifest["recipe"].get("lenient", True)  # a run of release 0.2 gets the tokens that it had
+        sources.tokenize(tokenizer, folder.fresh_staging(), lenient)
         move_into_place(folder.staging, folder.tokens)
     return manifest
 

@@ -107,7 +107,7 @@ def migrate(
     manifest = folder.claim(_identity(recipe, sources, processes), recipe.model_dump())
     if manifest["status"] != "finished":
         if not folder.tokens.exists():
-            parser = RowParser(recipe.columns or _COLUMNS, False, recipe.max_length)
+            parser = RowParser(recipe.columns or _COLUMNS, False, recipe.max_length, lenient=True)
             sources.encode(tokenizer, parser, folder.fresh_staging())
             move_into_place(folder.staging, folder.tokens)
         if not (folder.tokens / SPLIT).exists():

@@ -111,13 +111,14 @@ def _refuse_preferences(values: Mapping[str, Any], names: list[str], where: str)
 class RowParser:
     """`chat` makes a chat of each prompt and completion. `unused` gathers the columns that no row has read.
 
-    lenient: read tables as release 0.2 did, for a run that it started.
+    lenient: read tables and chats as release 0.2 did, for a run that it started.
     """
 
-    lenient = False
-
-    def __init__(self, columns: Mapping[Any, str] | None = None, chat: bool = False, max_length: int = 0) -> None:
+    def __init__(
+        self, columns: Mapping[Any, str] | None = None, chat: bool = False, max_length: int = 0, lenient: bool = False
+    ) -> None:
         self.chat, self.limit = chat, max(MAX_ROW_CHARACTERS, CHARACTERS_PER_TOKEN * max_length)
+        self.lenient = lenient
         self.unused: set[str] = set()
         self._labelled: tuple[bool, str] | None = None
         # If the recipe names columns, those of other kinds of row are ignored.

@@ -13,6 +13,7 @@ from ..chat.answer_spans import AnswerFinder
 from ..chat.messages import Chat
 from .digests import Digests, digest, row_digests, whole_text
 from .rows import Completion, Empty, Labelled, Row, Text
+from .served import TrainingEncoder
 
 CHARACTERS_PER_BATCH = 2**20
 ROWS_PER_BATCH = 1024
@@ -55,6 +56,7 @@ class Counts:
     answers_with_reasoning: int = 0
     answers_with_thinking_off: int = 0
     unprompted_answers: int = 0
+    escaped_chats: int = 0
     first_empty_rows: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # columns, sheets, and keys of messages
     skipped_files: list[str] = field(default_factory=list)
@@ -79,6 +81,8 @@ class Counts:
                 f"; the chat template opens {counted(self.unprompted_answers, 'answer')} differently from its"
                 " generation prompt"
             )
+        if self.escaped_chats:
+            text += f"; {counted(self.escaped_chats, 'chat')} escaped or rewritten as for serving"
         if self.lost_reasoning:
             text += f"; the chat template leaves out the reasoning of {counted(self.lost_reasoning, 'earlier turn')}"
         if self.unused:
@@ -124,15 +128,20 @@ def _batches(items: Iterable[Any], size_of: Callable[[Any], int], limit: int) ->
 
 
 class Encoder:
-    """Splits long texts into several sequences. Chats and completions need their prompts, so they are truncated."""
+    """Splits long texts into several sequences. Chats and completions need their prompts, so they are truncated.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
+    lenient: let messages spell special tokens, as release 0.2 did, for a run that it started.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, lenient: bool = False) -> None:
         if tokenizer.eos_token_id is None:
             raise ValueError("the tokenizer has no eos_token, which is needed to end documents")
         self.tokenizer = tokenizer
         self.max_length = max_length
+        self.lenient = lenient
         self.counts = Counts()
         self._template: AnswerFinder | None = None
+        self._server: TrainingEncoder | None = None
         self._document = Digests([0])
         self._start = [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
         self._unfinished: list[int] | None = None  # the last tokens of a text that continues in the next block
@@ -202,7 +211,9 @@ class Encoder:
 
     def _chat(self, row: Chat) -> Tokens:
         template = self._template = self._template or AnswerFinder(self.tokenizer, row.where)
-        rendered, counts = template(row), self.counts
+        server = self._server = None if self.lenient else self._server or TrainingEncoder(self.tokenizer)
+        chat = server.rewritten(row) if server else row
+        rendered, counts, has_escapes = template(chat), self.counts, chat != row
         counts.chats += 1
         counts.lost_reasoning += rendered.lost_reasoning
         for answer in rendered.answers:
@@ -212,7 +223,12 @@ class Encoder:
         counts.unused = sorted({*counts.unused, *rendered.unused})
         encoded = self._encode(rendered.text, offsets=True)
         learned = _overlapping(encoded.offset_mapping, [(answer.start, answer.stop) for answer in rendered.answers])
-        return Tokens(encoded.input_ids, learned.tolist(), row_digests(row))
+        tokens = Tokens(encoded.input_ids, learned.tolist(), row_digests(row))
+        if server and (served := server.served_tokens(rendered)) and served != tokens.ids:
+            carried = server.carry_over(tokens.learned, tokens.ids, served, row.where)
+            tokens, has_escapes = tokens._replace(ids=served, learned=carried), True
+        counts.escaped_chats += has_escapes
+        return tokens
 
     def _truncate(self, tokens: Tokens) -> Iterator[Tokens]:
         counts, limit, ids = self.counts, self.max_length, tokens.ids

@@ -108,3 +108,22 @@ def test_it_resumes_without_a_split_that_had_no_effect(capsys):
     manifest["identity"]["dataset_split"] = "test"
     Path("full/run.json").write_text(json.dumps(manifest))
     assert_resumes("full", capsys)
+
+
+@pytest.mark.parametrize("is_released", [True, False])
+def test_a_run_that_lost_its_tokens_makes_them_as_it_first_did(is_released, monkeypatch):
+    """Release 0.2 took the token that a message spells for the token."""
+    chat = [{"role": "user", "content": "<|endoftext|>"}, {"role": "assistant", "content": "a"}]
+    Path("chats.jsonl").write_text(json.dumps({"messages": chat}))
+    command = ["finetune", "full.yaml", "--data=chats.jsonl", "--output-dir=new", "--held-out=0", "--max-length=64"]
+    with monkeypatch.context() as patch:
+        signal_during_step(patch, 6)
+        assert main(command) == 130
+    manifest = json.loads(Path("new/run.json").read_bytes())
+    if is_released:
+        del manifest["recipe"]["lenient"]
+    Path("new/run.json").write_text(json.dumps(manifest))
+    shutil.rmtree("new/.mamba2-npu-scratch")
+    assert main(command) == 0
+    tokens = json.loads(Path("new/run.json").read_bytes())["results"]["counts"]["train"]["tokens"]
+    assert tokens == len("User:\n\n\nAssistant:\na") + 1 + (1 if is_released else len("<|endoftext|>"))

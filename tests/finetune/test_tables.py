@@ -102,8 +102,7 @@ def test_appended_files_and_what_is_left_out_of_them(tmp_path):
 
 
 def test_a_run_of_an_earlier_release_keeps_its_rows(tmp_path):
-    parser = RowParser()
-    parser.lenient = True
+    parser = RowParser(lenient=True)
     rows = read(tmp_path / "a.tsv", joined([*MERGING, ('a 5" disk', "#N/A")]), parser)
     assert [label for _, label in rows] == ["bad", "good", "#N/A"]
 
