@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import portable
-from .. import fused_scan, scan, step
+from .. import fused_scan, scan
 from ..causal_conv import taps_refusal
 from ..chunk_cumsum import chunk_cumsum_fwd
 from ..offers import Offer
 from ..padding import Chunks
 from ..samples import CHUNK, NARROW_HEADS, RAGGED, TAPS, TYPICAL, Samples
 from ..sequences import Sequences
+from ..step import MAX_STEP_TOKENS, convolve, longest_recurrence, recur
 from ..tiling import dtype_refusal
 
 _DRAFTS = 2  # in the self-check
@@ -41,23 +42,23 @@ def _scan_sequences(x: Tensor, state: Tensor, *rest: Any) -> Sequences:
 
 def _conv(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, *rest: Any) -> Tensor:
     sequences = _conv_sequences(x, state, weight, *rest).dense()
-    return step.convolve(x, weight, bias, silu, sequences, x.new_empty(x.shape))
+    return convolve(x, weight, bias, silu, sequences, x.new_empty(x.shape))
 
 
 def _takes_conv(x: Tensor, state: Tensor, weight: Tensor, *rest: Any) -> bool:
     sequences = _conv_sequences(x, state, weight, *rest)
-    fits = state.stride(2) == 1 and (sequences.num_accepted is None or sequences.longest <= step.MAX_STEP_TOKENS)
+    fits = state.stride(2) == 1 and (sequences.num_accepted is None or sequences.longest <= MAX_STEP_TOKENS)
     return fits and (dtype_refusal((x, state, weight, *rest)) or taps_refusal(weight)) is None
 
 
 def _recurrence(x: Tensor, state: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *rest: Any) -> Tensor:
     (D, dt_bias), sequences = rest[:2], _scan_sequences(x, state, *rest).dense()
     operands = x.flatten(1), dt, A, B.flatten(1), C.flatten(1), D, dt_bias
-    return step.recur(*operands, rest[2:4], sequences, x.new_empty(x.shape))
+    return recur(*operands, rest[2:4], sequences, x.new_empty(x.shape))
 
 
 def _takes_recurrence(x: Tensor, state: Tensor, *rest: Any) -> bool:
-    fits = _scan_sequences(x, state, *rest).longest <= step.longest_recurrence(state.shape[3])
+    fits = _scan_sequences(x, state, *rest).longest <= longest_recurrence(state.shape[3])
     return fits and dtype_refusal((x, state, *rest)) is None
 
 
