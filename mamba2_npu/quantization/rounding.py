@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -103,7 +104,7 @@ def rounding(
     def importance(*expert: int) -> Tensor | None:
         return None if values is None else input_importance(values, *expert)
 
-    return lambda at: round_rows(checked_rows(weight, at), bits, for_npu, importance(*at[:-1]))
+    return lambda at: round_rows(checked_rows(weight, at), bits, for_npu, importance(*cast(tuple[int, ...], at[:-1])))
 
 
 def round_again(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -41,8 +41,8 @@ class StoredWeight:
             return QuantizedWeight.from_rows(self.shape, self.encoding, self.dtype, self.read)[index]
         *stack, outputs, inputs = self.shape
         values, step = torch.empty(self.shape, dtype=self.dtype, device="cpu"), max(1, BLOCK_ELEMENTS // inputs)
-        for *expert, first in itertools.product(*map(range, stack), range(0, outputs, step)):
-            at = (*expert, slice(first, first + step))
+        for expert, first in itertools.product(itertools.product(*map(range, stack)), range(0, outputs, step)):
+            at: Rows = (*expert, slice(first, first + step))
             values[at] = self.part(at)
         return values[index]
 

@@ -132,7 +132,7 @@ def model_tensors(contents: Contents, dtype: torch.dtype) -> dict[str, Tensor | 
         for name in [name for name in found if re.search(r"\.ffn_gate(_exps|_shexp)?\.weight", name)]:
             if (up := name.replace("ffn_gate", "ffn_up")) in found:
                 found[name.replace("ffn_gate", "ffn_gate_up")] = joined(found.pop(name), found.pop(up))
-    tensors = {}
+    tensors: dict[str, Tensor | StoredWeight] = {}
     for name, tensor in found.items():
         if "*" in (ours := _our_name(name, _NAMES[config["model_type"]])):
             tensors |= {ours.replace("*", str(index)): unstacked(tensor, index) for index in range(tensor.shape[0])}
