@@ -122,8 +122,8 @@ class Footprint:
         span = max((heads * (size + _SPAN_STATISTICS) for heads, size in (s.queries for s in decoder.specs)), default=0)
         vocab_size, attended = models.vocab_size(model), 4 * span * PAGE_SIZE // _SPAN_TOKENS
         heads = max(spec.queries[0] for spec in decoder.specs) if _gathers(decoder) else 0
-        attention = attended, heads, lacks_bf16(decoder.device)
-        return cls(sum(states), sum(pages), entry, *largest, width, vocab_size, decoder.max_positions, *attention)
+        sizes = sum(states), sum(pages), entry, *largest, width, vocab_size
+        return cls(*sizes, decoder.max_positions, attended, heads, lacks_bf16(decoder.device))
 
     def _kv_bytes(self, tokens: int) -> int:
         return -(-tokens // PAGE_SIZE) * self.page
