@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 import torch
 import transformers
 
+from mamba2_npu import ops
 from mamba2_npu.finetune.job import Interrupted
 from mamba2_npu.hf.loading import load_model
 
@@ -64,10 +67,13 @@ def test_the_recurrence_stays_fp32_in_a_frozen_bf16_model(corpus, tmp_path, fami
 
 
 def test_a_full_bf16_run_multiplies_its_experts_in_bf16(corpus, tmp_path, monkeypatch, family):
-    seen, grouped_mm = set(), torch.nn.functional.grouped_mm
-    monkeypatch.setattr(
-        torch.nn.functional, "grouped_mm", lambda x, w, **rest: seen.add(w.dtype) or grouped_mm(x, w, **rest)
-    )
+    seen, linear = set(), ops.linear
+
+    def watched(*args, **kwargs):
+        seen.add((y := linear(*args, **kwargs)).dtype)
+        return y
+
+    monkeypatch.setattr(sys.modules["mamba2_npu.ops.experts"], "linear", watched)
     base = save_hybrid(family, tmp_path / "base")
     train(corpus, tmp_path / "run", model=base, precision="bf16", max_steps=1, warmup_steps=0, held_out=0)
     before, after = weights(base), weights(tmp_path / "run")

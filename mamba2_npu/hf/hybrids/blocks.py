@@ -17,6 +17,8 @@ from ...quantization import QuantizedWeight
 from ...upstream import has_own_experts_function
 from .modules import Converted
 
+_OUR_WEIGHTS = (nn.Parameter, Tensor, QuantizedWeight)
+
 
 def _is_unwatched(module: nn.Module) -> bool:
     return is_plain(module, type(module))
@@ -60,17 +62,31 @@ class ConvertedBlock(Converted):
         while adapters.is_parameter_lora(experts) and _is_unwatched(experts):
             factors[experts.parameter_name] += adapters.parameter_factors(experts)
             experts = experts.base_layer
-        is_stock = is_class(experts, MODEL_CODE, "GraniteMoeHybridExperts", "NemotronHExperts")
-        if not is_stock or not _is_unwatched(experts) or has_own_experts_function(experts):
-            return module(x, ids, weights)
-        names, kind = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"), _activation(experts.act_fn)
-        stacks = [getattr(experts, name) for name in names]
-        if kind is None or any(type(stack) not in (nn.Parameter, Tensor, QuantizedWeight) for stack in stacks):
-            return module(x, ids, weights)
-        up, down = (expert_weights(stack, factors[name]) for name, stack in zip(names, stacks, strict=True))
-        rows = x.to(stacks[0].dtype)
-        options = {"activation": kind, "gated": experts.has_gate, "backend": self.backend}
-        return ops.experts(rows, weights.to(state_dtype(rows)), ids.int(), up, down, **options).to(x.dtype)
+        if factors and isinstance(experts, ConvertedExperts) and experts.takes_our_op():
+            return experts(x, ids, weights, factors=factors)
+        return module(x, ids, weights)
+
+
+class ConvertedExperts(Converted):
+    def takes_our_op(self: Checked) -> bool:
+        """Another library's tensor subclass, such as a quantised weight, knows only torch's own ops."""
+        if torch.compiler.is_compiling() or not allows_kernels():
+            return False
+        are_ours = all(type(each) in _OUR_WEIGHTS for each in self.parameters())
+        return are_ours and _activation(self.act_fn) is not None and not has_own_experts_function(self)
+
+    def forward(
+        self: Checked, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, factors: Factors | None = None
+    ) -> Tensor:
+        """factors: the adapters of each stack, which only our op takes."""
+        if not self.takes_our_op():
+            return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[misc]
+        stacks = {name: getattr(self, name) for name in ("gate_up_proj" if self.has_gate else "up_proj", "down_proj")}
+        up, down = (expert_weights(stack, factors[name] if factors else []) for name, stack in stacks.items())
+        x = hidden_states.to(stacks["down_proj"].dtype)
+        options = {"activation": _activation(self.act_fn), "gated": self.has_gate, "backend": self.backend}
+        y = ops.experts(x, top_k_weights.to(state_dtype(x)), top_k_index.int(), up, down, **options)
+        return y.to(hidden_states.dtype)
 
 
 class ConvertedRMSNorm(ConvertedBlock):
@@ -123,13 +139,15 @@ class ConvertedNemotronMoE(ConvertedBlock):
 
 _PREFIXES = ("Bamba", "FalconH1", "GraniteMoeHybrid", "NemotronH", "Zamba2")
 # By the name of transformers' class.
-BLOCKS: dict[str, type[ConvertedBlock]] = {
+BLOCKS: dict[str, type[Converted]] = {
     **{f"{prefix}RMSNorm": ConvertedRMSNorm for prefix in (*_PREFIXES, "Mamba2")},
     **{f"{prefix}Attention": ConvertedBlock for prefix in _PREFIXES},
     "BambaMLP": ConvertedGatedMLP,
     "FalconH1MLP": ConvertedGatedMLP,
+    "GraniteMoeHybridExperts": ConvertedExperts,
     "GraniteMoeHybridMLP": ConvertedGraniteMLP,
     "GraniteMoeHybridMoE": ConvertedGraniteMoE,
+    "NemotronHExperts": ConvertedExperts,
     "NemotronHMLP": ConvertedNemotronMLP,
     "NemotronHMoE": ConvertedNemotronMoE,
     "Zamba2MLP": ConvertedBlock,
