@@ -6,6 +6,7 @@ The projections and experts get random codes in each encoding. Embeddings and th
 """
 
 import argparse
+import gc
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -76,6 +77,7 @@ def prefill_seconds(engine: Engine) -> float:
 
 
 def rows(folder: Path, name: str, rounds: int) -> Iterator[Row]:
+    gc.collect()  # the last pair of models has cycles
     ours = like(ENCODINGS[name])
     models = {name: encoded(folder, ENCODINGS[name]), ours: load_model(folder / ours, device="cpu")}
     with ExitStack() as stack:

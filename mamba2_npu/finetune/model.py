@@ -14,6 +14,7 @@ from ..hf import Mamba2ForCausalLM, Mamba2ForSequenceClassification, convert
 from ..hf.checkpoints.adapters import Adapter, name_classes
 from ..hf.checkpoints.checkpoint import Checkpoint
 from ..hf.checkpoints.sources import checked_source, read_config
+from ..hf.hybrids.modules import stock_class
 from ..hf.loading import load_model, model_config, new_model
 from ..quantization import is_quantized, kind_on
 from .arguments import RecipeArguments
@@ -154,7 +155,7 @@ def build_model(
         _check_quantized(recipe, sharded, getattr(model, "is_quantized", False))
     if sharded:
         dtypes = on_main(lambda: {name: p.dtype for name, p in model.named_parameters()})
-        kind, config, buffers = on_main(lambda: (type(model), model.config, dict(model.named_buffers())))
+        kind, config, buffers = on_main(lambda: (stock_class(type(model)), model.config, dict(model.named_buffers())))
         model = model if loads_weights else _meta_model(kind, config, dtypes, buffers)
     if recipe.lora is not None:
         model = add_adapters(model, recipe, inputs.new_tokens)

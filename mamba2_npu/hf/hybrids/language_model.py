@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import Cache
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
@@ -20,7 +20,7 @@ from ..model.loss import IGNORED, causal_lm_loss, next_token_targets
 from ..seen_tokens import after_generate, can_note, check_continuation, extended, generate_prompt
 from ..stock_cache import is_recording, seen_by, set_seen
 from .documents import layout_of
-from .modules import Converted
+from .modules import Converted, stock_class
 
 Arguments: TypeAlias = dict[str, Checked]
 
@@ -66,9 +66,7 @@ def _note_tokens(ids: Tensor | None, outputs: object) -> None:
 class ConvertedLanguageModel(Converted):
     def __new__(cls, *args: object, **kwargs: object) -> "ConvertedLanguageModel":
         """`type(model)(config)` and its `from_pretrained` give transformers' own model, which nothing has converted."""
-        stock: Checked = next(
-            each for each in cls.__mro__ if issubclass(each, PreTrainedModel) and not issubclass(each, Converted)
-        )
+        stock = stock_class(cls)
         return stock(*args, **kwargs) if args or kwargs else super().__new__(cls)
 
     def __init_subclass__(cls) -> None:
@@ -76,7 +74,7 @@ class ConvertedLanguageModel(Converted):
         super().__init_subclass__()
         if ConvertedLanguageModel not in cls.__bases__:
             return
-        stock: Checked = cls.__bases__[1]
+        stock: Checked = stock_class(cls)
         names = list(inspect.signature(stock.forward).parameters)[1:]
 
         @wraps(stock.forward)

@@ -29,7 +29,12 @@ class Converted(HasBackend):
 def converted_class(mixin: type, original: type) -> type:
     """It keeps the original's name, by which transformers and accelerate know modules, and a model's module too."""
     home = original.__module__ if issubclass(original, PreTrainedModel) else __name__
-    return type(original.__name__, (mixin, original), {"__module__": home})
+    return type(original.__name__, (mixin, original), {"__module__": home, "stock": original})
+
+
+def stock_class(kind: type) -> type:
+    """The class that was converted, or `kind` itself if it is not a converted one."""
+    return getattr(kind, "stock", kind)
 
 
 def _new_converted(mixin: type, original: type) -> object:
