@@ -53,7 +53,7 @@ def _json_records(path: Path, encoding: str, parser: RowParser) -> Iterator[Reco
                 f"{path}, line {error.lineno if is_array else number}",
                 f"expected one JSON object a line, or one array of them; column {error.colno}: {error.msg}",
             ) from None
-        if is_array:
+        if is_array and isinstance(value, list):
             yield from (_json_object(item, f"{path}, row {row}") for row, item in enumerate(value, 1))
             return
         yield _json_object(value, f"{path}, line {number}")

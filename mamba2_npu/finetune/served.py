@@ -10,7 +10,7 @@ from ..chat.answer_spans import Rendered
 from ..chat.encoder import END_THINK, THINK, ChatEncoder
 from ..chat.messages import Chat, Message
 from ..chat.rewrites import reasoning_length
-from ..chat.template import ADVICE, DEFAULT_CHAT_TEMPLATE
+from ..chat.template import ADVICE, DEFAULT_CHAT_TEMPLATE, QUESTION
 from ..utils.errors import DataError
 
 # Private-use characters for a tag's brackets. They hide it from the escaping, and the template first puts them back.
@@ -39,12 +39,21 @@ class TrainingEncoder(ChatEncoder):
             tokenizer = copy.copy(tokenizer)
             tokenizer.chat_template = DEFAULT_CHAT_TEMPLATE
         super().__init__(tokenizer)
+        answer = {"role": "assistant", "content": f"First{THINK}Thought{END_THINK}Answer"}
+        self._cuts_last_answer = "First" not in self.render([QUESTION, answer], "a plain chat")
 
     def rewritten(self, chat: Chat) -> Chat:
         """With the server's changes to the text. The model must not learn to write their backslashes."""
         messages = list(self._rewritten(chat.messages))
         answers = [index - (len(chat.messages) - len(messages)) for index in chat.answers]  # system messages may join
-        if answers[-1] == len(messages) - 1:  # templates cut only earlier answers at a tag
+        if answers[-1] == len(messages) - 1:
+            if (
+                self._cuts_last_answer
+                and END_THINK in chat.messages[-1]["content"][reasoning_length(chat.messages[-1]) :]
+            ):
+                raise DataError(
+                    chat.where, f"the chat template would cut the last answer at its {END_THINK}; remove that, {ADVICE}"
+                )
             messages[-1] = chat.messages[-1]
         messages = [each if i in answers else self._headers.escape_message(each) for i, each in enumerate(messages)]
         return chat._replace(messages=messages, answers=answers)

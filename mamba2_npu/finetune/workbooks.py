@@ -59,7 +59,9 @@ def _sheet_lines(sheet: Worksheet, formulas: Worksheet, path: Path, parser: RowP
     for number, row in enumerate(sheet.iter_rows(), 1):
         where, texts = f"{path}, sheet {sheet.title}, row {number}", []
         cells = [*row, *[Cell(formulas)] * (len(header) - len(row))]
-        for column, (cell, name) in enumerate(itertools.zip_longest(cells, header, fillvalue=""), 1):
+        for column, (cell, name) in enumerate(
+            zip(cells, itertools.chain(header, itertools.repeat("")), strict=False), 1
+        ):
             if parser.knows(name):
                 texts.append(_cell_text(cell, formulas.cell(number, column), name, where, parser))
             else:

@@ -41,11 +41,11 @@ class _LayerWithIds(LinearAttentionLayer):
         self.seen = None
 
 
-class _FullAttentionLayerWithIds(_LayerWithIds, LinearAttentionAndFullAttentionLayer):
+class _FullAttentionLayerWithIds(_LayerWithIds, LinearAttentionAndFullAttentionLayer):  # type: ignore[misc]
     pass
 
 
-class _SlidingLayerWithIds(_LayerWithIds, LinearAttentionAndSlidingWindowAttentionLayer):
+class _SlidingLayerWithIds(_LayerWithIds, LinearAttentionAndSlidingWindowAttentionLayer):  # type: ignore[misc]
     pass
 
 

@@ -54,6 +54,11 @@ def test_an_earlier_answers_reasoning_is_as_served():
     assert tokenizer.decode(learned) == "b<|end|>"
 
 
+def test_a_last_answer_that_the_template_would_cut_is_refused():
+    with pytest.raises(ValueError, match="line 7: the chat template would cut the last answer at its </think>"):
+        encode(tokenizer_for("falcon_h1r"), conversation("q", "Use <think> and </think> tags"))
+
+
 def test_a_tokenizer_that_adds_a_space_after_special_tokens():
     pieces = ["<unk>", "▁", "▁a", *map(chr, range(10, 127))]
     backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))

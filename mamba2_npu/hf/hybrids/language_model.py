@@ -56,9 +56,9 @@ def _cache_in(outputs: object) -> Cache | None:
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
-def _note_tokens(ids: Tensor | None, outputs: object) -> None:
+def _note_tokens(ids: object, outputs: object) -> None:
     """Have the cache remember the ids [B, T] of a call. `generate` does that once, for all its calls."""
-    if ids is not None and (cache := _cache_in(outputs)) is not None and can_note(ids):
+    if isinstance(ids, Tensor) and (cache := _cache_in(outputs)) is not None and can_note(ids):
         position = int(cache.get_seq_length()) - ids.shape[1]
         set_seen(cache, extended(seen_by(cache), ids, position, is_recording(cache)))
 
