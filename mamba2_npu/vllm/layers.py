@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import vllm
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
@@ -12,7 +13,7 @@ from vllm.platforms import current_platform
 
 from .. import backends, ops
 from .mixing import Layer
-from .support import unsupported_model, unsupported_setting
+from .support import unsupported_model, unsupported_setting, unsupported_speculation
 
 _logger = init_logger("vllm.mamba2_npu")  # vLLM shows only the loggers below its own
 
@@ -31,7 +32,8 @@ class Mixer(MambaMixer2):
             raise ValueError(f"mamba2_npu: {reason}")
         super().__init__(*args, **kwargs)
         self.channels_first = is_conv_state_dim_first()
-        if (reason := unsupported_setting(config, device_type, self.activation, self.channels_first)) is not None:
+        reason = unsupported_setting(config, device_type, self.activation, self.channels_first)
+        if (reason := reason or unsupported_speculation(config, vllm.__version__)) is not None:
             raise ValueError(f"mamba2_npu does not support {reason}")
         _logger.info_once("mamba2_npu runs the Mamba2 mixer and its gated norm on %s", _kernels(device_type))
 

@@ -22,6 +22,16 @@ def unsupported_release(version: str) -> str | None:
     return None if is_known else f"it supports vLLM {', '.join(RELEASES)}, and this is {version}"
 
 
+def unsupported_speculation(config: "VllmConfig", version: str) -> str | None:
+    """The model runner of earlier releases does not always say how many drafts were accepted, and on an NPU never.
+
+    A state would then keep the rejected ones.
+    """
+    if config.speculative_config is None or Version(version).release >= (0, 35):
+        return None
+    return f"speculative decoding on vLLM {version}; leave out --speculative-config, or use vLLM 0.35 or 0.36"
+
+
 def unsupported_setting(config: "VllmConfig", device_type: str, activation: str, channels_first: bool) -> str | None:
     """channels_first: whether the convolution's state has the layout DS. Not every release has every option."""
     cache = config.cache_config

@@ -79,6 +79,16 @@ def test_a_setting_that_we_lack_is_refused(settings, options, message):
         rig.new_mixer(config, **SIZES | options)
 
 
+@pytest.mark.parametrize("version", ["0.23.0", "0.30.1+empty"])
+def test_only_drafts_are_refused_where_the_runner_does_not_count_the_accepted_ones(version, monkeypatch):
+    plain, drafting = (rig.engine_config(rig.mamba2_config(**SIZES), drafts) for drafts in (0, 2))
+    monkeypatch.setattr("vllm.__version__", version)
+    with rig.one_rank(plain):
+        assert type(rig.new_mixer(plain, **SIZES)).__module__ == "mamba2_npu.vllm.layers"
+    with rig.one_rank(drafting), pytest.raises(ValueError, match=f"speculative decoding on vLLM {version[:4]}"):
+        rig.new_mixer(drafting, **SIZES)
+
+
 def test_the_line_says_when_no_kernels_of_ours_run(monkeypatch):
     config, lines = rig.engine_config(rig.mamba2_config(**SIZES)), []
     monkeypatch.setattr("mamba2_npu.vllm.layers._logger.info_once", lambda text, *values: lines.append(text % values))
