@@ -12,6 +12,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
 from .. import backends, ops
+from . import settings
 from .mixing import Layer
 from .support import unsupported_model, unsupported_setting, unsupported_speculation
 
@@ -35,6 +36,7 @@ class Mixer(MambaMixer2):
         reason = unsupported_setting(config, device_type, self.activation, self.channels_first)
         if (reason := reason or unsupported_speculation(config, vllm.__version__)) is not None:
             raise ValueError(f"mamba2_npu does not support {reason}")
+        self.dt_limit = settings.dt_limit(config.model_config.hf_text_config)
         _logger.info_once("mamba2_npu runs the Mamba2 mixer and its gated norm on %s", _kernels(device_type))
 
     def get_cache_checkpoint_alignment(self) -> None:
@@ -47,14 +49,27 @@ class Mixer(MambaMixer2):
             return
         conv_state, ssm_state = self.kv_cache
         conv_state = conv_state.mT if self.channels_first else conv_state
-        layer = Layer(conv_state, ssm_state, self.conv_weights, self.conv1d.bias, self.A, self.D, self.dt_bias)
-        layer.mix(projected_states, batch, output)
+        weights = self.conv_weights, self.conv1d.bias, self.A, self.D, self.dt_bias
+        Layer(conv_state, ssm_state, *weights, self.dt_limit).mix(projected_states, batch, output)
 
 
 @Mixer2RMSNormGated.register_oot
 class GatedNorm(Mixer2RMSNormGated):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.is_shared = self.use_rms_norm and self.n_groups % self.tp_size != 0
+        self.norm_before_gate = settings.norm_before_gate(get_current_vllm_config().model_config.hf_text_config)
+        if self.is_shared and self.norm_before_gate:
+            raise ValueError(
+                "mamba2_npu does not support mamba_norm_before_gate on devices that share a group; "
+                f"pass a --tensor-parallel-size that divides {self.n_groups}"
+            )
+
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        if self.use_rms_norm and self.n_groups % self.tp_size:  # the ranks share a group, and vLLM adds up their parts
+        if self.is_shared:  # the ranks share a group, and vLLM adds up their parts
             return self.forward_native(x, gate)
         group_size = self.group_size if self.use_rms_norm else None
-        return ops.gated_norm(x, gate.to(x.dtype), self.weight, eps=self.variance_epsilon, group_size=group_size)
+        eps, is_first = self.variance_epsilon, self.norm_before_gate
+        return ops.gated_norm(
+            x, gate.to(x.dtype), self.weight, eps=eps, group_size=group_size, norm_before_gate=is_first
+        )

@@ -1,20 +1,17 @@
 """The convolution and the scan of one of vLLM's batches, in place on its state pages. Nothing is read on the host."""
 
-import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from .. import ops
 from ..backends import checked_name
-from ..ops.checks import step_size_range
 from ..ops.varlen import unchecked_conv, unchecked_ssd
 
 if TYPE_CHECKING:
     from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadata
 
 NULL_BLOCK = 0  # the slot of the rows that pad a batch
-_ANY_STEP_SIZE = step_size_range((0, math.inf))
 
 
 class Layer(NamedTuple):
@@ -27,6 +24,7 @@ class Layer(NamedTuple):
     A: Tensor
     D: Tensor
     dt_bias: Tensor
+    dt_limit: tuple[float, float]
 
     def mix(self, projected: Tensor, batch: "Mamba2AttentionMetadata", output: Tensor) -> None:
         """projected: [T, ...], which ends with xBC and dt. output: [T, H * P].
@@ -61,8 +59,8 @@ class Layer(NamedTuple):
         first = slots if slots.dim() == 1 else slots[:, 0]  # one slot holds the inputs of all drafts
         xBC = ops.causal_conv_varlen(xBC, self.conv_state, self.conv_weight, self.conv_bias, slots=first, **options)
         x, B, C = self._x_B_and_C(xBC)
-        y = ops.ssd_varlen(x, self.ssm_state, dt, self.A, B, C, self.D, dt_bias=self.dt_bias, slots=slots, **options)
-        return y.flatten(1)
+        options |= {"dt_bias": self.dt_bias, "dt_limit": self.dt_limit}
+        return ops.ssd_varlen(x, self.ssm_state, dt, self.A, B, C, self.D, slots=slots, **options).flatten(1)
 
     def _decode(self, projected: Tensor, slots: Tensor) -> Tensor:
         """`_advance` by one token each. Its checks, which the prompts passed, would take as long as the kernels."""
@@ -70,5 +68,5 @@ class Layer(NamedTuple):
         xBC, dt = self._xBC_and_dt(projected)
         xBC = unchecked_conv(xBC, self.conv_state, self.conv_weight, self.conv_bias, True, *sequences)
         x, B, C = self._x_B_and_C(xBC)
-        y = unchecked_ssd(x, self.ssm_state, dt, self.A, B, C, self.D, self.dt_bias, *_ANY_STEP_SIZE, *sequences)
+        y = unchecked_ssd(x, self.ssm_state, dt, self.A, B, C, self.D, self.dt_bias, *self.dt_limit, *sequences)
         return y.flatten(1)

@@ -97,8 +97,16 @@ def test_without_prefix_caching(tmp_path):
     check(small_model("nemotron_h"), tmp_path, enable_prefix_caching=False)
 
 
-def test_falcon_with_a_norm(tmp_path):
-    check(small_model("falcon_h1", mamba_rms_norm=True, mamba_norm_before_gate=False), tmp_path)
+@pytest.mark.parametrize("before_gate", [False, True])
+def test_falcon_with_a_norm(before_gate, tmp_path):
+    check(small_model("falcon_h1", mamba_rms_norm=True, mamba_norm_before_gate=before_gate), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "limit"), [("nemotron_h", {"time_step_limit": (0.1, 0.4)}), ("zamba2", {"time_step_min": 0.09})]
+)
+def test_a_limit_on_the_step_size(family, limit, tmp_path):
+    check(small_model(family, **limit), tmp_path)
 
 
 def test_fp16_with_states_in_fp16(tmp_path):

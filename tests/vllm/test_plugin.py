@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.platforms import current_platform
 
 from tests.vllm import rig
+from tests.vllm.models import small_model
 
 SIZES = dict(heads=2, headdim=8, groups=1, d_state=8)
 # Loads the plugins once as it is, after each of some changes, and then twice unchanged.
@@ -87,6 +89,16 @@ def test_only_drafts_are_refused_where_the_runner_does_not_count_the_accepted_on
         assert type(rig.new_mixer(plain, **SIZES)).__module__ == "mamba2_npu.vllm.layers"
     with rig.one_rank(drafting), pytest.raises(ValueError, match=f"speculative decoding on vLLM {version[:4]}"):
         rig.new_mixer(drafting, **SIZES)
+
+
+def test_a_norm_before_the_gate_is_refused_where_ranks_share_a_group(monkeypatch):
+    model_config = small_model("falcon_h1", mamba_rms_norm=True, mamba_norm_before_gate=True).config
+    model_config.architectures = ["FalconH1ForCausalLM"]
+    monkeypatch.setattr(mamba_mixer2, "get_tensor_model_parallel_world_size", lambda: 2)
+    with rig.one_rank(rig.engine_config(model_config)):
+        assert mamba_mixer2.Mixer2RMSNormGated(256, 2).norm_before_gate
+        with pytest.raises(ValueError, match="mamba_norm_before_gate on devices that share a group"):
+            mamba_mixer2.Mixer2RMSNormGated(256, 1)
 
 
 def test_the_line_says_when_no_kernels_of_ours_run(monkeypatch):
