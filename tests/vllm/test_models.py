@@ -111,3 +111,8 @@ def test_a_limit_on_the_step_size(family, limit, tmp_path):
 
 def test_fp16_with_states_in_fp16(tmp_path):
     check(small_model("mamba2"), tmp_path, False, dtype="float16", mamba_ssm_cache_dtype="float16")
+
+
+def test_a_convolution_state_with_its_channels_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm.model_executor.layers.mamba.mamba_utils.get_conv_state_layout", lambda: "DS")
+    check(small_model("mamba2"), tmp_path)
