@@ -49,6 +49,11 @@ def unsupported_setting(config: "VllmConfig", device_type: str, activation: str,
         return "VLLM_SSM_CONV_STATE_LAYOUT=DS on an NPU; set it to SD"
     if config.parallel_config.prefill_context_parallel_size > 1:
         return "--prefill-context-parallel-size above 1; use --tensor-parallel-size"
+    # Only for a hybrid does vllm-ascend carry a state into its next block, or count the accepted drafts.
+    if config.model_config.is_attention_free and cache.enable_prefix_caching:
+        return "prefix caching for a model without attention on an NPU; pass --no-enable-prefix-caching"
+    if config.model_config.is_attention_free and config.speculative_config is not None:
+        return "speculative decoding for a model without attention on an NPU; leave out --speculative-config"
     return None
 
 

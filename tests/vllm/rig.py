@@ -55,6 +55,11 @@ def mamba2_config(heads, headdim, groups, d_state):
     return transformers.Mamba2Config(architectures=["Mamba2ForCausalLM"], hidden_size=heads * headdim // 2, **sizes)
 
 
+def hybrid_config(heads, headdim, groups, d_state):
+    sizes = dict(mamba_num_heads=heads, mamba_head_dim=headdim, n_groups=groups, ssm_state_size=d_state, chunk_size=128)
+    return transformers.NemotronHConfig(architectures=["NemotronHForCausalLM"], hybrid_override_pattern="M*", **sizes)
+
+
 @contextmanager
 def one_rank(config):
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):

@@ -50,6 +50,23 @@ def test_nemotron_is_refused_only_with_experts(pattern, is_refused):
             assert rig.new_mixer(config, **SIZES).A.dtype == torch.float32
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"enable_prefix_caching": True}, "pass --no-enable-prefix-caching"), ({"drafts": 2}, "leave out --speculative")],
+)
+def test_what_only_a_hybrid_gets_is_refused_without_attention(options, message):
+    plain, hybrid = (
+        rig.engine_config(rig.mamba2_config(**SIZES)),
+        rig.engine_config(rig.hybrid_config(**SIZES), **options),
+    )
+    for config in (plain, hybrid):
+        with rig.one_rank(config):
+            assert type(rig.new_mixer(config, **SIZES)).__module__ == "mamba2_npu.vllm.layers"
+    config = rig.engine_config(rig.mamba2_config(**SIZES), **options)
+    with rig.one_rank(config), pytest.raises(ValueError, match=f"without attention on an NPU; {message}"):
+        rig.new_mixer(config, **SIZES)
+
+
 def test_a_convolution_state_with_its_channels_first_is_refused(monkeypatch):
     config = rig.engine_config(rig.mamba2_config(**SIZES))
     monkeypatch.setattr("mamba2_npu.vllm.layers.is_conv_state_dim_first", lambda: True)

@@ -88,7 +88,7 @@ class Steps:
 
 @contextmanager
 def stepping(dtype, state_dtype, drafts=0):
-    config = rig.engine_config(rig.mamba2_config(**SIZES), drafts, dtype=dtype, mamba_ssm_cache_dtype=state_dtype)
+    config = rig.engine_config(rig.hybrid_config(**SIZES), drafts, dtype=dtype, mamba_ssm_cache_dtype=state_dtype)
     with rig.one_rank(config), torch.no_grad():
         yield Steps(config)
 
