@@ -49,6 +49,7 @@ def test_the_gguf_file_has_every_weight_with_gates_apart(monkeypatch, tmp_path):
     assert torch.equal(torch.cat(halves, dim=1), model.model.layers[1].block_sparse_moe.experts.gate_up_proj)
 
 
+@pytest.mark.slow
 def test_every_row_runs_on_a_checkpoint(monkeypatch, tmp_path, capsys):
     small_granite(monkeypatch).save_pretrained(tmp_path / "small")
     monkeypatch.setattr(streaming, "BUFFER_BYTES", 2**20)
@@ -63,4 +64,5 @@ def test_every_row_runs_on_a_checkpoint(monkeypatch, tmp_path, capsys):
         "decode of 8 sequences",
         "decode after 64 tokens",
         "decode with an adapter",
+        "8 requests",
     ]

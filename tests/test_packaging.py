@@ -36,7 +36,11 @@ def test_the_declared_dependencies_are_those_that_the_source_imports():
     package = ROOT / "mamba2_npu"
     everything = set(package.rglob("*.py"))
     finetuning = {*package.glob("finetune/**/*.py"), package / "cli/finetune.py"}
-    serving = {*package.glob("serve/**/*.py"), package / "cli/serve.py", package / "engine/grammar.py"}
+    serving = {
+        *package.glob("serve/**/*.py"),
+        package / "cli/serve.py",
+        *(package / f"engine/{name}.py" for name in ("answer_form", "grammar")),
+    }
     core = modules(PROJECT["dependencies"])
     assert imports(everything - finetuning - serving) - core == modules(EXTRAS["adapters"])
     assert imports(finetuning) - core == modules(EXTRAS["finetune"])

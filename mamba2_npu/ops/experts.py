@@ -84,7 +84,7 @@ class ExpertWeights(NamedTuple):
     def apart(self) -> list["ExpertWeights"]:
         """Each expert's own. The backward of indexing would fill a whole stack of zeros for each."""
         stacks = ([None] * len(self.weight) if stack is None else stack.unbind() for stack in self[:4])
-        return [self._make((*parts, *self[4:])) for parts in zip(*stacks, strict=True)]
+        return [ExpertWeights(*(*parts, *self[4:])) for parts in zip(*stacks, strict=True)]  # type: ignore[arg-type]
 
     def project(self, x: Tensor, adapter_ids: Tensor | None, outputs: int, backend: str) -> Tensor:
         """[R, I] -> [R, O], through one expert's."""

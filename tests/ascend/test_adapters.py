@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.ascend_decode import count_step
-from mamba2_npu import Engine
+from mamba2_npu import Engine, quantize
 from mamba2_npu.cli.model_report import error, on_device, prompt
 from mamba2_npu.cli.small_models import MODELS, small_model
 from tests.decoder.test_mixed import saved
@@ -22,6 +22,7 @@ TARGETS = {
 @pytest.mark.parametrize(("name", "kind"), [(NEMOTRON, "int8"), (NEMOTRON, None), (GRANITE, None)])
 def test_answers_are_the_cpus_and_a_token_is_one_replay_and_one_wait(name, kind, tmp_path):
     on_cpu = small_model(name, shallow=True)
+    on_cpu = quantize(on_cpu, kind, device=DEVICE) if kind else on_cpu  # so that every reference has the same weights
     other = {"target_modules": ["in_proj"], "use_dora": True, "trainable_token_indices": prompt(3)[:2]}
     sources, models = saved(on_cpu, tmp_path, TARGETS[name], other)
     model = on_device(on_cpu, kind, DEVICE) if kind else copy.deepcopy(on_cpu).to(DEVICE)

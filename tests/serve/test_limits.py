@@ -92,7 +92,8 @@ def test_connections_past_the_limit_get_a_503(serve, monkeypatch):
 def test_the_operator_s_answer_length_comes_before_the_generation_config_s_and_is_cut_to_fit(serve):
     server = serve(max_new_tokens=3, max_length=40)
     server.model.generation_config.max_new_tokens = 6
-    usage = server.chat().usage
-    assert (usage.completion_tokens, server.chat(max_tokens=5).usage.completion_tokens) == (3, 5)
+    endless = {"extra_body": {"ignore_eos": True}}
+    usage = server.chat(**endless).usage
+    assert (usage.completion_tokens, server.chat(max_tokens=5, **endless).usage.completion_tokens) == (3, 5)
     longer = [{"role": "user", "content": "Hello" + "!" * (38 - usage.prompt_tokens)}]
-    assert server.chat(longer).usage.completion_tokens == 2
+    assert server.chat(longer, **endless).usage.completion_tokens == 2

@@ -16,12 +16,11 @@ struct PassTiling {
 
 constexpr int64_t kDecaysAtOnce = 64;
 
-extern "C" __global__ __aicore__ void scan_pass_states(GM_ADDR states, GM_ADDR terms, GM_ADDR first, GM_ADDR last,
-                                                       GM_ADDR entering, GM_ADDR d_chunk_decay, GM_ADDR slot_states,
-                                                       GM_ADDR cu_seqlens, GM_ADDR slots, GM_ADDR has_state,
-                                                       PassTiling tiling) {
-  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
-  AscendC::TPipe pipe;
+// Without slots, the loop is spared the scalar work of following their sequences.
+template <bool kOnSlots>
+__aicore__ inline void pass_states(GM_ADDR states, GM_ADDR terms, GM_ADDR first, GM_ADDR last, GM_ADDR entering,
+                                   GM_ADDR d_chunk_decay, GM_ADDR slot_states, GM_ADDR cu_seqlens, GM_ADDR slots,
+                                   GM_ADDR has_state, const PassTiling& tiling) {
   const Geometry& shape = tiling.shape;
   const bool backwards = entering != nullptr;
   const int64_t state_size = shape.headdim * shape.d_state, slices = ceil_div(state_size, tiling.slice_size);
@@ -50,7 +49,7 @@ extern "C" __global__ __aicore__ void scan_pass_states(GM_ADDR states, GM_ADDR t
         const int64_t place = backwards ? visits.size() - 1 - visit : visit;
         const int64_t head_chunk = lowest + place * shape.heads, offset = head_chunk * state_size + begin;
         const int64_t chunk = visits.begin + visit;
-        if (walk.begins(chunk)) reader.load_or_zero(carried, walk.source(), walk.offset(state) + begin);
+        if (kOnSlots && walk.begins(chunk)) reader.load_or_zero(carried, walk.source(), walk.offset(state) + begin);
         reader.load(own, {states, shape.operand_dtype}, offset);
         writer.store(carried, {states, shape.operand_dtype}, offset);
         mul(carried, carried, decays.at(place, 0).GetValue(0));
@@ -62,9 +61,24 @@ extern "C" __global__ __aicore__ void scan_pass_states(GM_ADDR states, GM_ADDR t
           writer.store(sum, {d_chunk_decay, kFloat32}, head_chunk * slices + slice);
         }
         add(carried, carried, own);
-        if (walk.ends(chunk)) writer.store(carried, walk.target(), walk.offset(state) + begin);
+        if (kOnSlots && walk.ends(chunk)) writer.store(carried, walk.target(), walk.offset(state) + begin);
       }
     }
     writer.store(carried, {last, kFloat32}, state * state_size + begin);
+  }
+}
+
+extern "C" __global__ __aicore__ void scan_pass_states(GM_ADDR states, GM_ADDR terms, GM_ADDR first, GM_ADDR last,
+                                                       GM_ADDR entering, GM_ADDR d_chunk_decay, GM_ADDR slot_states,
+                                                       GM_ADDR cu_seqlens, GM_ADDR slots, GM_ADDR has_state,
+                                                       PassTiling tiling) {
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
+  AscendC::TPipe pipe;
+  if (slot_states != nullptr) {
+    pass_states<true>(states, terms, first, last, entering, d_chunk_decay, slot_states, cu_seqlens, slots, has_state,
+                      tiling);
+  } else {
+    pass_states<false>(states, terms, first, last, entering, d_chunk_decay, slot_states, cu_seqlens, slots, has_state,
+                       tiling);
   }
 }

@@ -80,7 +80,7 @@ class ConvertedExperts(Converted):
     ) -> Tensor:
         """factors: the adapters of each stack, which only our op takes."""
         if not self.takes_our_op():
-            return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[misc]
+            return super().forward(hidden_states, top_k_index, top_k_weights)
         stacks = {name: getattr(self, name) for name in ("gate_up_proj" if self.has_gate else "up_proj", "down_proj")}
         up, down = (expert_weights(stack, factors[name] if factors else []) for name, stack in stacks.items())
         x = hidden_states.to(stacks["down_proj"].dtype)

@@ -79,7 +79,7 @@ def test_verdicts_hold_for_one_machine(change):
         build.Build(dataclasses.replace(build.current().machine, **change)).verdicts()
 
 
-@pytest.mark.parametrize("file", ["step/step.cpp", "common/tile.h", "host/binding.cpp", "CMakeLists.txt"])
+@pytest.mark.parametrize("file", ["step/scan.cpp", "common/tile.h", "host/binding.cpp", "CMakeLists.txt"])
 def test_verdicts_hold_for_one_version_of_the_sources(file, tmp_path, monkeypatch):
     this_machine = build.current().machine
     shutil.copytree(build.current().sources, tmp_path / "ascend")
@@ -104,7 +104,7 @@ def test_auto_uses_only_what_passed(cache, monkeypatch, capsys):
     assert cli.main(["build-ascend", "--device", "1", "--report"]) == 1
 
     report = capsys.readouterr().out
-    assert "12 of 28 passed" in report and "TOO LARGE" not in report
+    assert "13 of 29 passed" in report and "TOO LARGE" not in report
     assert "| chunk_cumsum_fwd | float16 |" in report and "| block decode step | bfloat16 |" in report
     assert "| scan_fwd |" not in report
     timed = {check for check, timings in cache.timings().items() if timings}
@@ -164,7 +164,7 @@ def test_the_checks_launch_every_kernel_and_operation():
     with ledger.faults("skip:"), launches.recording() as log:
         for check, cases in checks.CHECKS.items():
             sizes = LONG_RAGGED if "fused" in check else TYPICAL if check == "step" else RAGGED
-            for case in (case for case in cases if case.dtype != torch.float32):
+            for case in [case for case in cases if case.dtype != torch.float32] or cases:
                 case.calls(case.arguments(Samples(sizes, case.dtype, DEVICE)))[0]()
     assert set(names(log, "ascendc", "atb")) == entries | {"Linear", "RmsNorm"}
 
@@ -374,7 +374,7 @@ def test_of_eight_processes_that_start_together_one_builds_and_checks(cache):
     cache.kernels["step/scan"].unlink()
     done = python(EIGHT_RANKS)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("compiled step/step.cpp") == done.stdout.count("checking and timing") == 1
+    assert done.stdout.count("compiled step/scan.cpp") == done.stdout.count("checking and timing") == 1
     assert done.stdout.count(f"{len(checks.CHECKS)} of {len(checks.CHECKS)} passed") == 8
     assert cache.kernels["step/scan"].exists()
 

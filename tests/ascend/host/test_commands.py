@@ -49,4 +49,4 @@ def test_the_demo_gives_the_cpus_losses_and_then_its_text(command, tmp_path, pre
     twin, flags = tmp_path / ("cpu" if precision == "fp32" else "npu"), ["--prompt=The quick", "--max-new-tokens=24"]
     text, launched = command("npu", "generate", tmp_path / "npu", *flags)
     assert command("cpu", "generate", twin, *flags) == (text, set())
-    assert "step_scan" in launched and len(set(text)) > 10
+    assert {"step_conv", "varlen_scan"} <= launched and len(set(text)) > 10
