@@ -134,7 +134,8 @@ def test_the_portable_back_end_and_other_dtypes(name):
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize("name", quantized.NAMES)
 def test_quantized_weights_give_the_logits_of_their_values(name, kind):
-    torch.manual_seed(1)  # with 0, a token is within 1e-4 of other experts, and rounding its inputs tips it over
+    if name == "granite":  # with seed 0, a token is within 1e-4 of other experts, and rounding its inputs tips it over
+        torch.manual_seed(1)
     original = quantized.float_model(name)
     model = quantize(copy.deepcopy(original), kind)
     assert_like_its_forward(model, 3e-3, reference=quantized.float_twin(original, model))
