@@ -91,8 +91,7 @@ class ExpertWeights(NamedTuple):
         if self.scales is None:
             y = linear(x, self.weight, backend=backend)
         else:
-            rows = x.to(autocast_dtype(x))
-            y = quantized_linear.differentiable(rows, self.weight, self.scales, None, outputs, self.encoding, backend)
+            y = quantized_linear.differentiable(x, self.weight, self.scales, None, outputs, self.encoding, backend)
         if self.lora_down is None or self.lora_up is None:
             return y
         return portable.lora(x, self.lora_down, self.lora_up, y, adapter_ids, self.lora_owners)
@@ -116,7 +115,10 @@ def _one_expert_at_a_time(
     order, inner, top_k = flat.argsort(stable=True), down.in_features, ids.shape[1]
     counts, outputs = flat.bincount(minlength=len(up.weight)).tolist(), list[Tensor]()
     pairs, tokens, places = torch.stack([order, order // top_k, order.argsort()]).to(x.device)
-    inputs = x.index_select(0, tokens).split(counts), weights.reshape(-1, 1).index_select(0, pairs).split(counts)
+    inputs = (
+        x.to(autocast_dtype(x)).index_select(0, tokens).split(counts),
+        weights.reshape(-1, 1).index_select(0, pairs).split(counts),
+    )
     for first, second, rows, shares, own in zip(up.apart(), down.apart(), *inputs, tokens.split(counts), strict=True):
         if len(rows) or not outputs:
             adapters = None if adapter_ids is None else adapter_ids.index_select(0, own)

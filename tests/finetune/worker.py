@@ -26,6 +26,8 @@ def observed_run(rank, interrupt_at=None, refused=False, **options):
         shard(model, args)
 
     def watched(trainer, *args, **kwargs):
+        for mixer in (module for module in trainer.model.modules() if hasattr(module, "A_log")):
+            mixer.register_forward_hook(look)
         output = start(trainer, *args, **kwargs)
         state = trainer.optimizer.state.values()
         seen["sharded"] = all(isinstance(p, DTensor) for p in trainer.optimizer.param_groups[0]["params"]) and all(
@@ -34,11 +36,10 @@ def observed_run(rank, interrupt_at=None, refused=False, **options):
         return output
 
     def look(module, args, output):
-        if hasattr(module, "A_log"):
-            seen["longest"] = max(seen["longest"], output.shape[1])
-            seen["dtypes"].add(" ".join(str(x.dtype) for x in (module.A_log, module.D, module.dt_bias, output)))
+        seen["longest"] = max(seen["longest"], output.shape[1])
+        seen["dtypes"].add(" ".join(str(x.dtype) for x in (module.A_log, module.D, module.dt_bias, output)))
 
-    with pytest.MonkeyPatch.context() as patch, torch.nn.modules.module.register_module_forward_hook(look):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharding, "shard", watched_shard)
         patch.setattr(RecipeTrainer, "train", watched)
         if interrupt_at and rank == 1:
