@@ -35,7 +35,7 @@ ACTIVATIONS = {
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "proportional")
 
 
-def _is_dense(weight: object, *more: type) -> bool:
+def is_dense(weight: object, *more: type) -> bool:
     """Another library's tensor subclass, such as a quantised or sharded weight, knows only torch's own ops."""
     return (
         isinstance(weight, Tensor) and type(weight) in (nn.Parameter, Tensor, *more) and weight.layout == torch.strided
@@ -103,7 +103,7 @@ class Reader:
         return module
 
     def parameter(self, module: nn.Module, name: str, *more: type) -> Tensor:
-        if not _is_dense(value := getattr(module, name), *more):
+        if not is_dense(value := getattr(module, name), *more):
             raise refusal(f"{self.name(module)}.{name}", f"is a {type(value).__name__} with ops of its own")
         return value
 
@@ -112,9 +112,9 @@ class Reader:
         if (chosen := adapters.chosen_module(module)) is not None:
             self.has_adapters = True
             return self._known_projection(chosen, backend)
-        if type(module) is nn.Linear and _is_dense(module.weight, QuantizedWeight):
+        if type(module) is nn.Linear and is_dense(module.weight, QuantizedWeight):
             return Linear(module.weight, module.bias, backend)
-        if type(module) is nn.Embedding and _is_dense(module.weight, QuantizedWeight) and module.max_norm is None:
+        if type(module) is nn.Embedding and is_dense(module.weight, QuantizedWeight) and module.max_norm is None:
             return Embedding(module.weight, backend)
         if adapters.is_lora(module) and (base := self._known_projection(module.base_layer, backend)):
             self.has_adapters = True

@@ -10,12 +10,12 @@ from ..backends.portable.activation import ACTIVATIONS
 from .checks import check_tensor
 from .library import (
     Gradients,
-    allows_kernels,
     define_inference_kernel,
     input_gradients,
     is_backward_differentiated,
     needs_gradients,
     recomputed_gradients,
+    runs_eagerly,
 )
 
 _op = define_inference_kernel("activation", "Tensor x, Tensor? other, int kind, float scale", "Tensor")
@@ -45,7 +45,7 @@ def activate(x: Tensor, other: Tensor | None, kind: int, scale: float, backend: 
     """`activation`, for arguments that are checked already."""
     if not needs_gradients((x, other)):
         return _op(x, other, kind, scale, backend)
-    if torch.compiler.is_compiling() or not allows_kernels():
+    if not runs_eagerly():
         return portable.activation(x, other, kind, scale)
     return Activation.apply(x, other, kind, scale, backend)
 

@@ -123,6 +123,11 @@ def allows_kernels() -> bool:
     return not (_is_for_onnx() or is_transformed() or torch.jit.is_tracing())
 
 
+def runs_eagerly() -> bool:
+    """Whether kernels are allowed, and no compiler is following the Python around them either."""
+    return not torch.compiler.is_compiling() and allows_kernels()
+
+
 def needs_gradients(args: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 

@@ -3,21 +3,18 @@
 from collections import defaultdict
 from typing import cast
 
-import torch
 from torch import Tensor, nn
 
 from ... import ops
 from ...backends.precision import state_dtype
 from ...decoder import adapters
 from ...decoder.bypass import MODEL_CODE, is_class
-from ...decoder.reader import ACTIVATIONS, Checked, Factors, expert_weights
+from ...decoder.reader import ACTIVATIONS, Checked, Factors, expert_weights, is_dense
 from ...nn.layers import OnOurGemm, Projection, is_plain
-from ...ops.library import allows_kernels
+from ...ops.library import runs_eagerly
 from ...quantization import QuantizedWeight
 from ...upstream import has_own_experts_function
 from .modules import Converted
-
-_OUR_WEIGHTS = (nn.Parameter, Tensor, QuantizedWeight)
 
 
 def _is_unwatched(module: nn.Module) -> bool:
@@ -37,7 +34,7 @@ class ConvertedBlock(Converted):
     """Its own forward, on our GEMM. A compiler or a transform gets transformers' code, which it can see into."""
 
     def forward(self: Checked, *args: object, **kwargs: object) -> object:
-        if torch.compiler.is_compiling() or not allows_kernels():
+        if not runs_eagerly():
             return super().forward(*args, **kwargs)
         if not kwargs and len(args) == 1 and (y := self.on_our_ops(*args)) is not None:
             return y
@@ -69,10 +66,9 @@ class ConvertedBlock(Converted):
 
 class ConvertedExperts(Converted):
     def takes_our_op(self: Checked) -> bool:
-        """Another library's tensor subclass, such as a quantised weight, knows only torch's own ops."""
-        if torch.compiler.is_compiling() or not allows_kernels():
+        if not runs_eagerly():
             return False
-        are_ours = all(type(each) in _OUR_WEIGHTS for each in self.parameters())
+        are_ours = all(is_dense(each, QuantizedWeight) for each in self.parameters())
         return are_ours and _activation(self.act_fn) is not None and not has_own_experts_function(self)
 
     def forward(
@@ -91,9 +87,7 @@ class ConvertedExperts(Converted):
 
 class ConvertedRMSNorm(ConvertedBlock):
     def on_our_ops(self: Checked, x: Tensor) -> Tensor | None:
-        if (
-            type(self.weight) not in (nn.Parameter, Tensor) or self.weight.dtype != x.dtype
-        ):  # the families promote apart
+        if not is_dense(self.weight) or self.weight.dtype != x.dtype:  # each family promotes in its own way
             return None
         return ops.gated_norm(x, None, self.weight, eps=self.variance_epsilon, backend=self.backend)
 

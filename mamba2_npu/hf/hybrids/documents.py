@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 
 from ...nn.layout import SeqLayout, is_readable, positions_in_documents
-from ...ops.library import allows_kernels
+from ...ops.library import runs_eagerly
 from ...upstream import attention_implementation
 from ..cache import pop_cache
 from ..inputs import model_layout
@@ -73,7 +73,7 @@ def add_layout(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, 
     real = None if layout.padding is None else layout.padding.real
     positions = positions_in_documents(starts, real)
     embeds = torch.empty((*x.shape[:2], 0), dtype=model.dtype, device=x.device)
-    if attention_implementation(model.config) == "sdpa" and not torch.compiler.is_compiling() and allows_kernels():
+    if attention_implementation(model.config) == "sdpa" and runs_eagerly():
         causal: Tensor | None = DocumentMask(starts, real)
     elif real is None or real.all():
         mask, causal = None, create_causal_mask(model.config, embeds, None, None, position_ids=positions)
