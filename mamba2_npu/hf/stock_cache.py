@@ -76,6 +76,22 @@ def is_recording(cache: Cache) -> bool:
     return any(isinstance(layer, LinearAttentionLayer) and layer.record_past for layer in cache.layers)
 
 
+def stop_recording(cache: Cache) -> None:
+    """transformers can only turn it on."""
+    for layer in cache.layers:
+        if isinstance(layer, LinearAttentionLayer) and layer.record_past:
+            layer.crop(0)
+            layer.record_past = False
+
+
+def repeat_rows(cache: Cache, batch: int, repeats: int) -> None:
+    """For the beams or samples of `batch` prompts, unless that is done. Layers with a state lack a method for it."""
+    layers = (layer for layer in cache.layers if isinstance(layer, LinearAttentionLayer))
+    state = next((layer.recurrent_states[0] for layer in layers if layer.has_previous_state[0]), None)
+    if repeats > 1 and state is not None and len(state) == batch:
+        cache.reorder_cache(torch.arange(batch, device=state.device).repeat_interleave(repeats))  # type: ignore[arg-type]
+
+
 def state_ids(cache: Any, index: int | None = None) -> Tensor | None:
     """The `seq_idx` [B] that a converted mixer left with its layer of the cache; by default, with any layer."""
     layers = () if cache is None else cache.layers if index is None else [cache.layers[index]]

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCrite
 
 from ...nn.layout import SeqLayout, positions_in_documents
 from ..cache import Mamba2Cache, cache_layer, pop_cache, restored_on_failure
+from ..generate_options import generate_option
 from ..seen_tokens import after_generate, check_continuation, generate_prompt
 
 if TYPE_CHECKING:  # its methods declare a `self` that no mixin can satisfy
@@ -96,10 +97,7 @@ class Mamba2GenerationMixin(GenerationMixin):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        def option(name: str) -> Any:
-            stored = (getattr(config, name, None) for config in (generation_config, self.generation_config))
-            return kwargs[name] if name in kwargs else next((value for value in stored if value is not None), None)
-
+        option = partial(generate_option, kwargs, (generation_config, self.generation_config))
         if self.base_model.context_group is not None:
             raise ValueError("generate cannot be used under context_parallel; load the weights into another model")
         if (kind := option("cache_implementation")) not in (None, "dynamic", "dynamic_full"):
