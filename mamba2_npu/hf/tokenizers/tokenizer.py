@@ -13,7 +13,6 @@ from ..checkpoints.adapters import Adapter
 from ..checkpoints.gguf.container import read_contents
 from ..checkpoints.hub import hub_options
 from ..checkpoints.sources import checked_source, first_file, gguf_files, pinned, read_config
-from .gguf import gguf_tokenizer
 from .pieces import pieces_tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
@@ -94,6 +93,8 @@ def load_tokenizer(
     if parts := gguf_files(source, {"revision": revision}):
         if (metadata := read_contents(parts[0]).metadata).get("tokenizer.ggml.model", "none") == "none":
             raise NoTokenizer(f"{source} ships no tokenizer; name one")
+        from .gguf import gguf_tokenizer  # it imports the gguf package
+
         return gguf_tokenizer(metadata)
     if (adapter := Adapter.at(source, {"revision": revision}, base)) is not None:
         base_source, base_revision = adapter.base()
