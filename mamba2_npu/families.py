@@ -80,7 +80,7 @@ FAMILIES = {
     "nemotron_h": Family(
         "NemotronH",
         "Mamba2Mixer",
-        _ATTENTION + "up_proj down_proj fc1_latent_proj fc2_latent_proj",
+        _ATTENTION + "up_proj down_proj fc1_latent_proj fc2_latent_proj eh_proj",
         f"""{_LIKE_MAMBA2}
         layers_block_type head_dim mlp_hidden_act mlp_bias ssm_state_size mamba_num_heads mamba_head_dim
         mamba_hidden_act n_groups conv_kernel expand mamba_proj_bias mamba_ssm_cache_dtype n_routed_experts

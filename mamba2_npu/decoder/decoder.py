@@ -1,18 +1,20 @@
 """A model's inference, as one pass over a flat batch."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.pointwise import scaled_add
+from ..ops.pointwise import concat, scaled_add
 from . import families
 from .batch import Batch
 from .bypass import foreign_code, refusal
-from .families import Stack
+from .families import MTPHead, Stack
 from .layers import Output, Step
 from .mixed import MixedAdapters
 from .models import DROP_IN, OURS, model_type
+from .projections import Project
 from .reader import Checked, Reader
 
 
@@ -26,16 +28,31 @@ def run_stack(stack: Stack, x: Tensor, batch: Batch, cache: Sequence[Mapping[str
     return stack.norm(y, residual, scale)[0]
 
 
+def run_mtp_head(
+    head: MTPHead, embed: Project, hidden: Tensor, batch: Batch, cache: Sequence[Mapping[str, Tensor]]
+) -> Tensor:
+    """hidden [T, d]: the final states at the batch's positions. Its tokens are those that follow each position.
+
+    Returns the states [T, d] whose logits are for the token after those. They are also the `hidden` of a further draft.
+    """
+    embeddings = head.enorm(embed(batch.token_ids, batch.adapter_ids))[0]
+    both = concat(embeddings, head.hnorm(hidden)[0], backend=head.hnorm.backend)
+    return run_stack(head.stack, head.eh_proj(both, batch.adapter_ids), batch, cache)
+
+
 class Decoder:
     """The language model as it is now. It holds the model's own weights, and sees no later change of its modules.
 
     specs: what its layers keep in a `Cache`. max_positions: the longest sequence, if the config sets a limit.
     calls_modules: some of the model's modules run themselves, which a graph would leave out.
     on_cpu_kernels: all its ops have the CPU's native kernels.
+    mtp: `run_mtp_head` from `hidden` on, if it was given Nemotron's head. That has pages of its own among the specs.
     """
 
     @torch.no_grad()
-    def __init__(self, language_model: nn.Module, adapters: MixedAdapters | None = None) -> None:
+    def __init__(
+        self, language_model: nn.Module, adapters: MixedAdapters | None = None, mtp: nn.Module | None = None
+    ) -> None:
         model: Checked = language_model
         kind = model_type(model)
         if problem := foreign_code(model):
@@ -53,6 +70,7 @@ class Decoder:
         else:
             self.stack = families.hybrid(read, model.model, kind)
         self._embed, self._head = read.projection(embeddings), read.projection(model.lm_head, is_head=True)
+        self.mtp = None if mtp is None else partial(run_mtp_head, families.mtp_head(read, mtp), self._embed)
         self.backend, self.specs, self.hidden_size = read.backend, read.specs, len(self.stack.norm.weight)
         self.calls_modules, self.on_cpu_kernels = read.calls_modules, read.on_cpu_kernels
         has_attention = any(spec.per_page for spec in self.specs)

@@ -34,6 +34,15 @@ class Stack(NamedTuple):
     logit_scale: float = 1.0
 
 
+class MTPHead(NamedTuple):
+    """Nemotron's head for multi-token prediction. eh_proj joins the normed embeddings and hidden states."""
+
+    enorm: Norm
+    hnorm: Norm
+    eh_proj: Project
+    stack: Stack
+
+
 def check_config(config: Checked, family: Family) -> None:
     """Refuse a setting that the decoder does not obey, such as one that a later transformers has added."""
     known = {*family.settings.split(), *(field.name for field in fields(PreTrainedConfig))}
@@ -200,8 +209,12 @@ def _nemotron_experts(read: Reader, module: nn.Module) -> MoE:
     return layer
 
 
-def _nemotron_h(read: Reader, model: Checked, family: Family) -> Stack:
-    norm = partial(read.norm, kind="NemotronHRMSNorm", residual_in_fp32=model.config.residual_in_fp32, round_input=True)
+def _nemotron_norm(read: Reader, module: nn.Module) -> Norm:
+    config: Checked = read.model.config
+    return read.norm(module, "NemotronHRMSNorm", config.residual_in_fp32, round_input=True)
+
+
+def _nemotron_blocks(read: Reader, layers: nn.ModuleList, family: Family) -> list[Block]:
     kinds: dict[str, Callable[[nn.Module], BlockLayer]] = {
         "linear_attention": partial(read.mixer, family=family),
         "full_attention": partial(_attention, read, family=family, rope=None),
@@ -209,12 +222,24 @@ def _nemotron_h(read: Reader, model: Checked, family: Family) -> Stack:
         "moe": partial(_nemotron_experts, read),
     }
     blocks = []
-    for each in model.layers:
+    for each in layers:
         layer = read.enter(each, "NemotronHBlock")
         if layer.block_type not in kinds:
             raise refusal(read.name(layer), f"is of the type {layer.block_type!r}")
-        blocks.append(Block(norm(layer.norm), kinds[layer.block_type](layer.mixer)))
-    return Stack(blocks, norm(model.norm_f))
+        blocks.append(Block(_nemotron_norm(read, layer.norm), kinds[layer.block_type](layer.mixer)))
+    return blocks
+
+
+def _nemotron_h(read: Reader, model: Checked, family: Family) -> Stack:
+    return Stack(_nemotron_blocks(read, model.layers, family), _nemotron_norm(read, model.norm_f))
+
+
+def mtp_head(read: Reader, module: nn.Module) -> MTPHead:
+    """What `hf.mtp.read_mtp_head` gives."""
+    layers: Checked = module.layers
+    first, norm = layers[0], partial(_nemotron_norm, read)
+    stack = Stack(_nemotron_blocks(read, layers, FAMILIES["nemotron_h"]), norm(layers[-1].final_layernorm))
+    return MTPHead(norm(first.enorm), norm(first.hnorm), read.projection(first.eh_proj), stack)
 
 
 def _with_own_adapter(read: Reader, base: Project, adapter: nn.Module) -> Project:

@@ -124,6 +124,28 @@ def write_model(model, path, kind_of=lambda name: Kind.Q8_0, keys=None, tensors=
     return write(path, architecture, metadata | (keys or {}), stored | (tensors or {}), **options)
 
 
+def head_entries(head, block, kind):
+    """`write`'s tensors for Nemotron's head for multi-token prediction, whose two layers become one block."""
+    names, heads = gguf.get_tensor_name_map(gguf.MODEL_ARCH.NEMOTRON_H_MOE, block + 1), head.layers[0].config
+    by_hand = {
+        **{f"0.{name}.weight": f"nextn.{name}" for name in ("enorm", "hnorm", "eh_proj")},
+        "1.norm.weight": "post_attention_norm",
+        "1.final_layernorm.weight": "nextn.shared_head_norm",
+        "1.mixer.experts.up_proj": "ffn_up_exps",
+        "1.mixer.experts.down_proj": "ffn_down_exps",
+    }
+    stored = {}
+    for name, tensor in head.layers.state_dict().items():
+        inner = name[2:].replace("correction_bias", "correction.bias")
+        theirs = names.get_name(f"backbone.layers.{block}.{inner}", (".weight", ".bias"))
+        theirs = f"blk.{block}.{by_hand[name]}.weight" if name in by_hand else theirs
+        if count := {"q_proj": heads.num_attention_heads, "k_proj": heads.num_key_value_heads}.get(inner[6:12]):
+            tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
+        each = Kind.F32 if tensor.dim() == 1 or "gate_inp" in theirs else kind
+        stored[theirs] = gguf.quantize(tensor.numpy(), each), each
+    return stored
+
+
 def tokenizer_keys(backend, rule):
     """Of a byte-level `tokenizers.Tokenizer`."""
     vocabulary, added = backend.get_vocab(), backend.get_added_tokens_decoder()

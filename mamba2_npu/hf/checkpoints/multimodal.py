@@ -33,19 +33,19 @@ def text_config(values: Mapping[str, Any]) -> dict[str, Any] | None:
     return None
 
 
+def text_name(name: str) -> str | None:
+    """The name that a tensor has in the language model on its own, if it is one of that model's."""
+    if prefix := _PREFIX.match(name):
+        name = name[prefix.end() :]
+    elif not name.startswith(("backbone.", "lm_head.", "mtp.")):
+        return None
+    for pattern, replacement in _RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return None if name.endswith("_extra_state") else name
+
+
 def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The language model's tensors, under the names that it has on its own."""
-    tensors = {}
-    for name, tensor in stored.items():
-        if prefix := _PREFIX.match(name):
-            name = name[prefix.end() :]
-        elif not name.startswith(("backbone.", "lm_head.")):
-            continue
-        for pattern, replacement in _RENAMED.items():
-            name = re.sub(pattern, replacement, name)
-        if not name.endswith("_extra_state"):
-            tensors[name] = tensor
-    return tensors
+    return {ours: tensor for name, tensor in stored.items() if (ours := text_name(name))}
 
 
 def _transposed_expert(stack: Stored, expert: int) -> StoredWeight:

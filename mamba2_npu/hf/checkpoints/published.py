@@ -1,13 +1,15 @@
 """What a checkpoint holds beside the weights that we run, which a save must write again."""
 
 import json
+import logging
 import os
 import re
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +19,27 @@ from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME
 
 from .formats import format_of, quantization_config
+from .gguf.container import Stamp, read_contents, stamp_of
+from .gguf.names import SUFFIX
+from .gguf.tensors import model_tensors
 from .hub import hub_options
+from .multimodal import text_config, text_name, with_single_experts
 from .scaled import with_scaled_weights
 from .sources import first_file, read_config
-from .streamed import as_floats, encoding_of
+from .streamed import Stored, StoredWeight, as_floats, encoding_of
 from .weights import weight_files
 
-_NOT_RUN = "mtp."  # Nemotron's head for multi-token prediction
+logger = logging.getLogger(__name__)
+HEAD_PREFIX = "mtp."  # Nemotron's head for multi-token prediction
 _FILE_NAME = re.compile(r"\w[\w.-]*\.(py|json|jinja|model|txt|yaml)")
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(?:\s+import\s+)?(\w+)", re.MULTILINE)
+
+
+def _has_changed(path: str) -> OSError:
+    return OSError(
+        f"{path} has changed since the model was loaded, and held its {HEAD_PREFIX}* tensors; "
+        "to go on without them, call model.published.tensors.clear()"
+    )
 
 
 class _OpenFile:
@@ -43,10 +57,7 @@ class _OpenFile:
 
     def read(self, start: int, size: int) -> bytes:
         if self.descriptor is None or self._stamp() != self.stamp:
-            raise OSError(
-                f"{self.path} has changed since the model was loaded, and held its {_NOT_RUN}* tensors; "
-                "to go on without them, call model.published.tensors.clear()"
-            )
+            raise _has_changed(self.path)
         with self.lock, open(self.descriptor, "rb", closefd=False) as file:
             file.seek(start)
             return file.read(size)
@@ -68,42 +79,94 @@ class UnreadTensor:
     stored_dtype: str
     shape: torch.Size
 
+    def _rows(self, first: int, count: int) -> Tensor:
+        size = self.size // max(self.shape[0], 1) if self.shape else self.size
+        shape = [count, *self.shape[1:]] if self.shape else []
+        header = json.dumps({"rows": {"dtype": self.stored_dtype, "shape": shape, "data_offsets": [0, count * size]}})
+        data = self.file.read(self.start + first * size, count * size)
+        return safetensors.torch.load(len(header).to_bytes(8, "little") + header.encode() + data)["rows"]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._rows(0, int(not self.shape)).dtype
+
     def __getitem__(self, index: Any) -> Tensor:
-        entry = {"dtype": self.stored_dtype, "shape": list(self.shape), "data_offsets": [0, self.size]}
-        header = json.dumps({"tensor": entry}).encode()
-        data = len(header).to_bytes(8, "little") + header + self.file.read(self.start, self.size)
-        return safetensors.torch.load(data)["tensor"][index]
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        if isinstance(first, slice) and first.step is None:  # only these rows are read
+            rows = range(self.shape[0])[first]
+            return self._rows(rows.start, len(rows))[(slice(None), *rest)]
+        return self._rows(0, self.shape[0] if self.shape else 1)[index]
 
 
-class _Read:
-    """Stands for a `StoredTensor` that is in memory."""
+@dataclass(frozen=True)
+class GGUFTensor:
+    """One that stays in a GGUF file likewise. Indexing gives floats. stamp: of the file when the model was loaded."""
 
-    def __init__(self, name: str, values: Tensor) -> None:
+    path: str
+    stamp: Stamp
+    name: str
+
+    def stored(self, dtype: torch.dtype) -> StoredWeight | Tensor:
+        if stamp_of(self.path) != self.stamp:
+            raise _has_changed(self.path)
+        tensor = _gguf_head(self.path, self.stamp)[self.name]
+        return tensor.clone() if isinstance(tensor, Tensor) else replace(tensor, dtype=dtype)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        stored = self.stored(torch.float32)
+        return (stored if isinstance(stored, Tensor) else as_floats(stored))[index]
+
+
+@lru_cache(maxsize=1)
+def _gguf_head(path: str, _stamp: Stamp) -> dict[str, Tensor | StoredWeight]:
+    return model_tensors(read_contents(path), torch.float32, of_head=True)
+
+
+HeadTensor = UnreadTensor | GGUFTensor | Tensor
+
+
+class _Named:
+    """Stands for a `StoredTensor`."""
+
+    def __init__(self, name: str, values: UnreadTensor | Tensor) -> None:
         self.name, self.shape, self.dtype, self.part = name, values.shape, values.dtype, values.__getitem__
 
     def get_shape(self) -> list[int]:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.part(index)
+        return self.part(index).to(self.dtype)
 
 
-def _tensors_not_run(path: str) -> dict[str, UnreadTensor | Tensor]:
+def _head_in(path: str) -> dict[str, HeadTensor]:
+    """The head's tensors in one file, which may be a multimodal model's."""
+
+    def in_head(names: Iterable[str]) -> dict[str, str]:
+        found = {name: text_name(name) or "" for name in names if HEAD_PREFIX in name}
+        return {ours: name for name, ours in found.items() if ours.startswith(HEAD_PREFIX)}
+
     if path.endswith(".bin"):
-        tensors = torch.load(path, "meta", weights_only=True)
-        names = [name for name in tensors if name.startswith(_NOT_RUN)]
+        names = in_head(torch.load(path, "meta", weights_only=True))
         tensors = torch.load(path, "cpu", weights_only=True, mmap=True) if names else {}
-        return {name: tensors[name].clone() for name in names}
+        return {ours: tensors[name].clone() for ours, name in names.items()}
     file = _OpenFile(path)
     length = int.from_bytes(file.read(0, 8), "little")
-    found: dict[str, UnreadTensor | Tensor] = {}
-    for name, entry in json.loads(file.read(8, length)).items():
-        if name.startswith(_NOT_RUN):
-            start, end = entry["data_offsets"]
-            found[name] = UnreadTensor(
-                file, 8 + length + start, end - start, entry["dtype"], torch.Size(entry["shape"])
-            )
+    header, found = json.loads(file.read(8, length)), dict[str, HeadTensor]()
+    for ours, name in in_head(header).items():
+        (start, end), shape = header[name]["data_offsets"], torch.Size(header[name]["shape"])
+        found[ours] = UnreadTensor(file, 8 + length + start, end - start, header[name]["dtype"], shape)
     return found
+
+
+def _head_of(files: Sequence[str]) -> dict[str, HeadTensor]:
+    if files and files[0].endswith(SUFFIX):
+        path, stamp = files[0], stamp_of(files[0])
+        try:
+            return {name: GGUFTensor(path, stamp, name) for name in _gguf_head(path, stamp)}
+        except ValueError as error:  # such as a type that we do not read, which the model itself may not have
+            logger.warning("The file's head for multi-token prediction is left out: %s", error)
+            return {}
+    return {name: tensor for file in files for name, tensor in _head_in(file).items()}
 
 
 def code_file(reference: str) -> str | None:
@@ -133,35 +196,48 @@ def named_files(source: str, config: Mapping[str, Any], options: Mapping[str, An
 class Published:
     """A loaded model has this as `model.published`.
 
-    config: config.json as it is spelled there. files: those that it names. tensors: those that the model does not run.
+    config: config.json as it is spelled there. files: those that it names. tensors: those of Nemotron's head.
     quantization: the checkpoint's quantization_config, which describes those too.
     """
 
     config: dict[str, Any]
     files: dict[str, bytes]
-    tensors: dict[str, UnreadTensor | Tensor]
+    tensors: dict[str, HeadTensor]
     quantization: dict[str, Any] | None = None
+
+    def stored_tensors(self, dtype: torch.dtype) -> dict[str, Stored]:
+        """The tensors, with the parts of each quantised weight as one, whose dtype is `dtype`."""
+        stored: dict[str, Any] = {}
+        for name, tensor in self.tensors.items():
+            each = tensor.stored(dtype) if isinstance(tensor, GGUFTensor) else tensor
+            stored[name] = each if isinstance(each, StoredWeight) else _Named(name, each)
+        stored_as = format_of(self.quantization)
+        return stored if stored_as is None else with_scaled_weights(stored, stored_as, dtype)
 
     def float_tensors(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Reads the tensors. Those that the publisher has quantised become floats of `dtype`, as the model's do."""
-        stored: dict[str, Any] = {name: _Read(name, tensor[...]) for name, tensor in self.tensors.items()}
-        if (stored_as := format_of(self.quantization)) is not None:
-            stored = with_scaled_weights(stored, stored_as, dtype)
+        stored = with_single_experts(self.stored_tensors(dtype))
         return {name: (as_floats(each) if encoding_of(each) else each)[...] for name, each in stored.items()}
 
 
 def remember_published(model: nn.Module, source: str, options: Mapping[str, Any]) -> None:
-    """Give the model its `published`, if the source is a checkpoint of the model's own type in transformers' layout."""
+    """Give the model its `published`, if the source is a checkpoint of the model's own type in transformers' layout.
+
+    So too if it is a GGUF file or a multimodal checkpoint that holds Nemotron's head.
+    """
     path = first_file(source, (CONFIG_NAME,), options)
     config = json.loads(Path(path).read_bytes()) if path else {}
-    if config.get("model_type") != model.config.to_dict()["model_type"]:  # type: ignore[union-attr, operator]
+    kind = model.config.to_dict()["model_type"]  # type: ignore[union-attr, operator]
+    tensors = _head_of(weight_files(source, options)) if kind == "nemotron_h" else {}
+    values = read_config(source, **hub_options(options))[0] if tensors else {}
+    text = text_config(values) or values
+    if config.get("model_type") == kind:
+        files = named_files(source, config, options)
+    elif text.get("model_type") == kind:
+        config, files = text, {}
+    else:
         return
-    tensors: dict[str, UnreadTensor | Tensor] = {}
-    if config["model_type"] == "nemotron_h":
-        for file in weight_files(source, options):
-            tensors |= _tensors_not_run(file)
-    quantization = quantization_config(read_config(source, **hub_options(options))[0]) if tensors else None
-    vars(model)["published"] = Published(config, named_files(source, config, options), tensors, quantization)
+    vars(model)["published"] = Published(config, files, tensors, quantization_config(text))
 
 
 def recover_published(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from .gguf.container import read_contents
 from .gguf.names import SUFFIX
 from .gguf.tensors import model_tensors
 from .multimodal import text_config, text_tensors, with_single_experts
+from .published import HEAD_PREFIX
 from .scaled import with_scaled_weights
 from .streamed import Rows, Stored, StoredWeight, as_floats, encoding_of, joined, stacked
 from .weights import open_weights
@@ -27,7 +28,6 @@ Maker = Literal["us", "publisher"] | None  # of a checkpoint's quantised weights
 
 _HALF_CODES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _EXPERT = re.compile(r"(.*\.(?:mixer|block_sparse_moe))\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
-_NOT_RUN = "mtp."
 
 
 def _unwidened(tensor: Stored, code: str) -> StoredWeight:
@@ -57,7 +57,7 @@ def _as_it_runs(name: str, stored: Mapping[str, Stored], dtype: torch.dtype, kin
     return tensor
 
 
-def _with_stacks(tensors: Tensors, stays_unread: bool) -> Tensors:
+def _with_stacks(tensors: Tensors, stays_unread: bool, for_transformers: bool = True) -> Tensors:
     """Stacks the experts as they are read. transformers stacks only Nemotron's, and holds those twice meanwhile."""
     experts: defaultdict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for name in tensors:
@@ -67,7 +67,8 @@ def _with_stacks(tensors: Tensors, stays_unread: bool) -> Tensors:
     stacks = {}
     for (path, projection), names in experts.items():
         will_be_packed = stays_unread and any(bits_for(name, rest[name].shape, "int8") for name in names.values())
-        if path.endswith("mixer") and not will_be_packed and not any(encoding_of(rest[n]) for n in names.values()):
+        is_packed = will_be_packed or any(encoding_of(rest[name]) for name in names.values())
+        if for_transformers and path.endswith("mixer") and not is_packed:
             continue  # so that transformers knows to save them one by one
         if absent := set(range(max(names))) - names.keys():
             raise ValueError(f"the checkpoint lacks {path}.experts.{min(absent)}.{projection}_proj.weight")
@@ -93,10 +94,25 @@ def _stored(
         return dict(model_tensors(read_contents(files[0]), dtype))
     stored = {name if rename else tensor.name: tensor for name, tensor in open_weights(files).items()}
     stored = stored if text_config(values) is None else text_tensors(stored)
-    stored = {name: tensor for name, tensor in stored.items() if not name.startswith(_NOT_RUN)}
+    stored = {name: tensor for name, tensor in stored.items() if not name.startswith(HEAD_PREFIX)}
     if any(name.endswith("_packed") for name in stored):  # we save an empty tensor in place of a packed stack
         stored = {name: tensor for name, tensor in stored.items() if tensor.shape != (0,)}
     return dict(with_single_experts(stored if stored_as is None else with_scaled_weights(stored, stored_as, dtype)))
+
+
+def _cast_while_reading(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    """So that no large tensor exists in two dtypes."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) and tensor.dtype.is_floating_point and _is_large(name, tensor.shape):
+            tensor.dtype = dtype
+    return tensors
+
+
+def head_tensors(stored: Mapping[str, Stored], dtype: torch.dtype, kind: str | None) -> Tensors:
+    """`read_tensors` for the `stored_tensors` of Nemotron's head, under the names of its parameters."""
+    stored = with_single_experts(stored)
+    tensors: Tensors = {name: _as_it_runs(name, stored, dtype, kind, None) for name in stored}
+    return _cast_while_reading(_with_stacks(tensors, False, for_transformers=False), dtype)
 
 
 def read_tensors(
@@ -118,7 +134,4 @@ def read_tensors(
         is_float = not isinstance(tensor, Tensor) and not encoding_of(tensor) and tensor.dtype.is_floating_point
         if kind == UNREAD and is_float and bits_for(name, tensor.shape, "int8"):
             tensors[name] = UnreadWeight(tensor, dtype)  # type: ignore[arg-type]
-    for name, tensor in tensors.items():  # cast while reading, so that no large tensor exists in two dtypes
-        if not isinstance(tensor, Tensor) and tensor.dtype.is_floating_point and _is_large(name, tensor.shape):
-            tensor.dtype = dtype
-    return tensors
+    return _cast_while_reading(tensors, dtype)

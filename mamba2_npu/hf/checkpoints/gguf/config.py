@@ -155,6 +155,7 @@ def _nemotron(model: _Model) -> dict[str, Any]:
     if "E" not in kinds.values():
         return config
     return config | {
+        "num_nextn_predict_layers": model.get("nextn_predict_layers", 0),
         "n_routed_experts": model.get("expert_count"),
         "num_experts_per_tok": model.get("expert_used_count"),
         "moe_intermediate_size": model.get("expert_feed_forward_length"),

@@ -75,6 +75,15 @@ _NAMES = {
     "falcon_h1": _BAMBA,
     "granitemoehybrid": _Names("model", "embed_tokens", "norm", _BOTH | _GRANITE_MLP),
 }
+# llama.cpp makes one block of the two layers of Nemotron's head for multi-token prediction.
+_HEAD = _under(
+    "mtp.layers.0",
+    {"attn_norm": "norm", **{f"nextn.{name}": name for name in ("enorm", "hnorm", "eh_proj")}}
+    | _under("mixer", _ATTENTION),
+) | _under(
+    "mtp.layers.1",
+    {"post_attention_norm": "norm", "nextn.shared_head_norm": "final_layernorm"} | _under("mixer", _NEMOTRON_EXPERTS),
+)
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 
 
@@ -88,6 +97,12 @@ def _our_name(name: str, names: _Names) -> str:
     if layer[2] in names.layer and module != "ffn_norm":  # a parameter of its own; Falcon's norm only lacks ".weight"
         return f"{prefix}.{names.layer[layer[2]]}"
     return f"{prefix}.{names.layer[module]}.{kind or 'weight'}" if module in names.layer else name
+
+
+def _name_in_head(name: str) -> str:
+    inner = name.split(".", 2)[2]
+    module, _, kind = inner.rpartition(".")
+    return _HEAD.get(inner) or f"{_HEAD.get(module, f'mtp.{module}')}.{kind}"
 
 
 def _halves_apart(outputs: int, heads: int) -> Tensor:
@@ -115,12 +130,15 @@ def _tensor(
     return tensor[order] if isinstance(tensor, Tensor) else reordered(tensor, order)
 
 
-def model_tensors(contents: Contents, dtype: torch.dtype) -> dict[str, Tensor | StoredWeight]:
-    """As the family's own checkpoints name them. The small ones are read at once. dtype: of the quantised ones."""
+def model_tensors(contents: Contents, dtype: torch.dtype, of_head: bool = False) -> dict[str, Tensor | StoredWeight]:
+    """As the family's own checkpoints name them. The small ones are read at once. dtype: of the quantised ones.
+
+    of_head: those of Nemotron's head for multi-token prediction, in place of the model's.
+    """
     config = model_config(contents)
     blocks = contents.metadata[f"{contents.metadata['general.architecture']}.block_count"]
     drafting = tuple(f"blk.{layer}." for layer in range(config["num_hidden_layers"], blocks))
-    entries = {name: entry for name, entry in contents.tensors.items() if not name.startswith(drafting)}
+    entries = {name: entry for name, entry in contents.tensors.items() if name.startswith(drafting) == of_head}
     nvfp4 = [name for name, entry in entries.items() if entry.kind.name == "NVFP4"]
     factors = {name: entries.pop(name.removesuffix("weight") + "scale", None) for name in nvfp4}
     found: dict[str, Any] = {
@@ -134,7 +152,8 @@ def model_tensors(contents: Contents, dtype: torch.dtype) -> dict[str, Tensor | 
                 found[name.replace("ffn_gate", "ffn_gate_up")] = joined(found.pop(name), found.pop(up))
     tensors: dict[str, Tensor | StoredWeight] = {}
     for name, tensor in found.items():
-        if "*" in (ours := _our_name(name, _NAMES[config["model_type"]])):
+        ours = _name_in_head(name) if of_head else _our_name(name, _NAMES[config["model_type"]])
+        if "*" in ours:
             tensors |= {ours.replace("*", str(index)): unstacked(tensor, index) for index in range(tensor.shape[0])}
         else:
             tensors[ours] = tensor
