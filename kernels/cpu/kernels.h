@@ -4,6 +4,7 @@
 
 #include "activation.h"
 #include "attention.h"
+#include "causal_attention.h"
 #include "causal_conv.h"
 #include "chunk_cumsum.h"
 #include "embedding.h"
@@ -65,10 +66,13 @@ extern const Kernel kKernels[] = {
     {"causal_conv_varlen", entry<causal_conv_varlen>},
     {"ssd_varlen", entry<ssd_varlen>},
     {"paged_attention", entry<paged_attention>},
+    {"causal_attention_fwd", entry<causal_attention_fwd>},
+    {"causal_attention_bwd", entry<causal_attention_bwd>},
     {"rope", entry<rope>},
     {"route", entry<route>},
     {"add_rms_norm", entry<add_rms_norm>},
     {"activation", entry<activation>},
+    {"activation_bwd", entry<activation_bwd>},
     {"lora", entry<lora>},
     {"scaled_add", entry<scaled_add>},
     {"concat", entry<concat>},

@@ -90,6 +90,14 @@ def _like_first(x: Tensor, *_: object) -> Tensor:
 activation = causal_conv_varlen = experts = paged_attention = replace_columns = ssd_varlen = _like_first
 
 
+def causal_attention_fwd(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return _like(query), query.new_empty(query.shape[:3], dtype=state_dtype(query))
+
+
+def causal_attention_bwd(dy: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return _like(query), _like(key), _like(value)
+
+
 def rope(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return _like(query), _like(key)
 

@@ -12,8 +12,11 @@ from torch.utils.module_tracker import ModuleTracker
 
 from .. import ops
 from ..backends import checked_name
+from ..ops.causal_attention import attention
 from ..ops.checks import FLOATS
+from ..ops.library import runs_eagerly
 from ..ops.linear import autocast_dtype, is_eager_inference, leaves_to_torch
+from ..ops.low_rank import Origin, with_low_rank
 from ..quantization.bitsandbytes import prevent_repacking
 from ..quantization.weight import QuantizedWeight
 from ..upstream import backward_hooks, forward_hooks, has_hooks
@@ -87,13 +90,15 @@ def linear(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = No
 
 
 class OnOurGemm(TorchFunctionMode):
-    """Within it, `F.linear` runs on the back end's GEMM."""
+    """Within it, `F.linear` and `F.scaled_dot_product_attention` run on the back end's kernels."""
 
     def __init__(self, backend: str) -> None:
         super().__init__()
         self.backend = backend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            return attention(self.backend, *args, **kwargs or {})
         is_ours = func is F.linear and len(args) > 1 and args[1].dim() == 2 and args[1].dtype in FLOATS
         return (partial(linear, self.backend) if is_ours else func)(*args, **kwargs or {})
 
@@ -105,8 +110,8 @@ class Projection:
     module: Any
     backend: str
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """[..., in_features] -> [..., out_features]"""
+    def __call__(self, x: Tensor, origin: Origin | None = None) -> Tensor:
+        """[..., in_features] -> [..., out_features]. origin: that of x, which spares LoRA keeping it."""
         module = self.module
         if is_plain(module, nn.Linear):
             return linear(self.backend, x, module.weight, module.bias)
@@ -115,15 +120,15 @@ class Projection:
         prevent_repacking(module)  # a block's projection may be replaced at any time
         if self.backend == "portable":
             return module(x)
-        if (y := self._with_lora(x)) is not None:
+        if (y := self._with_lora(x, origin)) is not None:
             return y
         with OnOurGemm(self.backend):  # under hooks or a wrapper such as LoRA, the GEMM is still ours
             return module(x)
 
-    def _with_lora(self, x: Tensor) -> Tensor | None:
-        """PEFT's plain LoRA, added by its second product. PEFT's forward makes three more passes over the output."""
+    def _with_lora(self, x: Tensor, origin: Origin | None) -> Tensor | None:
+        """PEFT's plain LoRA, in place. PEFT's forward makes three more tensors of the output's size."""
         layer = self.module
-        if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear") or not runs_eagerly():
             return None
         if layer.disable_adapters or layer.merged or layer.lora_variant or len(layer.active_adapters) != 1:
             return None
@@ -132,11 +137,13 @@ class Projection:
         base, down, up = parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
         if not all(is_plain(part, nn.Linear) for part in parts) or up.bias is not None:
             return None
-        if len({autocast_dtype(each) for each in (x, base.weight, down.weight)}) != 1:
+        dropout = layer.lora_dropout[name]
+        if not (is_plain(dropout, nn.Identity) or (is_plain(dropout, nn.Dropout) and not dropout.training)):
             return None
-        y, thin = linear(self.backend, x, base.weight, base.bias), F.linear(layer.lora_dropout[name](x), down.weight)
-        rows, thin = (each.reshape(-1, each.shape[-1]) for each in (y, thin))
-        return torch.addmm(rows, thin, up.weight.T, alpha=layer.scaling[name]).view(y.shape)
+        if type(x) is not Tensor or not all(type(part.weight) in (nn.Parameter, Tensor) for part in (down, up)):
+            return None
+        project = partial(linear, self.backend, weight=base.weight, bias=base.bias)
+        return with_low_rank(project, x, down.weight, up.weight, layer.scaling[name], origin)
 
     def before_bias(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output and the bias that is still to be added, for a caller that can add it with less rounding."""

@@ -7,7 +7,7 @@ which are opaque to the compiler. All take the back end's name as their last arg
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,21 @@ from ..upstream import is_transformed
 from . import containment, plain
 
 Gradients = tuple[Tensor | None, ...]
+
+Options = TypeVar("Options")
+
+
+class Context(Protocol[Options]):
+    """The `ctx` of an autograd function. options: what its forward leaves for its backward, besides tensors."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    options: Options
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
+
 
 _LIBRARY = torch.library.Library("mamba2_npu", "DEF")
 

@@ -122,7 +122,7 @@ def test_quantized_bf16_projections_are_timed_against_the_integer_kernel(clock, 
     for name, attribute in (("torch", "_torch_forward"), ("ours", "_native_forward")):
         monkeypatch.setattr(quantized_linear, attribute, partial(timed, name, getattr(quantized_linear, attribute)))
     monkeypatch.setattr(gemm_choice, "SIZES", (32, 64, 48))
-    monkeypatch.setattr(linear, "_has_bf16_instructions", lambda: True)
+    monkeypatch.setattr(linear, "has_bf16_instructions", lambda: True)
     monkeypatch.setattr(quantized_linear, "_prefers_torch", cache(quantized_linear._prefers_torch.__wrapped__))
     packed(torch.randn(20, 64), 8).linear(torch.randn(40, 64).bfloat16(), None, "cpu")
     assert set(calls) == {"torch", "ours"} and calls[-1] == winner

@@ -54,7 +54,7 @@ def test_linear(target, bits, dtype, monkeypatch):
 
 
 def test_linear_where_torch_has_bf16_instructions(monkeypatch):
-    monkeypatch.setattr(linear, "_has_bf16_instructions", lambda: True)
+    monkeypatch.setattr(linear, "has_bf16_instructions", lambda: True)
     check_linear(Target("cpu", "cpu"), 4, torch.bfloat16, 30, 64, 70)
 
 

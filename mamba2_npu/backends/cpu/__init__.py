@@ -8,13 +8,14 @@ from torch import Tensor
 
 from .extension import describe, kernel, release_threads, unavailable
 from .graph import graph_capture
-from .linear import linear_bwd, linear_fwd
+from .linear import has_bf16_instructions, linear_bwd, linear_fwd
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
 from .rounding import int4_scales, nearest_words
 
 __all__ = [
     "describe",
     "graph_capture",
+    "has_bf16_instructions",
     "int4_scales",
     "linear_bwd",
     "linear_fwd",
@@ -40,11 +41,14 @@ step = kernel("step")
 causal_conv_varlen = kernel("causal_conv_varlen")
 ssd_varlen = kernel("ssd_varlen")
 paged_attention = kernel("paged_attention")
+causal_attention_fwd = kernel("causal_attention_fwd")
+causal_attention_bwd = kernel("causal_attention_bwd")
 rope = kernel("rope")
 route = kernel("route")
 experts = kernel("experts")
 add_rms_norm = kernel("add_rms_norm")
 activation = kernel("activation")
+activation_bwd = kernel("activation_bwd")
 lora = kernel("lora")
 concat = kernel("concat")
 replace_columns = kernel("replace_columns")

@@ -21,7 +21,7 @@ def _has_slow_blas() -> bool:
 
 
 @cache
-def _has_bf16_instructions() -> bool:
+def has_bf16_instructions() -> bool:
     """AVX-512's, which every processor with AMX has too, or Arm's. torch reaches them through oneDNN."""
     if not torch.backends.mkldnn.is_available():
         return False
@@ -51,7 +51,7 @@ def torch_is_candidate(x: Tensor, weight_gradient: bool = False) -> bool:
     """torch streams weights at half the memory's rate, and has fast 16-bit GEMMs only with bf16 instructions."""
     if x.shape[0] <= _MOST_DECODE_ROWS and not weight_gradient:
         return False
-    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and _has_bf16_instructions())
+    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and has_bf16_instructions())
 
 
 def torch_is_tuned(x: Tensor, weight_gradient: bool = False) -> bool:

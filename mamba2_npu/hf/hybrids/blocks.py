@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import cast
 
 from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ... import ops
 from ...backends.precision import state_dtype
@@ -12,6 +13,8 @@ from ...decoder.bypass import MODEL_CODE, is_class
 from ...decoder.reader import ACTIVATIONS, Checked, Factors, expert_weights, is_dense
 from ...nn.layers import OnOurGemm, Projection, is_plain
 from ...ops.library import runs_eagerly
+from ...ops.low_rank import Origin
+from ...ops.rotation import Rotation
 from ...quantization import QuantizedWeight
 from ...upstream import has_own_experts_function
 from .modules import Converted
@@ -48,9 +51,16 @@ class ConvertedBlock(Converted):
     def project(self, module: nn.Module, x: Tensor) -> Tensor:
         return x if is_plain(module, nn.Identity) else Projection(module, self.backend)(x)
 
-    def activate(self, kind: str, x: Tensor, other: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        rows, factors = (None if each is None else each.flatten(0, -2) for each in (x, other))
-        return ops.activation(cast(Tensor, rows), kind, factors, scale=scale, backend=self.backend).view(x.shape)
+    def project_activated(
+        self, module: nn.Module, kind: str, x: Tensor, other: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        backend = self.backend
+
+        def activate(gate: Tensor, value: Tensor | None) -> Tensor:
+            factors = None if value is None else value.flatten(0, -2)
+            return ops.activation(gate.flatten(0, -2), kind, factors, scale=scale, backend=backend).view(gate.shape)
+
+        return Projection(module, backend)(activate(x, other), Origin(activate, (x, other)))
 
     def run_experts(self, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """x [T, d] through the experts `ids` [T, top_k]. PEFT would add each adapter to a copy of all their weights."""
@@ -85,6 +95,32 @@ class ConvertedExperts(Converted):
         return y.to(hidden_states.dtype)
 
 
+class ConvertedAttention(ConvertedBlock):
+    """Without a cache, its projections are ours, LoRA included. transformers' chosen function still attends."""
+
+    def forward(self: Checked, *args: object, **kwargs: object) -> object:
+        angles = cast(tuple[Tensor, ...], kwargs.get("position_embeddings") or ())
+        has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
+        is_usual = not args and self.config._attn_implementation == "sdpa" and "hidden_states" in kwargs
+        if has_cache or not is_usual or not runs_eagerly() or any(each.requires_grad for each in angles):
+            return super().forward(*args, **kwargs)
+
+        x, mask = cast(Tensor, kwargs.pop("hidden_states")), kwargs.pop("attention_mask", None)
+        for name in ("position_embeddings", "cache", "past_key_values"):
+            kwargs.pop(name, None)
+        projections = self.q_proj, self.k_proj, self.v_proj
+        query, key, value = (self.project(each, x).unflatten(-1, (-1, self.head_dim)) for each in projections)
+        if (scale := getattr(self, "key_multiplier", 1)) != 1:
+            key = key * scale
+        if angles:
+            query, key = (Rotation.apply(each, *(angle[:, :, None] for angle in angles)) for each in (query, key))
+        heads = (each.transpose(1, 2) for each in (query, key, value))
+        dropout = self.attention_dropout if self.training else 0.0
+        with OnOurGemm(self.backend):
+            y, weights = ALL_ATTENTION_FUNCTIONS["sdpa"](self, *heads, mask, dropout=dropout, scaling=self.scaling, **kwargs)
+        return self.project(self.o_proj, y.flatten(2)), weights
+
+
 class ConvertedRMSNorm(ConvertedBlock):
     def on_our_ops(self: Checked, x: Tensor) -> Tensor | None:
         if not is_dense(self.weight) or self.weight.dtype != x.dtype:  # each family promotes in its own way
@@ -99,7 +135,7 @@ class ConvertedGatedMLP(ConvertedBlock):
         if (kind := _activation(self.act_fn)) is None:
             return None
         gate, value = self.project(self.gate_proj, x), self.project(self.up_proj, x)
-        y = self.project(self.down_proj, self.activate(kind, gate, value, getattr(self, "gate_multiplier", 1.0)))
+        y = self.project_activated(self.down_proj, kind, gate, value, getattr(self, "gate_multiplier", 1.0))
         return y if (scale := getattr(self, "down_multiplier", 1)) == 1 else y * scale
 
 
@@ -107,14 +143,14 @@ class ConvertedGraniteMLP(ConvertedBlock):
     def on_our_ops(self: Checked, x: Tensor) -> Tensor | None:
         if (kind := _activation(self.activation)) is None:
             return None
-        return self.project(self.output_linear, self.activate(kind, *self.project(self.input_linear, x).chunk(2, -1)))
+        return self.project_activated(self.output_linear, kind, *self.project(self.input_linear, x).chunk(2, -1))
 
 
 class ConvertedNemotronMLP(ConvertedBlock):
     def on_our_ops(self: Checked, x: Tensor) -> Tensor | None:
         if (kind := _activation(self.act_fn)) is None:
             return None
-        return self.project(self.down_proj, self.activate(kind, self.project(self.up_proj, x)))
+        return self.project_activated(self.down_proj, kind, self.project(self.up_proj, x))
 
 
 class ConvertedGraniteMoE(ConvertedBlock):
@@ -131,11 +167,11 @@ class ConvertedNemotronMoE(ConvertedBlock):
         return self.project(self.fc2_latent_proj, routed).view(x.shape) + self.shared_experts(x)
 
 
-_PREFIXES = ("Bamba", "FalconH1", "GraniteMoeHybrid", "NemotronH", "Zamba2")
+_PREFIXES = ("Bamba", "FalconH1", "GraniteMoeHybrid", "NemotronH")
 # By the name of transformers' class.
 BLOCKS: dict[str, type[Converted]] = {
-    **{f"{prefix}RMSNorm": ConvertedRMSNorm for prefix in (*_PREFIXES, "Mamba2")},
-    **{f"{prefix}Attention": ConvertedBlock for prefix in _PREFIXES},
+    **{f"{prefix}RMSNorm": ConvertedRMSNorm for prefix in (*_PREFIXES, "Mamba2", "Zamba2")},
+    **{f"{prefix}Attention": ConvertedAttention for prefix in _PREFIXES},
     "BambaMLP": ConvertedGatedMLP,
     "FalconH1MLP": ConvertedGatedMLP,
     "GraniteMoeHybridExperts": ConvertedExperts,
@@ -144,5 +180,6 @@ BLOCKS: dict[str, type[Converted]] = {
     "NemotronHExperts": ConvertedExperts,
     "NemotronHMLP": ConvertedNemotronMLP,
     "NemotronHMoE": ConvertedNemotronMoE,
+    "Zamba2Attention": ConvertedBlock,
     "Zamba2MLP": ConvertedBlock,
 }

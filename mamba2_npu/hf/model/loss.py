@@ -21,7 +21,7 @@ from ...upstream import is_fsdp_managed, is_transformed
 
 IGNORED = -100
 LOGITS_PER_CHUNK = 2**24
-MIN_ROWS_PER_CHUNK = 128  # fewer would make the GEMMs wait for the weight to stream from memory
+MIN_ROWS_PER_CHUNK = 384  # fewer would make the GEMMs wait for the weight to stream from memory
 WEIGHT_ROWS_PER_SLAB = 4096
 
 
