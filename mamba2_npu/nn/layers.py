@@ -15,7 +15,7 @@ from ..backends import checked_name
 from ..ops.causal_attention import attention
 from ..ops.checks import FLOATS
 from ..ops.library import runs_eagerly
-from ..ops.linear import autocast_dtype, is_eager_inference, leaves_to_torch
+from ..ops.linear import is_eager_inference, leaves_to_torch
 from ..ops.low_rank import Origin, with_low_rank
 from ..quantization.bitsandbytes import prevent_repacking
 from ..quantization.weight import QuantizedWeight
@@ -98,7 +98,8 @@ class OnOurGemm(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
-            return attention(self.backend, *args, **kwargs or {})
+            # A subclass, such as the mask of documents, goes first. The calls that it makes come here again.
+            return NotImplemented if types else attention(self.backend, *args, **kwargs or {})
         is_ours = func is F.linear and len(args) > 1 and args[1].dim() == 2 and args[1].dtype in FLOATS
         return (partial(linear, self.backend) if is_ours else func)(*args, **kwargs or {})
 

@@ -23,7 +23,9 @@ class CausalAttention(torch.autograd.Function):
     """query and the result: [batch, T, H, D]. key, value: [batch, T, G, D]."""
 
     @staticmethod
-    def forward(ctx: Context[tuple[float, str]], query: Tensor, key: Tensor, value: Tensor, scale: float, backend: str) -> Tensor:
+    def forward(
+        ctx: Context[tuple[float, str]], query: Tensor, key: Tensor, value: Tensor, scale: float, backend: str
+    ) -> Tensor:
         y, log_totals = _forward(query, key, value, scale, backend)
         ctx.save_for_backward(query, key, value, y, log_totals)
         ctx.options = scale, backend
@@ -71,5 +73,12 @@ def attention(
         scale = query.shape[3] ** -0.5 if scale is None else scale
         return CausalAttention.apply(*operands, scale, backend).transpose(1, 2)
     return F.scaled_dot_product_attention(
-        query, key, value, attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        query,
+        key,
+        value,
+        attn_mask=attn_mask,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
     )

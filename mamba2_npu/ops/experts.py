@@ -12,8 +12,10 @@ from ..backends.precision import state_dtype
 from . import quantized_linear
 from .activation import activate, activation_number
 from .checks import check_positive, check_tensor
-from .library import define_inference_kernel, needs_gradients
+from .dispatch import Combine, Dispatch
+from .library import define_inference_kernel, needs_gradients, runs_eagerly
 from .linear import autocast_dtype, linear
+from .low_rank import Origin, with_low_rank
 
 # Up to this many, a device copies each token's experts, which a graph can hold, rather than tell the host of them.
 _FEW_TOKENS = 16
@@ -86,15 +88,23 @@ class ExpertWeights(NamedTuple):
         stacks = ([None] * len(self.weight) if stack is None else stack.unbind() for stack in self[:4])
         return [ExpertWeights(*(*parts, *self[4:])) for parts in zip(*stacks, strict=True)]  # type: ignore[arg-type]
 
-    def project(self, x: Tensor, adapter_ids: Tensor | None, outputs: int, backend: str) -> Tensor:
+    def project(
+        self, x: Tensor, adapter_ids: Tensor | None, outputs: int, backend: str, origin: Origin | None = None
+    ) -> Tensor:
         """[R, I] -> [R, O], through one expert's."""
-        if self.scales is None:
-            y = linear(x, self.weight, backend=backend)
-        else:
-            y = quantized_linear.differentiable(x, self.weight, self.scales, None, outputs, self.encoding, backend)
+
+        def base(rows: Tensor) -> Tensor:
+            if self.scales is None:
+                return linear(rows, self.weight, backend=backend)
+            return quantized_linear.differentiable(
+                rows, self.weight, self.scales, None, outputs, self.encoding, backend
+            )
+
         if self.lora_down is None or self.lora_up is None:
-            return y
-        return portable.lora(x, self.lora_down, self.lora_up, y, adapter_ids, self.lora_owners)
+            return base(x)
+        if self.lora_owners is None and runs_eagerly():
+            return with_low_rank(base, x, self.lora_down, self.lora_up.T, 1, origin)
+        return portable.lora(x, self.lora_down, self.lora_up, base(x), adapter_ids, self.lora_owners)
 
 
 def _one_expert_at_a_time(
@@ -113,21 +123,20 @@ def _one_expert_at_a_time(
     if len(flat) and not 0 <= int(flat.min()) <= int(flat.max()) < len(up.weight):
         raise ValueError("an expert's number is out of range")
     order, inner, top_k = flat.argsort(stable=True), down.in_features, ids.shape[1]
-    counts, outputs = flat.bincount(minlength=len(up.weight)).tolist(), list[Tensor]()
-    pairs, tokens, places = torch.stack([order, order // top_k, order.argsort()]).to(x.device)
-    inputs = (
-        x.to(autocast_dtype(x)).index_select(0, tokens).split(counts),
-        weights.reshape(-1, 1).index_select(0, pairs).split(counts),
-    )
-    for first, second, rows, shares, own in zip(up.apart(), down.apart(), *inputs, tokens.split(counts), strict=True):
-        if len(rows) or not outputs:
-            adapters = None if adapter_ids is None else adapter_ids.index_select(0, own)
-            hidden = first.project(rows, adapters, 2 * inner if gated else inner, backend)
-            gate, value = hidden.chunk(2, dim=1) if gated else (hidden, None)
-            # The shares go in here, where a backward has less to keep than after the second projection.
-            hidden = (activate(gate, value, kind, 1.0, backend) * shares).to(hidden.dtype)
-            outputs.append(second.project(hidden, adapters, x.shape[1], backend))
-    return torch.cat(outputs).index_select(0, places).unflatten(0, ids.shape).sum(1).to(x.dtype)
+    counts = flat.bincount(minlength=len(up.weight)).tolist()
+    used = [expert for expert, count in enumerate(counts) if count] or [0]
+    sizes, (pairs, owners) = [counts[expert] for expert in used], torch.stack([order, order // top_k]).to(x.device)
+    tokens, outputs, ups, downs = owners.split(sizes), list[Tensor](), up.apart(), down.apart()
+    inputs = Dispatch.apply(tokens, x.to(autocast_dtype(x))), weights.reshape(-1, 1).index_select(0, pairs).split(sizes)
+    for expert, own, rows, shares in zip(used, tokens, *inputs, strict=True):
+        adapters = None if adapter_ids is None else adapter_ids.index_select(0, own)
+        origin = Origin(lambda every, own: every.index_select(0, own), (x, own))
+        hidden = ups[expert].project(rows, adapters, 2 * inner if gated else inner, backend, origin)
+        gate, value = hidden.chunk(2, dim=1) if gated else (hidden, None)
+        # The shares go in here, where a backward has less to keep than after the second projection.
+        hidden = (activate(gate, value, kind, 1.0, backend) * shares).to(hidden.dtype)
+        outputs.append(downs[expert].project(hidden, adapters, x.shape[1], backend))
+    return Combine.apply(tokens, len(x), *outputs).to(x.dtype)
 
 
 def _composed(x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:

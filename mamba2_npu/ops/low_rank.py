@@ -75,4 +75,4 @@ def with_low_rank(
     remake, inputs = origin or (lambda kept: kept, [rows])
     dtype = autocast_dtype(down)
     rows, thin = _Down.apply(rows, down.to(dtype), remake, *inputs)
-    return _Up.apply(project(rows), thin * scale, up.to(dtype)).view(*x.shape[:-1], len(up))
+    return _Up.apply(project(rows), thin if scale == 1 else thin * scale, up.to(dtype)).view(*x.shape[:-1], len(up))

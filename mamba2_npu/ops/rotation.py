@@ -13,7 +13,8 @@ class Rotation(torch.autograd.Function):
     def forward(ctx: Context[None], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
         width, y = cos.shape[-1], x.new_empty(x.shape)
-        y[..., width:] = x[..., width:]
+        if width < x.shape[-1]:
+            y[..., width:] = x[..., width:]
         torch.mul(x[..., :width], cos, out=y[..., :width])
         (first, second), (low, high) = x[..., :width].chunk(2, -1), sin.chunk(2, -1)
         y[..., : width // 2].addcmul_(second, low, value=-1)

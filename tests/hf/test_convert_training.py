@@ -46,14 +46,15 @@ def pair(name, **changes):
 
 
 class Shapes(TorchDispatchMode):
-    """Of the tensors that ops allocate."""
+    """Of the tensors that ops allocate, and those ops."""
 
     def __init__(self):
         super().__init__()
-        self.seen = set()
+        self.seen, self.ops = set(), set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
+        self.ops.add(func)
         if not func.is_view:
             self.seen |= {tuple(each.shape) for each in tree_leaves(result) if torch.is_tensor(each)}
         return result
@@ -207,3 +208,50 @@ def test_a_cast_leaves_the_recurrence_in_fp32(name):
         assert ours.in_proj.weight.dtype == converted.dtype == torch.bfloat16
         assert all(torch.equal(getattr(ours, key), getattr(theirs, key)) for key in ("A_log", "D", "dt_bias"))
     assert all(mixer.A_log.dtype == torch.float64 for mixer in mamba2_mixers(converted.double()).values())
+
+
+def all_linear(model, **options):
+    torch.manual_seed(1)
+    names = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    modules = sorted(names - {"lm_head", "out_proj"})
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=modules, init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config).train()
+
+
+@pytest.mark.parametrize("name", ["bamba", "falcon_h1", "granite", "nemotron_h"])
+@pytest.mark.parametrize("lengths", [[70], [66, 3]], ids=["whole", "packed"])
+def test_lora_on_long_rows_runs_on_our_attention(name, lengths):
+    (stock, converted), documents = map(all_linear, pair(name)), [tokens(length) for length in lengths]
+    ids, positions = torch.cat(documents)[None], torch.cat([torch.arange(length) for length in lengths])[None]
+    converted.activation_checkpointing_enable()
+    with Shapes() as shapes:
+        loss = converted(ids, position_ids=positions, labels=ids, use_cache=False, num_items_in_batch=1).loss
+        found = lora_gradients(converted, loss)
+    expected = summed_loss(stock, documents)
+    close(loss, expected)
+    same_gradients(found, lora_gradients(stock, expected))
+    assert torch.ops.mamba2_npu.causal_attention_bwd.default in shapes.ops
+
+
+@pytest.mark.parametrize("name", ["falcon_h1", "granite"])
+def test_lora_has_second_derivatives(name):
+    ids, found = tokens(1, 64), []
+    for model in map(all_linear, pair(name)):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        first = torch.autograd.grad(loss, [w for w in model.parameters() if w.requires_grad], create_graph=True)
+        found.append(lora_gradients(model, sum(each.square().sum() for each in first)))
+    same_gradients(*found[::-1], 1e-3)
+
+
+@pytest.mark.parametrize("setting", ["dropout", "autocast", "bf16 base"])
+def test_lora_is_pefts_in_each_setting(setting):
+    ids, losses, found = tokens(1, 9), [], []
+    for model in pair("bamba"):
+        model = model.bfloat16() if setting == "bf16 base" else model
+        model = all_linear(model, lora_dropout=0.5 if setting == "dropout" else 0)
+        with torch.autocast("cpu", torch.bfloat16, enabled=setting == "autocast"):
+            losses.append(model(ids, labels=ids, use_cache=False).loss)
+        found.append(torch.cat([each.flatten() for each in lora_gradients(model, losses[-1]).values()]))
+    close(*losses, 0.02)
+    assert (found[1] - found[0]).norm() < (1e-4 if setting == "dropout" else 0.1) * found[0].norm()

@@ -16,7 +16,7 @@ from ...ops.library import runs_eagerly
 from ...ops.low_rank import Origin
 from ...ops.rotation import Rotation
 from ...quantization import QuantizedWeight
-from ...upstream import has_own_experts_function
+from ...upstream import attention_implementation, has_own_experts_function
 from .modules import Converted
 
 
@@ -101,7 +101,7 @@ class ConvertedAttention(ConvertedBlock):
     def forward(self: Checked, *args: object, **kwargs: object) -> object:
         angles = cast(tuple[Tensor, ...], kwargs.get("position_embeddings") or ())
         has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
-        is_usual = not args and self.config._attn_implementation == "sdpa" and "hidden_states" in kwargs
+        is_usual = not args and attention_implementation(self.config) == "sdpa" and "hidden_states" in kwargs
         if has_cache or not is_usual or not runs_eagerly() or any(each.requires_grad for each in angles):
             return super().forward(*args, **kwargs)
 
@@ -117,7 +117,9 @@ class ConvertedAttention(ConvertedBlock):
         heads = (each.transpose(1, 2) for each in (query, key, value))
         dropout = self.attention_dropout if self.training else 0.0
         with OnOurGemm(self.backend):
-            y, weights = ALL_ATTENTION_FUNCTIONS["sdpa"](self, *heads, mask, dropout=dropout, scaling=self.scaling, **kwargs)
+            y, weights = ALL_ATTENTION_FUNCTIONS["sdpa"](
+                self, *heads, mask, dropout=dropout, scaling=self.scaling, **kwargs
+            )
         return self.project(self.o_proj, y.flatten(2)), weights
 
 

@@ -134,6 +134,15 @@ def _is_only_a_gemm(head: Any) -> bool:
     return plain and type(head.weight) in (nn.Parameter, Tensor) and head.bias is None
 
 
+def _gathers_its_weight(head: nn.Module) -> bool:
+    """Each call is then a collective operation, and ranks may differ in their numbers of chunks."""
+    if not is_fsdp_managed(head):
+        return False
+    from torch.distributed.fsdp import FSDPModule
+
+    return any(isinstance(module, FSDPModule) for module in head.modules())
+
+
 def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """logits [R, V] and targets [R] -> the sum in fp32 (fp64 for fp64)."""
     return F.cross_entropy(logits.to(state_dtype(logits)), targets, reduction="sum")
@@ -146,7 +155,7 @@ def _loss_through_module(hidden: Tensor, head: Projection, targets: Tensor) -> T
         return summed_cross_entropy(head(x), target)
 
     chunks = _chunks(targets, _vocabulary(head.module))
-    if len(chunks) == 1 or is_fsdp_managed(head.module):  # each call of a sharded head is a collective operation
+    if len(chunks) == 1 or _gathers_its_weight(head.module):
         rows = torch.cat(chunks)
         return summed(hidden[rows], targets[rows])
     return torch.stack([checkpoint(summed, hidden[rows], targets[rows], use_reentrant=False) for rows in chunks]).sum()

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.ops.decoder import attention, experts, rows, varlen
+from tests.ops.decoder import attention, experts, rows, training, varlen
 from tests.ops.decoder.tensors import FORMATS
 
 
@@ -24,6 +24,8 @@ FLOAT = {
     **_named(experts.check_route, experts.ROUTERS),
     **_named(experts.check_experts, experts.EXPERTS),
     **_named(rows.check_activation, rows.SIZES),
+    **_named(training.check_activation_gradients, rows.SIZES),
+    **_named(training.check_causal_attention, training.CAUSAL_ATTENTION),
     **_named(rows.check_add_rms_norm, rows.SIZES),
     **_named(rows.check_lora, rows.SIZES),
     **_named(rows.check_scaled_add, rows.SIZES),
