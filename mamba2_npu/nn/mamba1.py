@@ -30,15 +30,34 @@ class Mamba1Parts(NamedTuple):
     norms: tuple[Callable[[Tensor], Tensor], ...] = ()
 
 
-def scan(
-    parts: Mamba1Parts, x: Tensor, z: Tensor | None, layout: SeqLayout, state: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The convolved x and the gate z [batch, T, W] -> y [batch, T, W] and the next ssm state."""
+class Selection(NamedTuple):
+    """What the tokens choose: dt [batch, T, W], before its bias [W], and B and C [batch, T, N]."""
+
+    dt: Tensor
+    dt_bias: Tensor | None
+    B: Tensor
+    C: Tensor
+
+
+def select(parts: Mamba1Parts, x: Tensor) -> Selection:
+    """Of the convolved x [batch, T, W]."""
     selected, d_state = Projection(parts.x_proj, parts.backend)(x), parts.A_log.shape[1]
     dt, B, C = selected.split([selected.shape[-1] - 2 * d_state, d_state, d_state], dim=-1)
     if parts.norms:
         dt, B, C = (cast(norm(values), values.dtype) for norm, values in zip(parts.norms, (dt, B, C), strict=True))
-    dt, dt_bias = Projection(parts.dt_proj, parts.backend).before_bias(dt)
+    return Selection(*Projection(parts.dt_proj, parts.backend).before_bias(dt), B, C)
+
+
+def scan(
+    parts: Mamba1Parts,
+    x: Tensor,
+    z: Tensor | None,
+    layout: SeqLayout,
+    state: Tensor | None,
+    selection: Selection | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The convolved x and the gate z [batch, T, W] -> y [batch, T, W] and the next ssm state."""
+    dt, dt_bias, B, C = selection or select(parts, x)
     return ops.selective_scan(
         x,
         cast(dt, x.dtype),

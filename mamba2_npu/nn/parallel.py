@@ -17,7 +17,7 @@ from ..backends.portable.indexing import take_tokens
 from ..backends.precision import state_dtype
 from ..ops.checks import step_size_range
 from ..state import NO_DOCUMENT, Mamba2State
-from . import mixer
+from . import mamba1, mixer
 from .layout import SeqLayout
 from .mixer import MixerParts
 
@@ -148,7 +148,7 @@ def _ssm_effect(parts: MixerParts, x: Tensor, B: Tensor, dt: Tensor, layout: Seq
 
 
 def _decayed(ssm: Tensor, added: Tensor, kept: Tensor) -> Tensor:
-    kept = kept[..., None, None]
+    kept = kept if kept.dim() == ssm.dim() else kept[..., None, None]  # Mamba-1 decays each value by itself
     return ssm.masked_fill(kept == 0, 0) * kept + added  # a product alone would carry a NaN into the next document
 
 
@@ -207,24 +207,47 @@ def prefill(
     return torch.cat(outputs, dim=1), Mamba2State(last_conv, last_ssm, ids)
 
 
+def mix_mamba1(parts: mamba1.Mamba1Parts, x: Tensor, z: Tensor, layout: SeqLayout, group: dist.ProcessGroup) -> Tensor:
+    """`mamba1.mix` for this rank's slice. What it adds to a state has no shorter form here, so it is scanned twice."""
+    added, places = _conv_effect(x, layout, parts.d_conv - 1)
+    conv, _ = _across_ranks(torch.zeros_like(added), added, places, _shifted, group)
+    x, _ = mixer.convolve(parts, x, layout.initial(conv), layout)
+    selection, dtype = mamba1.select(parts, x), state_dtype(x)
+    _, added = mamba1.scan(parts, x, None, layout, None, selection)
+    steps = F.softplus(selection.dt.to(dtype) + (0 if selection.dt_bias is None else selection.dt_bias.to(dtype)))
+    total = steps.masked_fill(~_in_last_document(layout, x)[..., None], 0).sum(1)
+    kept = (total[..., None] * -parts.A_log.to(dtype).exp()).exp() * _keeps_history(layout, x)[:, None, None]
+    ssm, _ = _across_ranks(torch.zeros_like(added), added, kept, _decayed, group)
+    return mamba1.scan(parts, x, z, layout, layout.initial(ssm), selection)[0]
+
+
+def _takes_group(module: nn.Module) -> bool:
+    """Not by `hasattr`, which PEFT's wrappers pass on to what they wrap."""
+    return hasattr(type(module), "context_group") or "context_group" in vars(module)
+
+
+def _sees_whole_rows(module: nn.Module) -> bool:
+    """Whether it mixes tokens in a way that is not split. A module or its class may say so itself."""
+    said = vars(module).get("sees_whole_rows", getattr(type(module), "sees_whole_rows", None))
+    is_recurrent = isinstance(module, nn.RNNBase) or (hasattr(module, "A_log") and not hasattr(module, "context_group"))
+    return (is_recurrent or bool(_MIXES_TOKENS.search(type(module).__name__))) if said is None else said
+
+
 def context_parallel(module: Any, group: Any = None) -> Any:
     """Split each row over the ranks of `group` (by default all), in place. Each rank then passes its own slice.
 
-    module: a `Mamba2Block`, our language model, or any module that mixes tokens only through such blocks.
+    module: a `Mamba2Block`, our language model, a converted one, or any module that mixes tokens only through those.
     Gradients are each rank's share, which DDP or FSDP2 then combines.
     """
     if not dist.is_initialized():
         raise RuntimeError("context_parallel needs a process group; call torch.distributed.init_process_group first")
-    named = [(name or "the module", type(each).__name__, each) for name, each in module.named_modules()]
-    refused = [(name, kind) for name, kind, each in named if _MIXES_TOKENS.search(kind) or isinstance(each, nn.RNNBase)]
-    for name, kind, each in named:
-        if getattr(type(each), "sees_whole_rows", hasattr(each, "A_log") and not hasattr(each, "context_group")):
-            refused.append((name, kind))
+    named = module.named_modules()
+    refused = [(name or "the module", type(each).__name__) for name, each in named if _sees_whole_rows(each)]
     if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
         refused.append(("the module", "model with a learned prompt"))
     if refused:
         raise ValueError("{} is a {}, which context_parallel cannot split over ranks".format(*refused[0]))
-    splittable = [each for each in module.modules() if hasattr(type(each), "context_group")]
+    splittable = [each for each in module.modules() if _takes_group(each)]
     if not splittable:
         raise ValueError(f"{type(module).__name__} holds no Mamba2Block")
     for each in splittable:

@@ -146,7 +146,7 @@ def test_the_layout_is_built_once_for_all_layers(family, monkeypatch):
     _, converted = pair(family)
     calls, build = [], SeqLayout.of
     monkeypatch.setattr(SeqLayout, "of", lambda *args: calls.append(1) or build(*args))
-    converted(tokens(1, 4), attention_mask=torch.tensor([[0, 1, 1, 1]]))
+    converted(tokens(1, 4), attention_mask=torch.tensor([[0, 1, 1, 1]]), labels=tokens(1, 4))
     assert len(calls) == 1
 
 

@@ -22,6 +22,9 @@ BOUNDS = {2: [0, 9, LENGTH], 3: [0, 9, 11, LENGTH]}
 # In row 0 a document ends on a rank's edge. Row 1 has one document over all ranks, and in row 2 a slice is all padding.
 SEQ_IDX = torch.tensor([[0] * 4 + [1] * 5 + [2] * 12 + [3] * 2, [5] * LENGTH, [0] * 8 + [1] * 15])
 MASK = torch.tensor([[1] * LENGTH, [0, 1] * 11 + [0], [1] * 9 + [0] * 3 + [1] * 11])
+POSITIONS = torch.stack(
+    [torch.cat([torch.arange(n) + 2 for n in row.unique_consecutive(return_counts=True)[1]]) for row in SEQ_IDX]
+)
 
 
 def mine():
@@ -60,11 +63,8 @@ def check_model(wrapper, documents, **options):
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (*split.backbone.layers, split):
             fully_shard(module, mesh=mesh)
-    positions = torch.stack(
-        [torch.cat([torch.arange(n) + 2 for n in row.unique_consecutive(return_counts=True)[1]]) for row in SEQ_IDX]
-    )
     inputs = {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100), "attention_mask": MASK}
-    inputs |= {documents: SEQ_IDX if documents == "seq_idx" else positions}
+    inputs |= {documents: SEQ_IDX if documents == "seq_idx" else POSITIONS}
     expected = whole(**inputs)
     model = DistributedDataParallel(split) if wrapper == "ddp" else split
     output = model(**{key: value[mine()] for key, value in inputs.items()}, **options)

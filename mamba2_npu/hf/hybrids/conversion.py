@@ -22,6 +22,7 @@ from .documents import add_layout, add_layout_as_mask
 from .language_model import ConvertedLanguageModel
 from .modules import Converted, ConvertedMamba1Mixer, ConvertedMixer, ConvertedNorm, converted_class
 from .scales import refuse_lost_scales
+from .split import mark_splittable
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -90,6 +91,10 @@ def _add_hooks(model: nn.Module, names: Iterable[str]) -> None:
         hooks |= dict.fromkeys([*above[:1], *filter(_is_stock, heads)], hook)
     for module, describe in hooks.items():
         module.register_forward_pre_hook(describe, with_kwargs=True)
+        vars(module)["context_group"] = None  # set by `context_parallel`
+        for each in module.modules():
+            if _is_stock(each) and not _has_patched_forward(each):
+                mark_splittable(each)
 
 
 def _convert_surroundings(model: nn.Module, mixers: Collection[nn.Module], backend: str) -> None:
@@ -104,6 +109,8 @@ def _convert_surroundings(model: nn.Module, mixers: Collection[nn.Module], backe
             if mixin and _is_stock(module) and not _has_patched_forward(module):
                 _change_class(module, converted_class(mixin, type(module)))  # type: ignore[arg-type]
                 vars(module)["backend"] = backend
+        # Any other head would take its loss, or its last token, from one rank's slice.
+        vars(owner)["sees_whole_rows"] = not isinstance(owner, ConvertedLanguageModel) and owner.base_model is not owner
 
 
 def convert(model: Model, *, backend: str | None = None) -> Model:

@@ -4,6 +4,7 @@ import inspect
 from functools import wraps
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
@@ -11,6 +12,7 @@ from transformers.utils import ModelOutput
 from ...decoder.reader import Checked
 from ...nn.layers import Projection
 from ...nn.layout import SeqLayout
+from ...nn.parallel import all_gather
 from ..cache import pop_cache, restored_on_failure
 from ..model.loss import IGNORED, causal_lm_loss, next_token_targets
 from ..seen_tokens import can_note, extended
@@ -18,6 +20,7 @@ from ..stock_cache import is_recording, seen_by, set_seen
 from .documents import layout_of
 from .generation import Arguments, cache_in, call_of, generate, prepare_inputs
 from .modules import Converted, stock_class
+from .split import balance_loss
 
 
 def _logits_scale(model: Checked) -> float:
@@ -31,7 +34,18 @@ def _note_tokens(ids: object, outputs: object) -> None:
         set_seen(cache, extended(seen_by(cache), ids, position, is_recording(cache)))
 
 
+def _z_loss(logits: Tensor, layout: SeqLayout, group: dist.ProcessGroup | None) -> Tensor:
+    """Bamba's: the mean square of the logits' logsumexp, over the real tokens."""
+    squares = logits.logsumexp(-1).float().square()
+    real = torch.ones_like(squares) if layout.padding is None else layout.padding.real.to(squares)
+    sums = torch.stack([(squares * real).sum(), real.sum()])
+    total, count = sums if group is None else all_gather(sums, group).sum(0)
+    return total / count.clamp(min=1)
+
+
 class ConvertedLanguageModel(Converted):
+    context_group: dist.ProcessGroup | None = None  # set by `context_parallel`
+
     def __new__(cls, *args: object, **kwargs: object) -> "ConvertedLanguageModel":
         """`type(model)(config)` and its `from_pretrained` give transformers' own model, which nothing has converted."""
         stock = stock_class(cls)
@@ -73,22 +87,32 @@ class ConvertedLanguageModel(Converted):
         skips_logits = inputs.pop("skip_logits", False)
         has_labels = inputs.get("labels") is not None or inputs.get("shift_labels") is not None
         has_our_loss = has_labels and self.loss_function is ForCausalLMLoss
-        if not (has_our_loss or skips_logits):
+        group, mask = self.context_group, inputs.get("attention_mask")
+        if has_labels and not has_our_loss and group is not None:
+            raise ValueError("under context_parallel, a loss_function of your own would see one slice; give no labels")
+        if not (has_our_loss or skips_logits) and group is None:
             return stock(**inputs)
         is_dict = self.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
         inputs["return_dict"] = True
         if has_our_loss:
             outputs = self._with_loss(inputs, skips_logits)
         else:  # a loss_function of the user's gets all the logits
-            outputs = stock(**inputs | ({} if has_labels else {"logits_to_keep": 1}))
+            outputs = stock(**inputs | ({"logits_to_keep": 1} if skips_logits and not has_labels else {}))
+            self._balance_over_ranks(outputs, mask)
         outputs = type(outputs)(**dict(outputs) | ({"logits": None} if skips_logits else {}))
         return outputs if is_dict else outputs.to_tuple()
 
+    def _balance_over_ranks(self: Checked, outputs: Checked, mask: Tensor | None) -> None:
+        if self.context_group is not None and outputs.get("aux_loss") is not None:
+            outputs.aux_loss = balance_loss(outputs.router_logits, self.num_experts_per_tok, mask, self.context_group)
+
     def _with_loss(self: Checked, inputs: Arguments, skips_logits: bool) -> ModelOutput:
         x = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
-        layout: SeqLayout = layout_of(x, inputs)[0]
+        group = self.context_group
+        layout, mask = layout_of(x, inputs, group)
+        inputs["seq_layout"] = layout
         labels, shifted = inputs.pop("labels", None), inputs.pop("shift_labels", None)
-        targets = next_token_targets(x, layout, labels, shifted, inputs.pop("ignore_index", IGNORED))
+        targets = next_token_targets(x, layout, labels, shifted, inputs.pop("ignore_index", IGNORED), group)
         count, kept = inputs.pop("num_items_in_batch", None), inputs.get("logits_to_keep", 0)
         z_weight = getattr(self, "z_loss_coefficient", 0)  # Bamba's, which is over all the logits
         if z_weight > 0 or (not skips_logits and isinstance(kept, int) and kept == 0):
@@ -103,12 +127,19 @@ class ConvertedLanguageModel(Converted):
                 outputs = type(outputs)(**dict(outputs) | {"hidden_states": None})
         head = Projection(self.get_output_embeddings(), self.backend)
         scale = 1 if logits is not None else _logits_scale(self)
-        loss = causal_lm_loss(hidden if scale == 1 else hidden * scale, head, targets.to(hidden.device), logits, count)
+        loss = causal_lm_loss(
+            hidden if scale == 1 else hidden * scale, head, targets.to(hidden.device), logits, count, group
+        )
+        # With a divisor the ranks' losses add up to the whole, so each takes a share of what is a mean over all.
+        share = 1 if group is None or count is None else 1 / dist.get_world_size(group)
+        self._balance_over_ranks(outputs, mask)
         if z_weight > 0:
-            loss = loss + z_weight * outputs.logits.logsumexp(-1).to(loss.dtype).square().mean()
+            loss = loss + share * z_weight * _z_loss(outputs.logits, layout, group)
         if (balance := outputs.get("aux_loss")) is not None:
-            loss = loss + self.router_aux_loss_coef * balance.to(loss.device)
+            loss = loss + share * self.router_aux_loss_coef * balance.to(loss.device)
         return type(outputs)(loss=loss, **outputs)
 
     def generate(self: Checked, *args: Checked, **kwargs: Checked) -> object:
+        if self.context_group is not None:
+            raise ValueError("generate cannot be used under context_parallel; load the weights into another model")
         return generate(self, super().generate, *args, **kwargs)  # type: ignore[misc]

@@ -40,11 +40,8 @@ class DocumentMask(Tensor):
             bounds = [0, *(self.starts[row, 1:].nonzero()[:, 0] + 1).tolist(), query.shape[2]]
             sizes, documents = [end - start for start, end in pairwise(bounds)], []
             for start, size, *parts in zip(bounds, sizes, *(each.split(sizes, 2) for each in operands), strict=False):
-                real = None if self.is_real is None else self.is_real[row : row + 1, start : start + size]
-                # Padding after a document's last token is never seen by a real one.
-                is_plain = real is None or not (real[:, 1:] > real[:, :-1]).any()
-                mask = None if is_plain else _visible(size, real).to(query.device)
-                documents.append(F.scaled_dot_product_attention(*parts, mask, is_causal=is_plain, **options))  # type: ignore[arg-type,call-arg,misc]
+                real = None if self.is_real is None else self.is_real[row, start : start + size]
+                documents.append(_attend_document(parts, real, options))
             rows.append(torch.cat([document.transpose(1, 2) for document in documents], 1))
         return (rows[0] if len(rows) == 1 else torch.cat(rows)).transpose(1, 2)
 
@@ -72,6 +69,15 @@ _DESCRIPTIONS = (
     Tensor.size,
     *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape", "ndim", "requires_grad")),
 )
+
+
+def _attend_document(parts: Sequence[Tensor], real: Tensor | None, options: Mapping[str, object]) -> Tensor:
+    """parts: the query, key and value, [1, heads, T, D]. real: bool [T]. The outputs at the padding mean nothing."""
+    if real is None or not (real[1:] > real[:-1]).any():  # padding after the last token is never seen by a real one
+        return F.scaled_dot_product_attention(*parts, is_causal=True, **options)  # type: ignore[arg-type]
+    kept = real.nonzero()[:, 0].to(parts[0].device)
+    output = _attend_document([each.index_select(2, kept) for each in parts], None, options)
+    return output.new_zeros(*output.shape[:2], len(real), output.shape[3]).index_copy(2, kept, output)
 
 
 def _visible(length: int, real: Tensor | None) -> Tensor:

@@ -3,11 +3,13 @@
 from functools import cache, partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from ... import ops
 from ...backends.precision import cast
+from ...nn import parallel
 from ...nn.layers import HasBackend, Projection, is_plain
 from ...nn.layout import SeqLayout
 from ...nn.mamba1 import Mamba1Parts, mix
@@ -56,6 +58,7 @@ class ConvertedNorm(Converted):
 
 class ConvertedMixer(Converted, KeepsInFp32):
     kept_in_fp32 = RECURRENCE_PARAMETERS
+    context_group: dist.ProcessGroup | None = None  # set by `context_parallel`
 
     def _scaled_projection(self: Any, x: Tensor) -> Tensor:
         in_proj = self.in_proj
@@ -88,8 +91,12 @@ class ConvertedMixer(Converted, KeepsInFp32):
         layout: SeqLayout | None = kwargs.get("seq_layout")
         if layout is None:  # a decode step, or a mixer that is called by itself
             given = {"attention_mask": attention_mask, "seq_idx": kwargs.get("seq_idx")}
-            layout = model_layout(hidden_states, given, cache is not None, state_ids(cache, self.layer_idx))
+            layout = model_layout(
+                hidden_states, given, cache is not None, state_ids(cache, self.layer_idx), self.context_group
+            )
         layout = layout.to(hidden_states.device)
+        if cache is None and self.context_group is not None:
+            return parallel.prefill(self.parts(), hidden_states, layout, None, self.context_group)[0]
         if cache is None:
             return prefill(self.parts(), hidden_states, layout)[0]
         return mix_on_stock_cache(self.parts(), hidden_states, layout, cache, self.layer_idx)
@@ -97,6 +104,7 @@ class ConvertedMixer(Converted, KeepsInFp32):
 
 class ConvertedMamba1Mixer(Converted, KeepsInFp32):
     kept_in_fp32 = ("A_log", "D")
+    context_group: dist.ProcessGroup | None = None  # set by `context_parallel`
 
     def forward(
         self: Any,
@@ -108,7 +116,7 @@ class ConvertedMamba1Mixer(Converted, KeepsInFp32):
         cache, index, layout = pop_cache(cache, kwargs), self.layer_idx, attention_mask
         if not isinstance(layout, SeqLayout):
             given = {"attention_mask": layout, "seq_idx": kwargs.get("seq_idx")}
-            layout = model_layout(hidden_states, given, cache is not None, state_ids(cache, index))
+            layout = model_layout(hidden_states, given, cache is not None, state_ids(cache, index), self.context_group)
         layout = layout.to(hidden_states.device)
         norms = (self.dt_layernorm, self.b_layernorm, self.c_layernorm) if hasattr(self, "dt_layernorm") else ()
         modules, taps = (self.conv1d, self.x_proj, self.dt_proj), self.conv_kernel_size
@@ -117,7 +125,9 @@ class ConvertedMamba1Mixer(Converted, KeepsInFp32):
         projected = in_proj(layout.move(hidden_states))
         if cache is None:
             x, z = projected.chunk(2, dim=-1)
-            return layout.move_back(out_proj(mix(parts, x, z, layout)[0]))
+            group = self.context_group
+            y = mix(parts, x, z, layout)[0] if group is None else parallel.mix_mamba1(parts, x, z, layout, group)
+            return layout.move_back(out_proj(y))
 
         projected, length = layout.move_back(projected), hidden_states.shape[1]
         bounds = (0, *range(max(length - states_to_keep(cache, index, layout), 1), length + 1))
