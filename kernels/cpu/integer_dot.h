@@ -77,6 +77,10 @@ struct PairDot {
     return static_cast<int32_t>(sum(__builtin_convertvector(total, Vec)));
   }
 
+  // What remains to do once one group is arranged for all rows of a tile.
+  template <class Input>
+  static void join_rows(Input*, Index) {}
+
   // A panel's words for so many groups -> signed pairs without the bias.
   template <Code kCode>
   static void widen(const uint32_t* words, Index groups, Bits table, uint32_t* to) {
@@ -122,9 +126,9 @@ struct PairDot {
       } else if constexpr (V % 2) {
         asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums[v]), "=&v"(first) : "v"(a[v]), "v"(b));
       } else if (v % 2) {  // two products and then their additions take a tenth less time on Zen 3
-        asm("vpmaddwd %6, %4, %2\n\tvpmaddwd %6, %5, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
-            : "+v"(sums[v - 1]), "+v"(sums[v]), "=&v"(first), "=&v"(second)
-            : "v"(a[v - 1]), "v"(a[v]), "v"(b));
+        asm volatile("vpmaddwd %6, %4, %2\n\tvpmaddwd %6, %5, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+                     : "+v"(sums[v - 1]), "+v"(sums[v]), "=&v"(first), "=&v"(second)
+                     : "v"(a[v - 1]), "v"(a[v]), "v"(b));
       }
 #else
       sums[v] += products(a[v], b);
@@ -141,6 +145,8 @@ struct PairDot {
     for (int turn = kFirst / 2; turn < (kFirst + kCount) / 2; ++turn) {
       // Two steps that come from the same bytes follow each other, which spares registers.
       const int step = is_direct(kCode) ? turn : turn / 4 * 4 + turn % 2 * 2 + turn / 2 % 2;
+      // Or the compiler would keep words for the next step, in registers that the sums need.
+      if (R > 4) asm volatile("" ::: "memory");
       Ints pairs[V];
       MAMBA2_UNROLL
       for (int v = 0; v < V; ++v) {
@@ -162,6 +168,13 @@ struct PairDot {
 };
 
 #if defined(__aarch64__) && MAMBA2_LANES == 4
+// Instructions are given by their codes, which every assembler takes under any -march or -mcpu. `.Lv3` is the number
+// of the register v3.
+#define MAMBA2_REGISTER_NUMBERS                                                                                  \
+  ".ifndef .Lv0\n.irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n" \
+  ".set .Lv\\n, \\n\n.endr\n.endif\n"
+#define MAMBA2_INSTRUCTION(code, d, n, m) ".inst " #code " + .L%" #d " + .L%" #n " * 32 + .L%" #m " * 65536\n"
+
 // Multiplies fours of signed bytes with NEON's sdot: first the inputs' high bytes, then their low ones.
 struct ByteDot {
   static constexpr int kRows = 8, kVectors = kPanelVectors;
@@ -185,36 +198,106 @@ struct ByteDot {
     return total;
   }
 
+  template <class Input>
+  static void join_rows(Input*, Index) {}
+
+  // Four times sdot, each with the next word of the inputs.
   static MAMBA2_INLINE void add_products(Ints& sums, const Bits* weights, const int32_t* inputs) {
-    asm(".arch armv8.2-a+dotprod\n\t"
-        "sdot %0.4s, %2.16b, %1.4b[0]\n\tsdot %0.4s, %3.16b, %1.4b[1]\n\t"
-        "sdot %0.4s, %4.16b, %1.4b[2]\n\tsdot %0.4s, %5.16b, %1.4b[3]"
+    asm(MAMBA2_REGISTER_NUMBERS MAMBA2_INSTRUCTION(0x4F80E000, 0, 2, 1) MAMBA2_INSTRUCTION(0x4FA0E000, 0, 3, 1)
+            MAMBA2_INSTRUCTION(0x4F80E800, 0, 4, 1) MAMBA2_INSTRUCTION(0x4FA0E800, 0, 5, 1)
         : "+&w"(sums)
         : "w"(vld1q_s32(inputs)), "w"(weights[0]), "w"(weights[1]), "w"(weights[2]), "w"(weights[3]));
+  }
+
+  // Vector v's weights for kCount inputs from kFirst on, four inputs to a word.
+  template <Code kCode, int kFirst, int kCount, int R>
+  static MAMBA2_INLINE void load_weights(const uint32_t* words, int v, Bits table, Bits (&weights)[8]) {
+    constexpr int kBits = bits_of(kCode);
+    MAMBA2_UNROLL
+    for (int i = kFirst / 4; i < (kFirst + kCount) / 4; ++i) {
+      if (i * kBits % 8 < kBits) fetch_ahead<kBits, R>(words + i * kBits / 8 * kPanel, v);
+      weights[i] = load_bytes<kCode>(words, i, table) ^ (bias(kCode) ? 0 : 0x80808080);
+    }
+  }
+
+  // For the rows from kTop on.
+  template <Code kCode, int kFirst, int kCount, int kTop, class Input, int R, int V>
+  static MAMBA2_INLINE void sum_rows(const Bits (&weights)[8], const Input* x, int v, Ints (&sums)[R][V]) {
+    constexpr int kHalves = kCount / 16;
+    MAMBA2_UNROLL
+    for (int r = kTop; r < R; ++r) sums[r][v] = Ints{};
+    MAMBA2_UNROLL
+    for (int part = 0; part < 2 * kHalves; ++part) {
+      const int half = kFirst / 16 + part % kHalves;
+      MAMBA2_UNROLL
+      for (int r = kTop; r < R; ++r) {
+        if (part == kHalves) sums[r][v] = sums[r][v] * 256 + (bias(kCode) ? start_of<kFirst>(x[r]) : 0);
+        add_products(sums[r][v], weights + 4 * half, x[r].words + part / kHalves * 8 + 4 * half);
+      }
+    }
   }
 
   template <Code kCode, int kFirst, int kCount, class Input, int R, int V>
   static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const Input* x, Bits table,
                                       Ints (&sums)[R][V]) {
-    constexpr int kBits = bits_of(kCode), kHalves = kCount / 16;
     MAMBA2_UNROLL
     for (int v = 0; v < V; ++v) {
       Bits weights[8];
+      load_weights<kCode, kFirst, kCount, R>(words[v], v, table, weights);
+      sum_rows<kCode, kFirst, kCount, 0>(weights, x, v, sums);
+    }
+  }
+};
+
+// Multiplies eight bytes of two rows by those of two outputs with i8mm's smmla, which does the work of two sdots.
+// A row without a partner takes sdot.
+struct MatrixDot : ByteDot {
+  // Of each two rows, the first gets the high bytes of both and the second the low ones, eight of each row in turn.
+  template <class Input>
+  static MAMBA2_INLINE void join_rows(Input* x, Index rows) {
+    for (Index r = 0; r + 1 < rows; r += 2) {
+      uint64_t apart[2][8], joined[2][8];
+      for (int row = 0; row < 2; ++row) std::memcpy(apart[row], x[r + row].words, sizeof apart[row]);
       MAMBA2_UNROLL
-      for (int i = kFirst / 4; i < (kFirst + kCount) / 4; ++i) {
-        if (i * kBits % 8 < kBits) fetch_ahead<kBits, R>(words[v] + i * kBits / 8 * kPanel, v);
-        weights[i] = load_bytes<kCode>(words[v], i, table) ^ (bias(kCode) ? 0 : 0x80808080);
+      for (int i = 0; i < 16; ++i) joined[i / 8][i % 8] = apart[i % 2][i / 2];
+      for (int row = 0; row < 2; ++row) std::memcpy(x[r + row].words, joined[row], sizeof joined[row]);
+    }
+  }
+
+  // sums[i] is [2 rows, the outputs 2i and 2i + 1].
+  static MAMBA2_INLINE void add_matrices(Ints (&sums)[2], Bits first, Bits second, const int32_t* inputs) {
+    asm(MAMBA2_REGISTER_NUMBERS MAMBA2_INSTRUCTION(0x4E80A400, 0, 2, 3) MAMBA2_INSTRUCTION(0x4E80A400, 1, 2, 4)
+        : "+&w"(sums[0]), "+w"(sums[1])
+        : "w"(vld1q_s32(inputs)), "w"(first), "w"(second));
+  }
+
+  template <Code kCode, int kFirst, int kCount, class Input, int R, int V>
+  static MAMBA2_INLINE void sum_group(const uint32_t* const (&words)[V], const Input* x, Bits table,
+                                      Ints (&sums)[R][V]) {
+    MAMBA2_UNROLL
+    for (int v = 0; v < V; ++v) {
+      Bits weights[8], paired[8];
+      load_weights<kCode, kFirst, kCount, R>(words[v], v, table, weights);
+      sum_rows<kCode, kFirst, kCount, R / 2 * 2>(weights, x, v, sums);
+      MAMBA2_UNROLL
+      for (int i = kFirst / 4; i < (kFirst + kCount) / 4; i += 2) {
+        paired[i] = vzip1q_u32(weights[i], weights[i + 1]), paired[i + 1] = vzip2q_u32(weights[i], weights[i + 1]);
       }
       MAMBA2_UNROLL
-      for (int r = 0; r < R; ++r) sums[r][v] = Ints{};
-      MAMBA2_UNROLL
-      for (int part = 0; part < 2 * kHalves; ++part) {
-        const int half = kFirst / 16 + part % kHalves;
+      for (int r = 0; r + 1 < R; r += 2) {
+        Ints blocks[2] = {};
         MAMBA2_UNROLL
-        for (int r = 0; r < R; ++r) {
-          if (part == kHalves) sums[r][v] = sums[r][v] * 256 + (bias(kCode) ? start_of<kFirst>(x[r]) : 0);
-          add_products(sums[r][v], weights + 4 * half, x[r].words + part / kHalves * 8 + 4 * half);
+        for (int low = 0; low < 2; ++low) {
+          if (low) blocks[0] *= 256, blocks[1] *= 256;
+          MAMBA2_UNROLL
+          for (int i = kFirst / 4; i < (kFirst + kCount) / 4; i += 2) {
+            add_matrices(blocks, paired[i], paired[i + 1], x[r + low].words + 2 * i);
+          }
         }
+        const int64x2_t left = vreinterpretq_s64_s32(blocks[0]), right = vreinterpretq_s64_s32(blocks[1]);
+        sums[r][v] = vreinterpretq_s32_s64(vzip1q_s64(left, right));
+        sums[r + 1][v] = vreinterpretq_s32_s64(vzip2q_s64(left, right));
+        if (bias(kCode)) sums[r][v] += start_of<kFirst>(x[r]), sums[r + 1][v] += start_of<kFirst>(x[r + 1]);
       }
     }
   }

@@ -92,4 +92,12 @@ extern const Kernel kDotKernels[] = {
     {nullptr, nullptr},
 };
 
+#ifdef __aarch64__
+extern const Kernel kMatrixKernels[] = {
+    {"quantized_linear_fwd", entry<quantized_linear_fwd<MatrixDot>>},
+    {"experts", entry<experts<MatrixDot>>},
+    {nullptr, nullptr},
+};
+#endif
+
 }  // namespace mamba2::MAMBA2_ISA

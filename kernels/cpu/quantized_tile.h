@@ -16,6 +16,8 @@ struct FloatDot {
     static constexpr float scale = 1;
   };
 
+  static void join_rows(Input*, Index) {}
+
   template <Code kCode>
   static void widen(const uint32_t* words, Index groups, Bits, uint32_t* to) {
     for (Index k = 0; k < groups * kGroup; ++k) {
@@ -83,6 +85,10 @@ struct PlainTile {
   using Input = InputGroup;
   using Wide = PlainTile<Dot, Code::kInt16>;
   static constexpr Code kCode = kCode_;
+  static constexpr int kRows = kRegisters == 32 ? 8 : 5;
+
+  // The next tile's rows when `left` remain. Tiles are even, since a low one unpacks its weights for little use.
+  static constexpr Index height(Index left) { return ceil_div(left, ceil_div(left, kRows)); }
 
   static MAMBA2_INLINE void prepare(const float* values, const Encoding&, Input& to) {
     int32_t integers[kGroup];
@@ -97,7 +103,7 @@ struct PlainTile {
                                             float* y, Index y_pitch) {
     const Index groups = weight.groups;
     Vec totals[R][V] = {};
-    for (Index g = 0; g < groups; ++g, x += Dot::kRows) {
+    for (Index g = 0; g < groups; ++g, x += R) {
       const uint32_t* words[V];
       const Float16* scales[V];
       MAMBA2_UNROLL
@@ -107,6 +113,7 @@ struct PlainTile {
         scales[v] = reinterpret_cast<const Float16*>(weight.scales) + group * kPanel + lane;
         if (!lane && kCode != Code::kInt16) __builtin_prefetch(scales[v] + 16 * kPanel);
       }
+      if (R > 4) asm volatile("" : "+m"(totals));  // they wait in memory, or the sums would be spilled
       Ints sums[R][V];
       Dot::template sum_group<kCode, 0, kGroup>(words, x, Bits{}, sums);
       MAMBA2_UNROLL
@@ -127,7 +134,10 @@ struct GeneralTile {
   using Dot = Dot_;
   using Input = std::conditional_t<is_float(kCode), FloatDot::Input, InputHalves>;
   using Wide = GeneralTile<Dot, is_float(kCode) ? Code::kFloat32 : Code::kInt16>;
-  static constexpr int kHalf = kGroup / 2;
+  static constexpr int kHalf = kGroup / 2, kRows = Dot::kRows;
+
+  // Only a few heights, as each is compiled for every code.
+  static constexpr Index height(Index left) { return left >= kRows ? kRows : left >= 4 ? 4 : left >= 2 ? 2 : 1; }
 
   static MAMBA2_INLINE void prepare(const float* values, const Encoding& encoding, Input& to) {
     if constexpr (is_float(kCode)) {
@@ -189,7 +199,7 @@ struct GeneralTile {
     MAMBA2_UNROLL
     for (int p = 0; p < kPanels; ++p) scales[p] = weight.scales_of(panel + p * spacing);
     Vec totals[R][V] = {};
-    for (Index g = 0, left = group; g < weight.groups; ++g, x += Dot::kRows) {
+    for (Index g = 0, left = group; g < weight.groups; ++g, x += R) {
       const uint32_t* words[V];
       MAMBA2_UNROLL
       for (int v = 0; v < V; ++v) {
