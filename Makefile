@@ -35,7 +35,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
-	$(CXX) -std=c++17 -fopenmp -fsyntax-only -Wall -Wextra -Werror kernels/cpu/*.cpp \
+	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Werror kernels/cpu/*.cpp \
 		-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 format: $(VENV)/.dev

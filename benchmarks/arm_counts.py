@@ -15,7 +15,7 @@ import torch
 
 from mamba2_npu.backends import CHUNK_LENGTH, outputs
 from mamba2_npu.backends.packing import GROUP, to_panels
-from tests.cpu.driver import ARM_BUILD, Driver, build
+from tests.cpu.driver import ARM_BUILD, ARM_PROCESSORS, Driver, build
 
 WIDTH, INNER, CONVOLVED, HEADS, HEADDIM, STATE, TAPS = 768, 1536, 1792, 24, 64, 128, 4
 
@@ -53,13 +53,13 @@ def cases() -> Iterator[Case]:
     yield Case("step", "step", step, 2 * states[1].numel())
 
     weight = random(WIDTH, WIDTH)
-    for x, size in ((random(1, WIDTH), "1 row"), (random(48, WIDTH), "48 rows")):
+    for size, x in {"1 row": random(1, WIDTH), "5 rows": random(5, WIDTH), "48 rows": random(48, WIDTH)}.items():
         work = len(x) * weight.numel()
         yield Case(f"fp32 product, {size}", "linear_fwd", (x, weight, None), work)
         for bits in (8, 4):
             words = to_panels(torch.randint(2**31, (WIDTH, WIDTH * bits // 32), dtype=torch.int32))
             product = x, words, to_panels(torch.ones(WIDTH, WIDTH // GROUP).half()), None, WIDTH, 0
-            for instruction_set in ("neon", "neon_dotprod"):
+            for instruction_set in ARM_PROCESSORS:
                 yield Case(f"int{bits} product, {size}", "quantized_linear_fwd", product, work, instruction_set)
 
 
@@ -88,7 +88,7 @@ def executed(log: Iterable[str]) -> int:
 def count(program: Path, case: Case) -> int:
     results = getattr(outputs, case.kernel)(*case.inputs)
     reader, writer = os.pipe()
-    qemu = "qemu-aarch64", "-cpu", "neoverse-n1", "-d", "in_asm,exec,nochain"
+    qemu = "qemu-aarch64", "-cpu", ARM_PROCESSORS[case.instruction_set], "-d", "in_asm,exec,nochain"
     with open(reader) as log, ThreadPoolExecutor(1) as pool:
         total = pool.submit(executed, log)
         with open(writer) as sink, Driver(*qemu, program, case.instruction_set, stderr=sink) as driver:

@@ -135,6 +135,11 @@ def allow_on_lazy_parameters(method: Callable) -> None:
 # torch: the processor
 
 
+def torch_library() -> str:
+    """The path of torch's compiled module, which links to all of its libraries."""
+    return torch._C.__file__
+
+
 def has_avx512_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

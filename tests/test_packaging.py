@@ -100,5 +100,25 @@ def test_a_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
 @pytest.mark.slow
 def test_from_a_git_url_without_a_compiler_it_installs_on_the_portable_back_end(source, tmp_path):
     command = install(f"git+{source.as_uri()}", tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
-    assert "cpu back end: unavailable, so auto uses portable" in command("info")
+    assert re.search("cpu back end: unavailable, .*failed to build .*no-such-compiler", command("info"))
     assert len(list((tmp_path / "site").glob("mamba2_npu/compat/entries/*/*.dist-info/METADATA"))) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("editable", [False, True])
+def test_a_failed_build_is_said_once_at_first_use_with_its_cause(source, tmp_path, editable):
+    checkout = shutil.copytree(source, tmp_path / "checkout", ignore=shutil.ignore_patterns(".git", "build"))
+    (checkout / "kernels/cpu/a.cpp").write_text("#error this compiler is too old")
+    if editable:
+        (checkout / "mamba2_npu/backends/cpu/_native.abi3.so").write_text("the build of an older version")
+    install(f"--editable={checkout}" if editable else checkout, tmp_path)
+    use = "import torch, mamba2_npu; block = mamba2_npu.Mamba2Block(32); [block(torch.ones(1, 2, 32)) for _ in 'ab']"
+    packages = [entry for entry in sys.path if entry.endswith("site-packages")]
+    path = os.pathsep.join([str(checkout if editable else tmp_path / "site"), *packages])
+    environment = os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", use], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall("using plain torch .*this compiler is too old", done.stderr)) == 1
+    assert not list(checkout.glob("mamba2_npu/**/*.so"))

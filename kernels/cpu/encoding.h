@@ -9,7 +9,6 @@ constexpr Index kGroup = 32;  // inputs that are worked on together
 constexpr Index kPanel = 16;  // outputs whose words lie side by side, in one cache line
 constexpr int kPanelVectors = kPanel / kLanes;
 
-typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t UnalignedBits __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 // The last two are what a block of weights is widened to, when many rows will pass it.

@@ -2,9 +2,6 @@
 // serves every version of Python and torch.
 #include <Python.h>
 #include <dlfcn.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "runtime.h"
 
@@ -154,22 +151,30 @@ PyObject* prefer_huge_pages(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-// OpenMP 5 has a call for it. It is looked up in the runtime that is loaded, which is torch's and may be older.
+// The runtime is found as the loader finds it for that library: first among those that the whole process shares, such
+// as a preloaded one, and then among the library's own. Its file's name differs from one wheel of torch to the next.
+PyObject* use_openmp_of(PyObject*, PyObject* args) {
+  const char* path;
+  if (!PyArg_ParseTuple(args, "y", &path)) return nullptr;
+  void* const library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+  void* parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+  if (!parallel && library) parallel = dlsym(library, "GOMP_parallel");
+  Dl_info file;
+  void* const runtime = parallel && dladdr(parallel, &file) ? dlopen(file.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+  if (!runtime) Py_RETURN_NONE;
+  using mamba2::openmp;
+  openmp.parallel = reinterpret_cast<decltype(openmp.parallel)>(parallel);
+  openmp.cores = reinterpret_cast<decltype(openmp.cores)>(dlsym(runtime, "omp_get_num_procs"));
+  openmp.pause = reinterpret_cast<decltype(openmp.pause)>(dlsym(runtime, "omp_pause_resource_all"));
+  return PyUnicode_DecodeFSDefault(file.dli_fname);
+}
+
 PyObject* release_threads(PyObject*, PyObject*) {
-#ifdef _OPENMP
-  static const auto pause = [] {
-    Dl_info runtime;
-    void* library = dladdr(reinterpret_cast<void*>(omp_get_num_procs), &runtime)
-                        ? dlopen(runtime.dli_fname, RTLD_LAZY | RTLD_NOLOAD)
-                        : nullptr;
-    return reinterpret_cast<int (*)(int)>(library ? dlsym(library, "omp_pause_resource_all") : nullptr);
-  }();
   constexpr int kSoftPause = 1;
-  if (pause) {
+  if (mamba2::openmp.pause) {
     const WithoutGil unlocked;
-    pause(kSoftPause);
+    mamba2::openmp.pause(kSoftPause);
   }
-#endif
   Py_RETURN_NONE;
 }
 
@@ -178,18 +183,8 @@ void add_constants(PyObject* module) {
   for (const mamba2::InstructionSet& set : mamba2::instruction_sets()) {
     if (PyList_Append(names.get(), checked(PyUnicode_FromString(set.name)).get())) throw PythonError();
   }
-#ifdef _OPENMP
-  PyObject* threaded = Py_True;
-#else
-  PyObject* threaded = Py_False;
-#endif
-#ifdef __x86_64__
-  PyObject* is_amd = __builtin_cpu_is("amd") ? Py_True : Py_False;
-#else
-  PyObject* is_amd = Py_False;
-#endif
   if (PyModule_AddObjectRef(module, "INSTRUCTION_SETS", names.get()) ||
-      PyModule_AddObjectRef(module, "IS_AMD", is_amd) || PyModule_AddObjectRef(module, "THREADED", threaded)) {
+      PyModule_AddObjectRef(module, "IS_INTEL", mamba2::is_intel() ? Py_True : Py_False)) {
     throw PythonError();
   }
 }
@@ -201,6 +196,8 @@ PyMethodDef methods[] = {
     {"add_call", add_call, METH_VARARGS,
      "add_call(calls, instruction_set, kernel, arguments). The caller keeps the tensors' memory alive."},
     {"replay", replay, METH_VARARGS, "replay(calls, threads)"},
+    {"use_openmp_of", use_openmp_of, METH_VARARGS,
+     "use_openmp_of(path of a loaded library, as bytes) -> the path of its OpenMP runtime, or None"},
     {"release_threads", release_threads, METH_NOARGS, "release_threads() ends the caller's idle OpenMP team."},
     {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, "prefer_huge_pages(address, bytes)"},
     {nullptr, nullptr, 0, nullptr},

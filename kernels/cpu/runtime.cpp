@@ -4,8 +4,8 @@
 #include <exception>
 #include <thread>
 
-#ifdef _OPENMP
-#include <omp.h>
+#ifdef __x86_64__
+#include <cpuid.h>
 #endif
 #ifdef __linux__
 #include <sys/auxv.h>
@@ -21,8 +21,10 @@ namespace avx2 {
 extern const Kernel kKernels[];
 }
 namespace baseline {
-extern const Kernel kKernels[], kDotKernels[];
+extern const Kernel kKernels[], kDotKernels[], kMatrixKernels[];
 }
+
+OpenMp openmp;
 
 namespace {
 
@@ -150,27 +152,65 @@ thread_local Team* led_team = nullptr;
 
 // Threads beyond the cores would only take turns, and hold up the others whenever one is stopped within a task.
 int core_count() {
-#ifdef _OPENMP
-  static const int cores = omp_get_num_procs();
+  static const int cores = openmp.cores ? openmp.cores() : 1;
   return cores;
-#else
-  return 1;
-#endif
 }
 
-bool has_dot_product() {
-#if defined(MAMBA2_EMULATED_VNNI)  // the tests' driver carries out the instruction where the processor lacks it
-  return true;
-#elif defined(__x86_64__)
-  return __builtin_cpu_supports("avx512vnni");
-#elif defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__ARM_FEATURE_DOTPROD)
-  return true;
-#else
-  return false;
-#endif
+// Runs body() on each thread of the caller's OpenMP team.
+template <class Body>
+void on_threads(int threads, Body body) {
+  if (!openmp.parallel) return body();
+  openmp.parallel([](void* context) { (*static_cast<Body*>(context))(); }, &body, threads, 0);
 }
+
+// Each set asks for every feature that its kernels use.
+#ifdef __x86_64__
+struct Cpuid {
+  explicit Cpuid(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+constexpr bool has_all(uint64_t bits, uint64_t wanted) { return (bits & wanted) == wanted; }
+
+// Not by __builtin_cpu_supports: GCC's finds no feature where it does not know the vendor, as with Hygon and Zhaoxin.
+std::vector<InstructionSet> find_instruction_sets() {
+  constexpr unsigned kVnni = 1 << 11, kAvxRegisters = 0x06, kAvx512Registers = 0xE6;
+  const Cpuid basic(1), extended(7);
+  unsigned saved = 0;  // the registers that the system keeps for each thread
+  if (basic.ecx & bit_OSXSAVE) asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  const bool has_avx2 = has_all(saved, kAvxRegisters) && has_all(basic.ecx, bit_AVX | bit_FMA | bit_F16C) &&
+                        has_all(extended.ebx, bit_AVX2);
+  const bool has_avx512 = has_avx2 && has_all(saved, kAvx512Registers) &&
+                          has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | unsigned{bit_AVX512VL});
+#ifdef MAMBA2_EMULATED_VNNI  // the tests' driver carries out the instruction where the processor lacks it
+  const unsigned extensions = kVnni;
+#else
+  const unsigned extensions = extended.ecx;
+#endif
+  std::vector<InstructionSet> found;
+  if (has_avx512 && has_all(extensions, kVnni)) found.push_back({"avx512_vnni", avx512::kKernels, avx512::kDotKernels});
+  if (has_avx512) found.push_back({"avx512", avx512::kKernels});
+  if (has_avx2) found.push_back({"avx2", avx2::kKernels});
+  found.push_back({"sse2", baseline::kKernels});
+  return found;
+}
+#else
+std::vector<InstructionSet> find_instruction_sets() {
+#if defined(__linux__)
+  constexpr unsigned long kDotProduct = 1 << 20, kI8mm = 1 << 13;  // older headers lack their names
+  const bool has_dot_product = getauxval(AT_HWCAP) & kDotProduct, has_i8mm = getauxval(AT_HWCAP2) & kI8mm;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  const bool has_dot_product = true, has_i8mm = false;
+#else
+  const bool has_dot_product = false, has_i8mm = false;
+#endif
+  std::vector<InstructionSet> found;
+  if (has_dot_product && has_i8mm) found.push_back({"neon_i8mm", baseline::kKernels, baseline::kMatrixKernels});
+  if (has_dot_product) found.push_back({"neon_dotprod", baseline::kKernels, baseline::kDotKernels});
+  found.push_back({"neon", baseline::kKernels});
+  return found;
+}
+#endif
 
 }  // namespace
 
@@ -197,10 +237,7 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index), const
     led_team->lead(loop);
   } else {
     // Always the whole team: libgomp ends and restarts threads when its size changes.
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
-#endif
-    loop.work(loop.next++, 0);
+    on_threads(threads, [&] { loop.work(loop.next++, 0); });
   }
   if (loop.out_of_memory) throw std::bad_alloc();
 }
@@ -211,43 +248,34 @@ void run_with_team(int threads, void (*body)(const void*), const void* context) 
   std::atomic<int> followers{0};
   std::exception_ptr failure;
   const std::thread::id leader = std::this_thread::get_id();
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
-#endif
-  if (std::this_thread::get_id() == leader) {
-    led_team = &team;
-    try {
-      body(context);
-    } catch (const std::exception&) {
-      failure = std::current_exception();
+  on_threads(threads, [&] {
+    if (std::this_thread::get_id() == leader) {
+      led_team = &team;
+      try {
+        body(context);
+      } catch (const std::exception&) {
+        failure = std::current_exception();
+      }
+      led_team = nullptr;
+      team.dismiss();
+    } else if (const int seat = ++followers; seat < core_count()) {
+      team.follow(seat);
     }
-    led_team = nullptr;
-    team.dismiss();
-  } else if (const int seat = ++followers; seat < core_count()) {
-    team.follow(seat);
-  }
+  });
   if (failure) std::rethrow_exception(failure);
 }
 
 const std::vector<InstructionSet>& instruction_sets() {
-  static const std::vector<InstructionSet> sets = [] {
-    std::vector<InstructionSet> found;
-#ifdef __x86_64__
-    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // these imply F16C
-    if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      if (has_dot_product()) found.push_back({"avx512_vnni", avx512::kKernels, avx512::kDotKernels});
-      found.push_back({"avx512", avx512::kKernels});
-    }
-    if (has_avx2) found.push_back({"avx2", avx2::kKernels});
-    found.push_back({"sse2", baseline::kKernels});
-#else
-    if (has_dot_product()) found.push_back({"neon_dotprod", baseline::kKernels, baseline::kDotKernels});
-    found.push_back({"neon", baseline::kKernels});
-#endif
-    return found;
-  }();
+  static const std::vector<InstructionSet> sets = find_instruction_sets();
   return sets;
+}
+
+bool is_intel() {
+#ifdef __x86_64__
+  return Cpuid(0).ebx == signature_INTEL_ebx;
+#else
+  return false;
+#endif
 }
 
 const Kernel& find_kernel(const std::string& instruction_set, const std::string& name) {

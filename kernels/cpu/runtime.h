@@ -101,6 +101,16 @@ class Floats {
 // it.
 void prefer_huge_pages(void* data, size_t bytes);
 
+// The functions of an OpenMP runtime, by the interface that those of GCC, LLVM and Intel all have. Linking to one
+// would add a second runtime beside torch's, whose threads would fight with ours. While they are null, there is one
+// thread.
+struct OpenMp {
+  void (*parallel)(void (*body)(void*), void* context, unsigned threads, unsigned flags);  // GOMP_parallel
+  int (*cores)();                                                                          // omp_get_num_procs
+  int (*pause)(int kind);  // omp_pause_resource_all, which old runtimes lack
+};
+extern OpenMp openmp;
+
 // Runs task(context, i) for each i below count, in any order and on any thread, with denormal numbers flushed to zero.
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context);
 
@@ -121,6 +131,8 @@ struct InstructionSet {
 
 // Those that this processor runs, the widest first.
 const std::vector<InstructionSet>& instruction_sets();
+
+bool is_intel();
 
 const Kernel& find_kernel(const std::string& instruction_set, const std::string& name);
 

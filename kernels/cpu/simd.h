@@ -17,7 +17,28 @@ constexpr int kRegisters = 16;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+// GCC 7 is the system's compiler on Kylin V10 and openEuler 20.03.
+#if !defined(__clang__) && __GNUC__ < 9
+#define __builtin_convertvector(from, To) convert_lanes<To>(from)
+template <class To, class From>
+MAMBA2_INLINE To convert_lanes(From from) {
+  if constexpr (std::is_same_v<To, Vec> && std::is_same_v<From, Ints>) {  // in every quantised product
+#if defined(MAMBA2_AVX512)
+    return _mm512_cvtepi32_ps(reinterpret_cast<__m512i>(from));
+#elif defined(MAMBA2_AVX2)
+    return _mm256_cvtepi32_ps(reinterpret_cast<__m256i>(from));
+#elif defined(__aarch64__)
+    return vcvtq_f32_s32(from);
+#endif
+  }
+  To to;
+  for (size_t i = 0; i < sizeof to / sizeof to[0]; ++i) to[i] = from[i];
+  return to;
+}
+#endif
 
 constexpr Index padded(Index count) { return round_up(count, kLanes); }
 

@@ -1,11 +1,15 @@
 // Runs the CPU kernels without Python, so that they can be tested under an emulator or with sanitizers.
 // Usage: driver INSTRUCTION_SET. It answers each call on standard input (see driver.py) with its tensors' bytes.
+// Without an argument, it lists the processor's instruction sets.
 #include <iostream>
 
 #include "runtime.h"
 #ifdef MAMBA2_EMULATED_VNNI
 #include "vnni.h"
 #endif
+
+extern "C" void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
+extern "C" int omp_get_num_procs();
 
 namespace {
 
@@ -18,7 +22,12 @@ T read_value() {
 
 }  // namespace
 
-int main(int, char** argv) {
+int main(int argc, char** argv) {
+  if (argc == 1) {
+    for (const mamba2::InstructionSet& set : mamba2::instruction_sets()) std::cout << set.name << '\n';
+    return 0;
+  }
+  mamba2::openmp = {GOMP_parallel, omp_get_num_procs, nullptr};
 #ifdef MAMBA2_EMULATED_VNNI
   vnni::emulate();
 #endif

@@ -8,14 +8,16 @@ from pathlib import Path
 import torch
 
 KERNELS = Path(__file__).parents[2] / "kernels" / "cpu"
-FLAGS = ["-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-Wall", "-Wextra", "-Werror"]
+FLAGS = ["-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-Wall", "-Wextra", "-Werror"]
 ARM_BUILD = "aarch64-linux-gnu-g++", ["-O2", "-fno-schedule-insns", "-static"]  # optimised as in setup.py
+# For each instruction set, a processor of qemu's that has it and no wider one.
+ARM_PROCESSORS = {"neon": "cortex-a53", "neon_dotprod": "neoverse-n1", "neon_i8mm": "max,sve=off,pauth=off"}
 DTYPE_CODES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.uint8: 5}
 
 
 def build(program, compiler, flags):
     sources = [Path(__file__).with_suffix(".cpp"), KERNELS / "runtime.cpp", *KERNELS.glob("isa_*.cpp")]
-    subprocess.run([compiler, *FLAGS, *flags, f"-I{KERNELS}", *sources, "-o", program], check=True)
+    subprocess.run([compiler, *FLAGS, *flags, f"-I{KERNELS}", *sources, "-lgomp", "-o", program], check=True)
     return program
 
 

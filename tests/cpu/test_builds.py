@@ -3,6 +3,8 @@
 import os
 import platform
 import shutil
+import subprocess
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -13,7 +15,7 @@ from mamba2_npu import ops
 from mamba2_npu.backends.cpu import extension, linear
 from tests.closeness import DTYPES, assert_close, assert_identical
 from tests.conftest import Target
-from tests.cpu.driver import ARM_BUILD, Driver, build
+from tests.cpu.driver import ARM_BUILD, ARM_PROCESSORS, Driver, build
 from tests.ops import samples
 from tests.ops.decoder import cases
 from tests.quantization import encodings
@@ -38,9 +40,10 @@ BUILDS = {
 }
 VARIANTS = [*(f"extension:{name}" for name in HERE), *(f"sanitized:{name}" for name in HERE)]
 if platform.machine() == "x86_64":
-    VARIANTS += ["qemu:neon", "qemu:neon_dotprod"]
+    VARIANTS += [f"qemu:{name}" for name in ARM_PROCESSORS]
 if EMULATE_VNNI:
     VARIANTS.append("sanitized:avx512_vnni")
+EXTENDED = {"avx512_vnni": "avx512", "neon_dotprod": "neon", "neon_i8mm": "neon"}  # by dot product instructions
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +54,7 @@ def program(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def variant(request, program):
     kind, instruction_set = request.param.split(":")
-    processor = "cortex-a53" if instruction_set == "neon" else "neoverse-n1"  # the first has no dot product
-    emulator = ["qemu-aarch64", "-cpu", processor] if kind == "qemu" else []
+    emulator = ["qemu-aarch64", "-cpu", ARM_PROCESSORS[instruction_set]] if kind == "qemu" else []
     if emulator and not os.environ.get("CI") and not all(map(shutil.which, [emulator[0], BUILDS[kind][0]])):
         pytest.skip("NEON needs qemu-user and an aarch64 cross compiler, which .ci/run installs")
     with pytest.MonkeyPatch.context() as patch:
@@ -60,18 +62,22 @@ def variant(request, program):
         patch.setattr(torch, "get_num_threads", lambda: 3)  # uneven shares
         patch.setattr(linear, "torch_is_candidate", lambda *args, **kwargs: False)
         if kind == "extension":
-            yield
+            yield None
             return
         with Driver(*emulator, program(kind), instruction_set) as driver:
             patch.setattr(extension, "native", driver)
-            yield
+            yield driver.args[:-1]  # the command, without its instruction set
         assert driver.returncode == 0  # leaks are reported at exit
 
 
 def pytest_generate_tests(metafunc):
     """The sets with dot products share their float kernels with those that they extend."""
-    is_integer = "quantized" in metafunc.function.__name__
-    names = [name for name in VARIANTS if is_integer or not name.endswith(("vnni", "dotprod"))]
+    test = metafunc.function.__name__
+    names = [name for name in VARIANTS if "quantized" in test or not name.endswith(tuple(EXTENDED))]
+    if "dot_products" in test:
+        names = [name for name in VARIANTS if name.endswith(tuple(EXTENDED))]
+    if "on_arm" in test:
+        names = [name for name in VARIANTS if name.startswith("qemu")]
     cases = [pytest.param(name, marks=() if "extension" in name else pytest.mark.slow) for name in names]
     metafunc.parametrize("variant", cases, indirect=True, scope="module")
 
@@ -137,6 +143,46 @@ def test_a_quantized_row_depends_on_nothing_else(bits):
     assert_identical(y[4:], torch.stack([weight.linear(row, None, "cpu") for row in x[4:]]))
     assert_identical(weight.linear(x.repeat(7, 1), None, "cpu")[-8:], y[3:])  # many rows take other tiles
     torch.testing.assert_close(y[4], weight.dequantize() @ x[4], rtol=0, atol=1e4 * 4e-4)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "publisher's"])
+def test_a_quantized_row_is_the_same_in_a_pass_of_any_height(kind):
+    if kind == "publisher's":
+        weight, _ = encodings.encoded(next(iter(encodings.ENCODINGS.values())), 80, 64)
+    else:
+        weight = packed(torch.randn(80, 64), int(kind[-1]))
+    x, bias = torch.randn(24, 64), torch.randn(80)
+    alone = torch.stack([weight.linear(row, bias, "cpu") for row in x])
+    for rows in (*range(2, 18), 24):
+        assert_identical(weight.linear(x[:rows], bias, "cpu"), alone[:rows])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_float_row_is_the_same_in_a_pass_of_any_height(dtype):
+    x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in ((24, 1077), (35, 1077), (35,)))
+    alone = torch.cat([ops.linear(row[None], weight, bias, backend="cpu") for row in x])
+    for rows in (*range(2, 10), 13, 24):
+        assert_identical(ops.linear(x[:rows], weight, bias, backend="cpu"), alone[:rows])
+
+
+def test_dot_products_give_the_bits_of_plain_multiplications(variant, monkeypatch):
+    weights = [packed(torch.randn(70, 256), bits) for bits in (8, 4)]
+    weights += [encodings.encoded(encoding, 70, 256)[0] for encoding in encodings.ENCODINGS.values()]
+    x = torch.randn(15, 256) * torch.randn(256).exp()
+    x[0], x[1] = 1, -1  # every input at an end of its range
+
+    def products():
+        return [weight.linear(x[:rows], None, "cpu") for weight in weights for rows in (1, 2, 15)]
+
+    fast, plain = products(), EXTENDED[extension.instruction_set]
+    monkeypatch.setattr(extension, "instruction_set", plain)
+    with Driver(*variant, plain) if variant else nullcontext(extension.native) as native:
+        monkeypatch.setattr(extension, "native", native)
+        assert_identical(fast, products())
+
+
+def test_the_widest_set_is_chosen_on_arm(variant):
+    assert subprocess.check_output(variant, text=True).split()[0] == extension.instruction_set
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -1,23 +1,42 @@
 """Loading and calling the compiled extension."""
 
+import logging
+import os
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ... import upstream
 from .. import outputs
 from ..graphs import recorder
 
+
+def _cause(error: ImportError) -> str:
+    log = Path(__file__).with_name("_native.log")  # setup.py leaves it where the build fails
+    if log.exists():
+        cause = log.read_text(encoding="utf-8").partition("\n")[0]
+        return f"its kernels failed to build ({cause}; all output is in {log})"
+    if isinstance(error, ModuleNotFoundError):
+        return f"its kernels were not built, since {log.parents[2]} was not installed by pip"
+    return f"its kernels do not load ({error})"
+
+
 native: Any = None
 instruction_set = _failure = ""
-is_amd = False
+is_intel = False
+_openmp: str | None = None
 try:
-    # torch is loaded already, so the extension binds to torch's OpenMP runtime and shares its threads.
     native = import_module("._native", __package__)
-    instruction_set, is_amd = native.INSTRUCTION_SETS[0], native.IS_AMD
 except ImportError as error:
-    _failure = f"its kernels were not built or do not load ({error}); install again with a C++17 compiler on PATH"
+    _failure = f"{_cause(error)}; install again with GCC 7 or Clang 13, or later"
+    # This module is imported at the first op on a CPU. pip hides a build's output, so nobody has been told yet.
+    logging.getLogger("mamba2_npu").warning("mamba2_npu is using plain torch on the CPU, which is slower: %s", _failure)
+else:
+    instruction_set, is_intel = native.INSTRUCTION_SETS[0], native.IS_INTEL
+    _openmp = native.use_openmp_of(os.fsencode(upstream.torch_library()))
 
 
 def unavailable() -> str | None:
@@ -27,7 +46,7 @@ def unavailable() -> str | None:
 def describe() -> list[str]:
     if native is None:
         return []
-    threads = "torch's OpenMP threads" if native.THREADED else "one thread (built without OpenMP)"
+    threads = f"torch's OpenMP threads ({Path(_openmp).name})" if _openmp else "one thread (torch has no OpenMP)"
     return [f"{instruction_set} on {threads}; this processor runs {', '.join(native.INSTRUCTION_SETS)}"]
 
 

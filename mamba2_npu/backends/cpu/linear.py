@@ -17,7 +17,7 @@ _native_backward = extension.kernel("linear_bwd")
 
 def _has_slow_blas() -> bool:
     """MKL is tuned for Intel's processors. The BLAS of torch's other builds is tuned for all that it runs on."""
-    return extension.is_amd and torch.backends.mkl.is_available() and extension.instruction_set != "sse2"
+    return not extension.is_intel and torch.backends.mkl.is_available() and extension.instruction_set != "sse2"
 
 
 @cache
