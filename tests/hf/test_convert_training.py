@@ -17,11 +17,15 @@ from .tiny import close, gradients, padded, same_gradients, tiny_hybrid, tokens
 
 VOCAB = 67  # no other size
 _WIDE = {"hidden_size": 32, "intermediate_size": 32, "num_experts_per_tok": 2}
+_MULTIPLIERS = {
+    f"{name}_multiplier": 0.5 + index / 3
+    for index, name in enumerate(["attention_in", "attention_out", "key", "ssm_in", "ssm_out"])
+}
 MODELS = {
     "mamba2": ("mamba2", {}),
     "bamba": ("bamba", {}),
     "zamba2": ("zamba2", {}),
-    "falcon_h1": ("falcon_h1", {"lm_head_multiplier": 0.3, "mlp_multipliers": [0.7, 1.4]}),
+    "falcon_h1": ("falcon_h1", {"lm_head_multiplier": 0.3, "mlp_multipliers": [0.7, 1.4]} | _MULTIPLIERS),
     "granite": ("granite", _WIDE | {"num_local_experts": 9, "logits_scaling": 3, "mamba_n_heads": 8}),
     "nemotron_h": (
         "nemotron_h",

@@ -17,11 +17,17 @@ from ...ops.low_rank import Origin
 from ...ops.rotation import Rotation
 from ...quantization import QuantizedWeight
 from ...upstream import attention_implementation, has_own_experts_function
-from .modules import Converted
+from .modules import Converted, scaled
+
+_ONLY_FOR_ATTENTION = ("attention_mask", "position_ids", "use_cache", "position_embeddings")
 
 
 def _is_unwatched(module: nn.Module) -> bool:
     return is_plain(module, type(module))
+
+
+def _has_cache(kwargs: dict[str, object]) -> bool:
+    return kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
 
 
 def _activation(module: nn.Module) -> str | None:
@@ -100,9 +106,9 @@ class ConvertedAttention(ConvertedBlock):
 
     def forward(self: Checked, *args: object, **kwargs: object) -> object:
         angles = cast(tuple[Tensor, ...], kwargs.get("position_embeddings") or ())
-        has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
-        is_usual = not args and attention_implementation(self.config) == "sdpa" and "hidden_states" in kwargs
-        if has_cache or not is_usual or not runs_eagerly() or any(each.requires_grad for each in angles):
+        attend = ALL_ATTENTION_FUNCTIONS.get(attention_implementation(self.config))  # "eager" is the family's own
+        is_usual = attend is not None and not args and "hidden_states" in kwargs
+        if _has_cache(kwargs) or not is_usual or not runs_eagerly() or any(each.requires_grad for each in angles):
             return super().forward(*args, **kwargs)
 
         x, mask = cast(Tensor, kwargs.pop("hidden_states")), kwargs.pop("attention_mask", None)
@@ -110,17 +116,31 @@ class ConvertedAttention(ConvertedBlock):
             kwargs.pop(name, None)
         projections = self.q_proj, self.k_proj, self.v_proj
         query, key, value = (self.project(each, x).unflatten(-1, (-1, self.head_dim)) for each in projections)
-        if (scale := getattr(self, "key_multiplier", 1)) != 1:
-            key = key * scale
+        key = scaled(key, getattr(self, "key_multiplier", 1))
         if angles:
             query, key = (Rotation.apply(each, *(angle[:, :, None] for angle in angles)) for each in (query, key))
         heads = (each.transpose(1, 2) for each in (query, key, value))
         dropout = self.attention_dropout if self.training else 0.0
         with OnOurGemm(self.backend):
-            y, weights = ALL_ATTENTION_FUNCTIONS["sdpa"](
-                self, *heads, mask, dropout=dropout, scaling=self.scaling, **kwargs
-            )
+            y, weights = attend(self, *heads, mask, dropout=dropout, scaling=self.scaling, **kwargs)
         return self.project(self.o_proj, y.flatten(2)), weights
+
+
+class ConvertedFalconLayer(Converted):
+    """Without a cache, its sums take the multipliers in, which spares five tensors that would scatter the heap."""
+
+    def forward(self: Checked, *args: Tensor, **kwargs: object) -> object:
+        if len(args) != 1 or _has_cache(kwargs) or not runs_eagerly():
+            return super().forward(*args, **kwargs)
+        mixer_mask, normed = kwargs.pop("mamba_attention_mask", None), self.input_layernorm(*args)
+        for_mixer = {name: value for name, value in kwargs.items() if name not in _ONLY_FOR_ATTENTION}
+        mixed = self.mamba(hidden_states=normed, attention_mask=mixer_mask, **for_mixer)
+        x = args[0].add(mixed, alpha=self.ssm_out_multiplier)
+        del mixed
+        attended = self.self_attn(hidden_states=scaled(normed, self.attention_in_multiplier), **kwargs)[0]
+        x.add_(attended, alpha=self.attn_out_multiplier)
+        del attended
+        return (x + self.feed_forward(self.pre_ff_layernorm(x)),)
 
 
 class ConvertedRMSNorm(ConvertedBlock):
@@ -138,7 +158,7 @@ class ConvertedGatedMLP(ConvertedBlock):
             return None
         gate, value = self.project(self.gate_proj, x), self.project(self.up_proj, x)
         y = self.project_activated(self.down_proj, kind, gate, value, getattr(self, "gate_multiplier", 1.0))
-        return y if (scale := getattr(self, "down_multiplier", 1)) == 1 else y * scale
+        return scaled(y, getattr(self, "down_multiplier", 1))
 
 
 class ConvertedGraniteMLP(ConvertedBlock):
@@ -175,6 +195,7 @@ BLOCKS: dict[str, type[Converted]] = {
     **{f"{prefix}RMSNorm": ConvertedRMSNorm for prefix in (*_PREFIXES, "Mamba2", "Zamba2")},
     **{f"{prefix}Attention": ConvertedAttention for prefix in _PREFIXES},
     "BambaMLP": ConvertedGatedMLP,
+    "FalconH1DecoderLayer": ConvertedFalconLayer,
     "FalconH1MLP": ConvertedGatedMLP,
     "GraniteMoeHybridExperts": ConvertedExperts,
     "GraniteMoeHybridMLP": ConvertedGraniteMLP,

@@ -43,6 +43,10 @@ def _new_converted(mixin: type, original: type) -> object:
     return object.__new__(converted_class(mixin, original))
 
 
+def scaled(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier
+
+
 class ConvertedNorm(Converted):
     def forward(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
         return ops.gated_norm(
@@ -62,7 +66,7 @@ class ConvertedMixer(Converted, KeepsInFp32):
 
     def _scaled_projection(self: Any, x: Tensor) -> Tensor:
         in_proj = self.in_proj
-        projected = Projection(in_proj, self.backend)(x * getattr(self, self.family.input_scale))
+        projected = Projection(in_proj, self.backend)(scaled(x, getattr(self, self.family.input_scale)))
         scale = cast(getattr(self, self.family.output_scale).view(-1), projected.dtype)
         untouched = is_plain(in_proj, nn.Linear) and not projected.requires_grad
         return projected.mul_(scale) if untouched else projected * scale  # this is the layer's largest tensor
