@@ -138,13 +138,16 @@ class Projection:
         base, down, up = parts = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
         if not all(is_plain(part, nn.Linear) for part in parts) or up.bias is not None:
             return None
-        dropout = layer.lora_dropout[name]
-        if not (is_plain(dropout, nn.Identity) or (is_plain(dropout, nn.Dropout) and not dropout.training)):
-            return None
-        if type(x) is not Tensor or not all(type(part.weight) in (nn.Parameter, Tensor) for part in (down, up)):
+        if (
+            type(x) is not Tensor
+            or x.is_meta
+            or not all(type(part.weight) in (nn.Parameter, Tensor) for part in (down, up))
+        ):
             return None
         project = partial(linear, self.backend, weight=base.weight, bias=base.bias)
-        return with_low_rank(project, x, down.weight, up.weight, layer.scaling[name], origin)
+        dropped = layer.lora_dropout[name](x)
+        factors = down.weight, up.weight, layer.scaling[name]
+        return with_low_rank(project, x, *factors, origin, None if dropped is x else dropped)
 
     def before_bias(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output and the bias that is still to be added, for a caller that can add it with less rounding."""

@@ -1,11 +1,14 @@
 """LoRA around a projection in training. Both ways, its product is added in place, so it makes no wide tensor."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends import load
+from ..backends.precision import state_dtype
 from .library import Context, Gradients, is_backward_differentiated
 from .linear import autocast_dtype
 
@@ -15,6 +18,10 @@ class Origin(NamedTuple):
 
     function: Callable[..., Tensor]
     inputs: Sequence[Tensor | None]
+
+
+def _itself(x: Tensor) -> Tensor:
+    return x
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -63,16 +70,37 @@ class _Up(torch.autograd.Function):
         return dy, wide @ up if for_thin else None, wide.T @ thin if for_up else None
 
 
+def _factors_dtype(down: Tensor) -> torch.dtype:
+    """Without instructions for them, torch's 16-bit products would take longer than the projection itself."""
+    dtype = autocast_dtype(down)
+    is_fast = not down.is_cpu or (dtype == torch.bfloat16 and load("cpu").has_bf16_instructions())
+    return dtype if is_fast else state_dtype(down)
+
+
 def with_low_rank(
-    project: Callable[[Tensor], Tensor], x: Tensor, down: Tensor, up: Tensor, scale: float, origin: Origin | None = None
+    project: Callable[[Tensor], Tensor],
+    x: Tensor,
+    down: Tensor,
+    up: Tensor,
+    scale: float,
+    origin: Origin | None = None,
+    dropped: Tensor | None = None,
 ) -> Tensor:
     """project(x) + x @ down.T @ up.T * scale. x: [..., I]. down: [rank, I]. up: [O, rank].
 
     project: [R, I] -> [R, O]. Its result and its input's gradient must be new tensors that it does not keep.
-    origin: that of x, which is then not kept.
+    origin: that of x, which is then not kept. dropped: x after dropout, which the factors take in its place.
     """
     rows = x.reshape(-1, x.shape[-1]).to(autocast_dtype(x))
-    remake, inputs = origin or (lambda kept: kept, [rows])
-    dtype = autocast_dtype(down)
-    rows, thin = _Down.apply(rows, down.to(dtype), remake, *inputs)
-    return _Up.apply(project(rows), thin if scale == 1 else thin * scale, up.to(dtype)).view(*x.shape[:-1], len(up))
+    dtype, without_autocast = _factors_dtype(down), partial(torch.autocast, x.device.type, enabled=False)
+    with without_autocast():
+        if dropped is None:
+            remake, inputs = origin or (_itself, [rows])
+            rows, thin = _Down.apply(rows, down.to(dtype), remake, *inputs)
+        else:
+            dropped = dropped.reshape(rows.shape).to(rows.dtype)
+            _, thin = _Down.apply(dropped, down.to(dtype), _itself, dropped)
+    y = project(rows)
+    with without_autocast():
+        y = _Up.apply(y, thin if scale == 1 else thin * scale, up.to(dtype))
+    return y.view(*x.shape[:-1], len(up))
