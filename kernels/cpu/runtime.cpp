@@ -8,8 +8,10 @@
 #include <cpuid.h>
 #endif
 #ifdef __linux__
-#include <sys/auxv.h>
 #include <sys/mman.h>
+#endif
+#if defined(__linux__) && defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace mamba2 {
