@@ -31,7 +31,7 @@ _openmp: str | None = None
 try:
     native = import_module("._native", __package__)
 except ImportError as error:
-    _failure = f"{_cause(error)}; install again with GCC 7 or Clang 13, or later"
+    _failure = f"{_cause(error)}; install again with GCC 9 or Clang 14, or later"
     # This module is imported at the first op on a CPU. pip hides a build's output, so nobody has been told yet.
     logging.getLogger("mamba2_npu").warning("mamba2_npu is using plain torch on the CPU, which is slower: %s", _failure)
 else:
