@@ -62,7 +62,7 @@ def count_step(engine: Engine, batch: int, beside: Sequence[int] = (), **options
 
 def new_engine(name: str, weights: str, graphs: bool = True) -> Engine:
     model = on_device(small_model(name, width=128 if weights == "int4" else 64), weights, torch.device("npu", 0))
-    return Engine(model, frozen=True, max_batch=max(BATCHES), cache_bytes=0, graphs=graphs)
+    return Engine(model, frozen=True, max_batch=max(BATCHES), cache_bytes=0, graphs=graphs, speculate=False)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

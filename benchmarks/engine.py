@@ -116,7 +116,7 @@ def main(argv: list[str] | None = None) -> None:
     fresh = (tokens(PROMPT_LENGTH) for _ in itertools.count())  # no two alike, so that the cache never helps
     layers, threads = model.config.num_hidden_layers, torch.get_num_threads()
     print(f"{args.model}, {layers} layers, {args.dtype}, {args.device}, {threads} threads, medians of {args.rounds}")
-    with Engine(model, frozen=True, max_batch=args.batch) as engine:
+    with Engine(model, frozen=True, max_batch=args.batch, speculate=False) as engine:
         compare_batch_sizes(engine, fresh, args)
         compare_with_generate(engine, model, fresh, args)
         compare_first_tokens(engine, tokens, args)

@@ -100,8 +100,18 @@ def with_adapter(model: PreTrainedModel, new_tokens: int = 4) -> peft.PeftModel:
 
 
 def open_engine(model: nn.Module, cache_bytes: int = 0, adapters: dict[str, str] | None = None) -> Engine:
-    """It decodes greedily. By default it keeps no prompts, as llama.cpp's benchmarks keep none."""
-    return Engine(model, adapters=adapters, frozen=True, cache_bytes=cache_bytes, generation_config=GenerationConfig())
+    """It decodes greedily. By default it keeps no prompts, as llama.cpp's benchmarks keep none.
+
+    Random weights repeat themselves, so drafts would flatter it.
+    """
+    return Engine(
+        model,
+        adapters=adapters,
+        frozen=True,
+        cache_bytes=cache_bytes,
+        generation_config=GenerationConfig(),
+        speculate=False,
+    )
 
 
 @dataclass

@@ -108,7 +108,7 @@ class Contest:
 
     def decode_many(self) -> Iterator[Row]:
         tokens = SEQUENCES * NEW_TOKENS
-        with Engine(self.model, frozen=True, max_batch=SEQUENCES) as engine:
+        with Engine(self.model, frozen=True, max_batch=SEQUENCES, speculate=False) as engine:
 
             def ours(count: int) -> float:
                 return tokens / decode_rate(engine, [self.ids(8)[0].tolist() for _ in range(count)], NEW_TOKENS)

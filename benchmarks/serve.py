@@ -91,7 +91,7 @@ def main() -> None:
             flags = ("-t", threads, "-tb", threads, "-np", args.clients, "-c", 512 * args.clients)
             flags += ("--cache-ram", 0, "--ctx-checkpoints", 0)
             servers["llama-server"] = partial(over_http, stack.enter_context(llama_server(build.folder, path, *flags)))
-        engine = stack.enter_context(Engine(model, frozen=True, max_batch=args.clients, cache_bytes=0))
+        engine = stack.enter_context(Engine(model, frozen=True, max_batch=args.clients, cache_bytes=0, speculate=False))
 
         def bare(prompts: list[list[int]], new_tokens: int) -> None:
             for request in [engine.submit(prompt, max_new_tokens=new_tokens) for prompt in prompts]:

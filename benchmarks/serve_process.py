@@ -24,7 +24,11 @@ def _process(command: Sequence[object], **options: Any) -> Iterator[subprocess.P
 
 @contextmanager
 def our_server(folder: Path, *flags: object) -> Iterator[str]:
-    """The URL of `mamba2-npu serve`, whose model is named "model"."""
+    """The URL of `mamba2-npu serve`, whose model is named "model".
+
+    It does not speculate, since random weights repeat themselves and drafts would flatter it.
+    """
+    flags += ("--no-speculate",)
     command = [sys.executable, "-m", "mamba2_npu", "serve", folder, "--port=0", "--served-model-name=model", *flags]
     with _process(command, stderr=subprocess.PIPE) as process:
         lines = []

@@ -187,11 +187,22 @@ inline void append_to_pages(const Tensor& x, const Tensor& cache, const Attentio
   }
 }
 
+// Of x [T, G, D], for one head.
+inline bool are_finite(const Tensor& x, const AttentionTask& task) {
+  const Floats row(padded(x.size[2]));
+  Vec zeros = {};
+  for (Index t = 0; t < task.tokens; ++t) {
+    read(x, x.offset(task.first_token + t, task.group), x.size[2], row);
+    for (Index i = 0; i < x.size[2]; i += kLanes) zeros += load(row + i) * 0.0f;
+  }
+  return sum(zeros) == 0;
+}
+
 // query and y: [T, H, D]. key and value: [T, G, D], which join the caches [pages, G, page_size, D].
 inline void paged_attention(int threads, const Tensor& query, const Tensor& key, const Tensor& value,
                             const Tensor& key_cache, const Tensor& value_cache, const Tensor& block_tables,
                             const Tensor& context_lens, const Tensor& cu_seqlens, float scale, Index /*num_decodes*/,
-                            Index /*max_seqlen*/, const Tensor& y) {
+                            Index /*max_seqlen*/, bool stepwise, const Tensor& y) {
   // Spans have a fixed length, so that a sequence's result depends neither on others nor on the threads.
   constexpr Index kSpanKeys = 512, kBlockRows = 96, kMostSpannedTokens = 4;
   const PagedAttention attention(query, key_cache, value_cache, block_tables, scale);
@@ -212,13 +223,19 @@ inline void paged_attention(int threads, const Tensor& query, const Tensor& key,
     work += length * (context + length) * query.size[1] * head_dim;
     for (Index g = 0; length && g < key.size[1]; ++g) {
       heads.push_back({s, g, start, length, context, 0, pages, 1});
-      for (Index p = 0; length <= kMostSpannedTokens && p < pages; p += span_pages) {
-        spans.push_back(
-            {s, g, start, length, context, p, std::min(p + span_pages, pages), ceil_div(pages, span_pages)});
-        spacing = std::max(spacing, SoftmaxSums::size(attention.rows(spans.back()), head_dim));
+      // Within spans, a token gets the bits that it would alone: later tokens add their values times 0.
+      const bool has_spans = stepwise || length <= kMostSpannedTokens;
+      const Index together = stepwise && !are_finite(value, heads.back()) ? 1 : length;
+      for (Index t = 0; has_spans && t < length; t += together) {
+        const Index seen = ceil_div(context + t + together, page_size);
+        for (Index p = 0; p < seen; p += span_pages) {
+          spans.push_back(
+              {s, g, start + t, together, context + t, p, std::min(p + span_pages, seen), ceil_div(seen, span_pages)});
+          spacing = std::max(spacing, SoftmaxSums::size(attention.rows(spans.back()), head_dim));
+        }
       }
       // The last block has the most keys, so it goes first.
-      for (Index t = (length - 1) / block * block; length > kMostSpannedTokens && t >= 0; t -= block) {
+      for (Index t = (length - 1) / block * block; !has_spans && t >= 0; t -= block) {
         const Index tokens = std::min(block, length - t);
         blocks.push_back({s, g, start + t, tokens, context + t, 0, ceil_div(context + t + tokens, page_size), 1});
       }

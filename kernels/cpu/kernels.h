@@ -63,6 +63,7 @@ extern const Kernel kKernels[] = {
     {"linear_fwd", entry<linear_fwd>},
     {"linear_bwd", entry<linear_bwd>},
     {"step", entry<step>},
+    {"step_varlen", entry<step_varlen>},
     {"causal_conv_varlen", entry<causal_conv_varlen>},
     {"ssd_varlen", entry<ssd_varlen>},
     {"paged_attention", entry<paged_attention>},

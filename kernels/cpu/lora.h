@@ -5,13 +5,10 @@
 
 namespace mamba2::MAMBA2_ISA {
 
-// y [R, O] = base + (x [R, I] down^T) up, with down [rank, I] and up [rank, O], on the calling thread.
-// base may be absent, or y itself.
-inline void add_low_rank(const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& base, const Tensor& y) {
+// y [R, O] = base + narrow [R, rank] up [rank, O], on the calling thread. base may be absent, or y itself.
+inline void add_widened(const float* narrow, const Tensor& up, const Tensor& base, const Tensor& y) {
   constexpr Index kColumns = 512, kRows = 8 * kTileRows;
-  const Index rows = x.size[0], rank = down.size[0], outputs = up.size[1];
-  const Floats narrow(rows * rank, Floats::kUninitialised);
-  linear_fwd(1, x, down, {}, matrix(narrow, rows, rank, rank));
+  const Index rows = y.size[0], rank = up.size[0], outputs = up.size[1];
   const Floats scratch((std::min(rows, kRows) + rank) * kColumns, Floats::kUninitialised);
   const Rows copy = {scratch, kColumns}, sums = {copy[rank], kColumns};
   for (Index first = 0; first < outputs; first += kColumns) {
@@ -32,24 +29,34 @@ inline void add_low_rank(const Tensor& x, const Tensor& down, const Tensor& up, 
   }
 }
 
-// Threads share out many rows. For a few they share out the ranks, so that each reads its own part of the adapter.
+// y [R, O] = base + (x [R, I] down^T) up, with down [rank, I], on the calling thread.
+inline void add_low_rank(const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& base, const Tensor& y) {
+  const Index rows = x.size[0], rank = down.size[0];
+  const Floats narrow(rows * rank, Floats::kUninitialised);
+  linear_fwd(1, x, down, {}, matrix(narrow, rows, rank, rank));
+  add_widened(narrow, up, base, y);
+}
+
+// Threads share out many rows. For a few they share out the ranks and then the outputs, so that each reads its own
+// part of the adapter, and a row's result depends neither on the other rows nor on the threads.
 inline void low_rank(int threads, const Tensor& x, const Tensor& down, const Tensor& up, const Tensor& base,
                      const Tensor& y) {
-  const Index rows = x.size[0], rank = down.size[0], outputs = up.size[1], pitch = padded(outputs);
+  const Index rows = x.size[0], rank = down.size[0], outputs = up.size[1];
   threads = threads_for(rows * rank * (x.size[1] + outputs), threads);
-  if (rows > 4) {
+  if (rows > kMostMatvecRows) {
     return parallel_ranges(rows, threads, threads, [&](Index, Index first, Index last) {
       const auto own = [&](const Tensor& all) { return all.narrowed(0, first, last - first); };
       add_low_rank(own(x), down, up, own(base), own(y));
     });
   }
-  const Index parts = std::min<Index>(threads, ceil_div(rank, 4));
-  PartialSums sums(parts, rows * pitch);
-  parallel_ranges(rank, parts, threads, [&](Index part, Index first, Index last) {
-    add_low_rank(x, down.narrowed(0, first, last - first), up.narrowed(0, first, last - first), part ? Tensor{} : base,
-                 matrix(sums[part], rows, outputs, pitch));
+  const Floats narrow(rows * rank, Floats::kUninitialised);
+  linear_fwd(threads, x, down, {}, matrix(narrow, rows, rank, rank));
+  parallel_ranges(ceil_div(outputs, kTileColumns), threads, threads, [&](Index, Index first, Index last) {
+    const auto own = [&](const Tensor& all) {
+      return all.narrowed(1, first * kTileColumns, std::min(last * kTileColumns, outputs) - first * kTileColumns);
+    };
+    add_widened(narrow, own(up), own(base), own(y));
   });
-  write_rows(y, 0, y.stride[0], rows, outputs, sums.total(), pitch);
 }
 
 // Of several adapters that lie side by side, the ranks of one and the rows that have chosen it.

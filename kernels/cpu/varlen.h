@@ -10,6 +10,7 @@ namespace mamba2::MAMBA2_ISA {
 struct Sequences {
   Tensor cu_seqlens, slots, has_state, num_accepted;
   Index tokens, slot_count, idle_slot;
+  Index room = 1;  // of how many tokens of a speculative step the state is kept
 
   Index count() const { return cu_seqlens.present() ? cu_seqlens.size[0] - 1 : tokens; }
   Index start(Index s) const { return cu_seqlens.present() ? cu_seqlens.integer(s) : s; }
@@ -21,15 +22,14 @@ struct Sequences {
 
   // -1 for an idle one.
   Index slot(Index s, Index column = 0) const {
-    const Index slot = slots.present() ? slots.integer(s, column) : s;
+    const Index slot = column >= room ? -1 : slots.present() ? slots.integer(s, column) : s;
     return slot < 0 || slot >= slot_count || slot == idle_slot ? -1 : slot;
   }
 
-  // `room` is the most tokens of one speculative step.
-  void check(Index room) const {
+  void check() const {
     bool fits = start(0) == 0 && start(count()) <= tokens;
     for (Index s = 0; s < count(); ++s) {
-      fits = fits && length(s) >= 0 && (!is_speculative() || (length(s) <= room && last_accepted(s) < room));
+      fits = fits && length(s) >= 0 && last_accepted(s) < room && (room == 1 || length(s) <= room);
     }
     if (!fits) throw std::invalid_argument("cu_seqlens or num_accepted does not fit the tokens and the state");
   }
@@ -68,7 +68,7 @@ inline void convolve(int threads, const Sequences& sequences, const Tensor& x, c
           std::fill_n(window[k], taps.pitch, 0.0f);
         }
       }
-      // A speculative step keeps the window after its first token, and then each further token.
+      // A speculative step keeps the window after its first token, and then each further token that has room.
       const Index kept_after = sequences.is_speculative() ? 0 : length - 1;
       for (Index t = 0; t < length; ++t) {
         read(x, x.offset(start + t, first), channels, window[history]);
@@ -79,31 +79,31 @@ inline void convolve(int threads, const Sequences& sequences, const Tensor& x, c
         deliver(y, y.offset(start + t, first), channels, output);
         std::rotate(window.begin(), window.begin() + 1, window.end());
         for (Index k = 0; t == kept_after && k < history; ++k) keep(k, window[k]);
-        if (t > kept_after && history) keep(history - 1 + t, window[history - 1]);
+        if (t > kept_after && t < sequences.room && history) keep(history - 1 + t, window[history - 1]);
       }
     }
   });
 }
 
-// S [P, N] = decay * S + outer(x * dt, B), and y [P] = S C, from S before it is rounded to its dtype.
+// S [P, N] = decay * before + outer(x * dt, B), and y [P] = S C, from S before it is rounded to its dtype.
 template <class T>
-inline void advance_head(T* S, Index P, Index N, float decay, float dt, const float* x, const float* B, const float* C,
-                         float* y) {
+inline void advance_head(const T* before, T* S, Index P, Index N, float decay, float dt, const float* x, const float* B,
+                         const float* C, float* y) {
   constexpr Index kAhead = 2048 / sizeof(T);  // the processor's own prefetcher stops at each page
   const Index whole = N / kLanes * kLanes;
-  for (Index p = 0; p < P; ++p, S += N) {
+  for (Index p = 0; p < P; ++p, before += N, S += N) {
     const float input = x[p] * dt;
     Vec totals = {};
     for (Index n = 0; n < whole; n += kLanes) {
-      __builtin_prefetch(S + n + kAhead, 1);
-      const Vec value = load(S + n) * decay + load(B + n) * input;
+      __builtin_prefetch(before + n + kAhead, 1);
+      const Vec value = load(before + n) * decay + load(B + n) * input;
       store(S + n, value);
       totals += value * load(C + n);
     }
     float total = sum(totals);
     if constexpr (std::is_same_v<T, float>) {  // 16-bit states come here only in whole vectors
       for (Index n = whole; n < N; ++n) {
-        S[n] = S[n] * decay + B[n] * input;
+        S[n] = before[n] * decay + B[n] * input;
         total += S[n] * C[n];
       }
     }
@@ -136,12 +136,13 @@ class VarlenScan {
     }
   }
 
-  void run(int threads) const {
+  // Sequences of more than `longest_recurrence` tokens are scanned in chunks, which rounds in another way.
+  void run(int threads, Index longest_recurrence = 4) const {
     std::vector<Index> short_ones;
     for (Index s = 0; s < sequences_.count(); ++s) {
       if (sequences_.slot(s, sequences_.last_accepted(s)) < 0) {
         write_zeros(y_, sequences_.start(s), sequences_.length(s));
-      } else if (sequences_.length(s) > kLongestRecurrence && !sequences_.is_speculative()) {
+      } else if (sequences_.length(s) > longest_recurrence && !sequences_.is_speculative()) {
         by_chunks(threads, s);
       } else if (sequences_.length(s)) {
         short_ones.push_back(s);
@@ -151,7 +152,7 @@ class VarlenScan {
   }
 
  private:
-  static constexpr Index kLongestRecurrence = 4, kChunk = 32;
+  static constexpr Index kChunk = 32;
 
   void by_chunks(int threads, Index s) const {
     const Index start = sequences_.start(s), length = sequences_.length(s);
@@ -182,39 +183,43 @@ class VarlenScan {
     const bool is_fp32 = state_.dtype == Dtype::kFloat32;
     threads = threads_for(items * P * N / 4, threads);
     parallel_ranges(items, threads, threads, [&](Index, Index first, Index last) {
-      const Floats scratch(
-          3 * padded(P) + 2 * padded(N) + (is_fp32 && !sequences_.is_speculative() ? 0 : padded(P * N)),
-          Floats::kUninitialised);
+      const Floats scratch(3 * padded(P) + 2 * padded(N) + padded(P * N), Floats::kUninitialised);
       float *const output = scratch, *const skip = output + padded(P), *const x_row = skip + padded(P),
-                   *const B_row = x_row + padded(P), *const C_row = B_row + padded(N);
+                   *const B_row = x_row + padded(P), *const C_row = B_row + padded(N), *const copy = C_row + padded(N);
       std::fill_n(output, padded(P), 0.0f);
       for (Index item = first; item < last; ++item) {
-        const Index s = chosen[item / heads_], h = item % heads_, start = sequences_.start(s);
+        const Index s = chosen[item / heads_], h = item % heads_;
+        const Index start = sequences_.start(s), end = sequences_.start(s + 1);
         const Index from = state_.offset(sequences_.slot(s, sequences_.last_accepted(s)), h);
+        const bool is_speculative = sequences_.is_speculative(), continues = sequences_.continues(s);
         // A 16-bit state is rounded only after a sequence's last token.
-        const bool is_one_pass = sequences_.length(s) == 1 && sequences_.continues(s) && N % kLanes == 0;
-        const bool in_place = !sequences_.is_speculative() && (is_fp32 || is_one_pass);
-        float* const S = in_place && is_fp32 ? state_.at<float>(from) : C_row + padded(N);
-        if (!sequences_.continues(s)) {
-          std::fill_n(S, P * N, 0.0f);
-        } else if (!in_place) {
-          read_flat(from, P * N, S);
+        const bool rounds_in_place = !is_fp32 && !is_speculative && end - start == 1 && continues && N % kLanes == 0;
+        const float* before = is_fp32 && continues ? state_.at<float>(from) : copy;
+        if (!continues) {
+          std::fill_n(copy, P * N, 0.0f);
+        } else if (!is_fp32 && !rounds_in_place) {
+          read_flat(from, P * N, copy);
         }
         if (D_.rank == 2) read(D_, D_.offset(h), P, skip);
-        for (Index t = start; t < sequences_.start(s + 1); ++t) {
+        for (Index t = start; t < end; ++t) {
           const float* x = source(x_, x_.offset(t, h), P, x_row);
           const float* B = source(B_, B_.offset(t, h / per_group), N, B_row);
           const float* C = source(C_, C_.offset(t, h / per_group), N, C_row);
-          const auto advance = [&](auto* values) {
-            advance_head(values, P, N, decays_[t * pitch_ + h], sizes_[t * pitch_ + h], x, B, C, output);
+          const auto advance = [&](const auto* old_values, auto* values) {
+            advance_head(old_values, values, P, N, decays_[t * pitch_ + h], sizes_[t * pitch_ + h], x, B, C, output);
           };
-          in_place ? with_elements(state_, from, advance) : advance(S);
+          if (rounds_in_place) {
+            with_elements(state_, from, [&](auto* values) { advance(values, values); });
+          } else {
+            const Index slot = sequences_.slot(s, is_speculative ? t - start : 0);
+            float* const S = is_fp32 && slot >= 0 ? state_.at<float>(state_.offset(slot, h)) : copy;
+            advance(std::exchange(before, S), S);
+            if (!is_fp32 && slot >= 0 && (is_speculative || t + 1 == end))
+              write(state_, state_.offset(slot, h), P * N, S);
+          }
           for (Index p = 0; D_.present() && p < P; ++p) output[p] += x[p] * (D_.rank == 2 ? skip[p] : head_skips[h]);
           write(y_, y_.offset(t, h), P, output);
-          const Index slot = sequences_.is_speculative() ? sequences_.slot(s, t - start) : -1;
-          if (slot >= 0) write(state_, state_.offset(slot, h), P * N, S);
         }
-        if (!in_place && !sequences_.is_speculative()) write(state_, from, P * N, S);
       }
     });
   }
@@ -235,8 +240,9 @@ inline void causal_conv_varlen(int threads, const Tensor& x, const Tensor& state
                                const Tensor& bias, bool use_silu, const Tensor& cu_seqlens, const Tensor& slots,
                                const Tensor& has_state, const Tensor& num_accepted, Index idle_slot,
                                Index /*num_decodes*/, Index /*max_seqlen*/, const Tensor& y) {
-  const Sequences sequences{cu_seqlens, slots, has_state, num_accepted, x.size[0], state.size[0], idle_slot};
-  sequences.check(state.size[1] - weight.size[1] + 2);
+  const Sequences sequences{cu_seqlens, slots,         has_state, num_accepted,
+                            x.size[0],  state.size[0], idle_slot, state.size[1] - weight.size[1] + 2};
+  sequences.check();
   const Index end = sequences.start(sequences.count());
   write_zeros(y, end, x.size[0] - end);
   for (Index s = 0; s < sequences.count(); ++s) {
@@ -250,33 +256,46 @@ inline void ssd_varlen(int threads, const Tensor& x, const Tensor& state, const 
                        float dt_max, const Tensor& cu_seqlens, const Tensor& slots, const Tensor& has_state,
                        const Tensor& num_accepted, Index idle_slot, Index /*num_decodes*/, Index /*max_seqlen*/,
                        const Tensor& y) {
-  const Sequences sequences{cu_seqlens, slots, has_state, num_accepted, x.size[0], state.size[0], idle_slot};
-  sequences.check(slots.size[1]);
+  const Sequences sequences{cu_seqlens, slots,         has_state, num_accepted,
+                            x.size[0],  state.size[0], idle_slot, num_accepted.present() ? slots.size[1] : 1};
+  sequences.check();
   const Index end = sequences.start(sequences.count());
   write_zeros(y, end, x.size[0] - end);
   const Floats rates = read_parameter(A, x.size[1]);
   VarlenScan(sequences, x, state, dt, rates, B, C, D, dt_bias, dt_min, dt_max, y).run(threads);
 }
 
-// One token of each sequence through both.
-inline void step(int threads, const Tensor& xBC, const Tensor& dt, const Tensor& conv_state, const Tensor& ssm_state,
-                 const Tensor& conv_weight, const Tensor& conv_bias, const Tensor& A_log, const Tensor& dt_bias,
-                 const Tensor& D, const Tensor& slots, float dt_min, float dt_max, const Tensor& y) {
-  const Index batch = xBC.size[0], width = xBC.size[1], heads = ssm_state.size[1], P = ssm_state.size[2],
+// A few tokens of each sequence through both, one after another.
+inline void step_varlen(int threads, const Tensor& xBC, const Tensor& dt, const Tensor& conv_state,
+                        const Tensor& ssm_state, const Tensor& conv_weight, const Tensor& conv_bias,
+                        const Tensor& A_log, const Tensor& dt_bias, const Tensor& D, const Tensor& slots, float dt_min,
+                        float dt_max, const Tensor& cu_seqlens, const Tensor& num_accepted, Index /*max_seqlen*/,
+                        const Tensor& y) {
+  const Index tokens = xBC.size[0], width = xBC.size[1], heads = ssm_state.size[1], P = ssm_state.size[2],
               N = ssm_state.size[3], groups = (width - heads * P) / (2 * N);
-  const Sequences sequences{{}, slots, {}, {}, batch, ssm_state.size[0], -1};
-  threads = threads_for(batch * heads * P * N / 4, threads);
-  const Floats convolved(batch * padded(width), Floats::kUninitialised), rates = read_parameter(A_log, heads);
-  convolve(threads_for(4 * batch * width, threads), sequences, xBC, conv_state, conv_weight, conv_bias, true,
-           matrix(convolved, batch, width, padded(width)));
+  const Sequences sequences{cu_seqlens, slots, {}, num_accepted, tokens, ssm_state.size[0], -1};
+  sequences.check();
+  const Index end = sequences.start(sequences.count());
+  write_zeros(y, end, tokens - end);
+  threads = threads_for(tokens * heads * P * N / 4, threads);
+  const Floats convolved(tokens * padded(width), Floats::kUninitialised), rates = read_parameter(A_log, heads);
+  convolve(threads_for(4 * tokens * width, threads), sequences, xBC, conv_state, conv_weight, conv_bias, true,
+           matrix(convolved, tokens, width, padded(width)));
   for (Index h = 0; h < heads; h += kLanes) store(rates + h, -exp(load(rates + h)));
   const auto part = [&](Index first, Index count, Index size) -> Tensor {
-    return {convolved + first, Dtype::kFloat32, 3, {batch, count, size}, {padded(width), size, 1}};
+    return {convolved + first, Dtype::kFloat32, 3, {tokens, count, size}, {padded(width), size, 1}};
   };
   VarlenScan(sequences, part(0, heads, P), ssm_state, dt, rates, part(heads * P, groups, N),
              part(heads * P + groups * N, groups, N), D, dt_bias, dt_min, dt_max,
-             {y.data, y.dtype, 3, {batch, heads, P}, {heads * P, P, 1}})
-      .run(threads);
+             {y.data, y.dtype, 3, {tokens, heads, P}, {heads * P, P, 1}})
+      .run(threads, tokens);
+}
+
+inline void step(int threads, const Tensor& xBC, const Tensor& dt, const Tensor& conv_state, const Tensor& ssm_state,
+                 const Tensor& conv_weight, const Tensor& conv_bias, const Tensor& A_log, const Tensor& dt_bias,
+                 const Tensor& D, const Tensor& slots, float dt_min, float dt_max, const Tensor& y) {
+  step_varlen(threads, xBC, dt, conv_state, ssm_state, conv_weight, conv_bias, A_log, dt_bias, D, slots, dt_min, dt_max,
+              {}, {}, 1, y);
 }
 
 }  // namespace mamba2::MAMBA2_ISA

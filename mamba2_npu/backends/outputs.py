@@ -83,6 +83,9 @@ def step(xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, *_: Any
     return xBC.new_empty((xBC.shape[0], ssm_state.shape[1] * ssm_state.shape[2]))
 
 
+step_varlen = step
+
+
 def _like_first(x: Tensor, *_: object) -> Tensor:
     return _like(x)
 

@@ -60,7 +60,7 @@ def _cells(name: str, weights: str, device: torch.device) -> tuple[bool, list[st
     on_cpu, prompts, errors, times = small_model(name), list(map(prompt, PROMPT_LENGTHS)), [], []
     model = on_device(on_cpu, weights, device)
     for graphs in (True, False):
-        with Engine(model, frozen=True, max_batch=max(BATCHES), graphs=graphs) as engine:
+        with Engine(model, frozen=True, max_batch=max(BATCHES), graphs=graphs, speculate=False) as engine:
             requests = [engine.submit(each, max_new_tokens=NEW_TOKENS, logprobs=0) for each in prompts]
             errors.append(error(on_cpu, prompts, requests))
             is_missing = graphs and not engine.status().graph_batch_sizes

@@ -88,6 +88,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whether a model that can reason does (default: its template's choice)",
     )
     defaults.add_argument("--reasoning-budget", type=number(int, 0), help="the most tokens of reasoning")
+    parser.add_argument(
+        "--no-speculate",
+        dest="speculate",
+        action="store_false",
+        help="never verify guessed tokens; the answers are the same",
+    )
     group, limits = parser.add_argument_group("limits"), Limits()
     for flag, default, meaning in (
         ("--max-batch", 8, "how many choices run at once"),
@@ -175,6 +181,7 @@ def run(args: argparse.Namespace) -> None:
             reasoning_budget=args.reasoning_budget,
             adapters=adapters,
             tokenizers=_own_tokenizers(opened, tokenizer),
+            speculate=args.speculate,
             **sizes,
         )
         try:

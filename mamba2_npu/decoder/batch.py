@@ -1,6 +1,6 @@
 """One step's input: the new tokens of several sequences, end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -28,12 +28,23 @@ class Chunk(NamedTuple):
     adapter: int = 0
 
 
+class Tentative(NamedTuple):
+    """Marks a batch in which only each sequence's first token advances its slot, since the others may be wrong.
+
+    num_accepted: int32 [S] of ones, which tells the ops so. replays: each layer with a state adds a function, which
+    runs the same inputs once more for another batch's `cu_seqlens` and `slots`, and so advances by some of them.
+    """
+
+    num_accepted: Tensor
+    replays: list[Callable[["Batch"], object]]
+
+
 class Batch(NamedTuple):
     """The T tokens of S sequences, as int32 tensors, so that a captured graph can take another step's.
 
     token_ids, positions, adapter_ids: [T]. cu_seqlens: [S + 1]. slots, context_lens: [S].
     block_tables: [S, most pages]. num_decodes: how many of the first sequences have one token.
-    max_seqlen: the most that any has.
+    max_seqlen: the most that any has. stepwise: each token must get the bits that a step of its own would give it.
     """
 
     token_ids: Tensor
@@ -45,6 +56,15 @@ class Batch(NamedTuple):
     block_tables: Tensor
     num_decodes: int
     max_seqlen: int
+    stepwise: bool = False
+    tentative: Tentative | None = None
+
+    def for_replay(self, advance: Callable[["Batch"], object]) -> Tensor | None:
+        """The `num_accepted` for a layer's op. If there is one, `advance` is kept to run that op again."""
+        if self.tentative is None:
+            return None
+        self.tentative.replays.append(advance)
+        return self.tentative.num_accepted
 
     @staticmethod
     def pack(chunks: Sequence[Chunk], width: int) -> NDArray[np.int32]:

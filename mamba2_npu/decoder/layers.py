@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from .. import ops
 from ..ops.add_rms_norm import add_two_rms_norm
 from ..ops.pointwise import concat, scaled_add
+from ..ops.step import step_varlen
 from .batch import Batch
 from .projections import Project, project_all
 
@@ -111,6 +113,7 @@ class Conv:
             self.bias,
             cu_seqlens=batch.cu_seqlens,
             slots=batch.slots,
+            num_accepted=batch.for_replay(partial(self, x, state)),
             num_decodes=batch.num_decodes,
             max_seqlen=batch.max_seqlen,
             silu=self.silu,
@@ -153,6 +156,8 @@ class Mamba2:
         return self.out_proj(scaled_add(y, dtype=dtype, backend=backend), step.adapters)
 
     def _mix(self, xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, batch: Batch) -> Tensor:
+        if batch.stepwise:
+            return self._steps(xBC, dt, conv_state, ssm_state, batch)
         count = batch.num_decodes
         if count == len(xBC) == len(batch.slots):
             return self._decode(xBC, dt, conv_state, ssm_state, batch)
@@ -169,6 +174,17 @@ class Mamba2:
         weights = self.conv.weight, self.conv.bias, self.A_log, self.dt_bias, self.D
         return ops.step(
             xBC, dt, conv_state, ssm_state, *weights, slots=batch.slots, dt_limit=self.dt_limit, backend=self.backend
+        )
+
+    def _steps(self, xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, batch: Batch) -> Tensor:
+        return step_varlen(
+            *(xBC, dt, conv_state, ssm_state, self.conv.weight, self.conv.bias, self.A_log, self.dt_bias, self.D),
+            cu_seqlens=batch.cu_seqlens,
+            slots=batch.slots,
+            num_accepted=batch.for_replay(partial(self._steps, xBC, dt, conv_state, ssm_state)),
+            max_seqlen=batch.max_seqlen,
+            dt_limit=self.dt_limit,
+            backend=self.backend,
         )
 
     def _prefill(self, xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, batch: Batch) -> Tensor:
@@ -233,6 +249,7 @@ class Attend:
             scale=self.scale,
             num_decodes=batch.num_decodes,
             max_seqlen=batch.max_seqlen,
+            stepwise=batch.stepwise,
             backend=self.backend,
         ).flatten(1)
 

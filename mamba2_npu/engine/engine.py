@@ -53,6 +53,7 @@ class Engine:
     cache_bytes: the prefix cache's limit; 0 turns it off. By default 32 states, within 1 MiB to 1 GiB.
     kv_cache_bytes: the most that the running requests of a hybrid may hold in keys and values. 4 GiB by default.
     graphs: whether to capture the decode step.
+    speculate: whether a step may also verify guesses at the next tokens, where that gains time. It changes no answer.
 
     On an NPU or GPU, the defaults of `piece_length`, `cache_bytes` and `kv_cache_bytes` follow the free memory, and
     what does not fit raises ValueError, before a checkpoint is loaded.
@@ -72,12 +73,14 @@ class Engine:
         cache_bytes: int | None = None,
         kv_cache_bytes: int | None = None,
         graphs: bool = True,
+        speculate: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | str | None = None,
         quantize: str | None = None,
     ) -> None:
-        if not isinstance(frozen, bool):
-            raise TypeError(f"frozen is {frozen!r}; expected True or False")
+        for name, value in (("frozen", frozen), ("speculate", speculate)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} is {value!r}; expected True or False")
         if not isinstance(generation_config, GenerationConfig | None):
             raise TypeError(f"generation_config is a {type(generation_config).__name__}; expected a GenerationConfig")
         limits = Limits(
@@ -108,7 +111,7 @@ class Engine:
         def make_scheduler() -> Scheduler:
             plan = limits.plan(language_model)
             logger.info("The engine runs with %s", plan)
-            return Scheduler(Runner(language_model, plan.max_batch, graphs, mixed), inbox, plan, frozen)
+            return Scheduler(Runner(language_model, plan.max_batch, graphs, mixed), inbox, plan, frozen, speculate)
 
         release_threads()  # idle threads of the caller's would cost the worker up to half its speed
         self._worker = Worker(inbox, make_scheduler)

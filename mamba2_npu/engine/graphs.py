@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from itertools import count
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..backends.graphs import Capture, Graph
@@ -25,6 +27,22 @@ def batch_sizes(max_batch: int) -> tuple[int, ...]:
 def device_width(pages: int) -> int:
     """Portable attention reads all of a table's pages, so a device's are at most twice as wide as they must be."""
     return pages and max(_LEAST_DEVICE_WIDTH, 1 << (pages - 1).bit_length())
+
+
+def table_width(chunks: Sequence[Chunk], device: torch.device) -> int:
+    """Of the block tables of a graph for these chunks."""
+    pages = max(len(chunk.block_table) for chunk in chunks)
+    if device.type == "cpu":
+        return pages and next(width for power in count(2) if (width := 16**power) >= pages)
+    return device_width(pages)
+
+
+def copy_in(inputs: Tensor, values: NDArray[np.int32]) -> None:
+    """Give a graph another step's values, without waiting for the device."""
+    if inputs.is_cpu:
+        inputs.numpy()[:] = values
+    else:
+        inputs.copy_(staged(values, inputs.device), non_blocking=True)
 
 
 class DecodeGraphs:
@@ -52,23 +70,15 @@ class DecodeGraphs:
         self._graphs[size, width] = self._capture(lambda: self._step(batch)), inputs
         self.sizes = tuple(sorted({size for size, _ in self._graphs}))
 
-    def _width(self, pages: int) -> int:
-        if self._device.type == "cpu":
-            return pages and next(width for power in count(2) if (width := 16**power) >= pages)
-        return device_width(pages)
-
     def replay(self, chunks: Sequence[Chunk]) -> Outputs | None:
         """The step's outputs, valid until the next replay, or None if it has no graph."""
         rows = len(chunks)
         if (size := next((size for size in self._sizes if size >= rows), None)) is None:
             return None
-        width = self._width(max(len(chunk.block_table) for chunk in chunks))
+        width = table_width(chunks, self._device)
         if (size, width) not in self._graphs:
             self._add(size, width)
         graph, inputs = self._graphs[size, width]
-        packed = Batch.pack([*chunks, *[_IDLE_ROW] * (size - rows)], width)
-        if inputs.is_cpu:
-            inputs.numpy()[:] = packed
-            return graph.replay()
-        inputs.copy_(staged(packed, self._device), non_blocking=True)
-        return tuple(output[:rows] for output in graph.replay())
+        copy_in(inputs, Batch.pack([*chunks, *[_IDLE_ROW] * (size - rows)], width))
+        outputs = graph.replay()
+        return outputs if size == rows else tuple(output[:rows] for output in outputs)

@@ -1,7 +1,8 @@
 """A request, as the worker sees it."""
 
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..hf.tokenizers.streaming import Detokenizer
 from .arguments import TokenIds
+from .lookup import Lookup
 from .params import SamplingParams
 from .prefix_cache import SHARED
 from .request import Request
@@ -46,6 +48,7 @@ class Job:
     started: bool = False
     position: int = 0  # how many tokens of the prompt and the answer its slot has seen
     generated: list[int] = field(default_factory=list)
+    lookup: Lookup | None = None
     cache_epoch: int = -1
     # Prompt positions where a chunk ends and the state is cached, because another prompt diverges there or may do so.
     forks: set[int] = field(default_factory=set)
@@ -90,3 +93,12 @@ def fail(jobs: Sequence[Job], error: BaseException) -> None:
         error.__cause__ = cause
     for job in jobs:
         job.request._end("error", error)
+
+
+@contextmanager
+def failing_only(jobs: Sequence[Job]) -> Iterator[None]:
+    """A failure inside ends these jobs and no others."""
+    try:
+        yield
+    except BaseException as error:
+        fail(jobs, error)

@@ -17,6 +17,8 @@ from ..decoder.decoder import Decoder
 from ..quantization import is_vocabulary
 from .graphs import device_width
 from .prefixes import entry_bytes
+from .sampling import MOST_DRAFTS
+from .verifier import CPU_SIZES, DEVICE_SIZES
 
 DEFAULT_MAX_BATCH = 8
 DEFAULT_KV_CACHE_BYTES = 4 * 2**30
@@ -41,6 +43,7 @@ _GATHERED_COPIES = 4  # of the keys or the values
 _MASK_BYTES = 6  # for each query and key
 # Without a fused attention, torch also holds the keys, the values and the scores in fp32.
 _UNFUSED_COPIES, _UNFUSED_BYTES = 10, 22
+_DRAFTS_SHARE = 16  # passes that verify drafts may take one in this many of the spare bytes
 SCRATCH_BYTES = 10 * 2**20  # what the scan's cores hold, however narrow the model is
 
 
@@ -78,10 +81,13 @@ def _gathers(decoder: Decoder) -> bool:
 
 
 class Plan(NamedTuple):
+    """verified_rows: the most tokens of a pass with drafts."""
+
     max_batch: int
     piece_length: int
     cache_bytes: int
     kv_cache_bytes: int
+    verified_rows: int = 0
 
 
 @dataclass
@@ -92,7 +98,7 @@ class Footprint:
     tensor's share of a slot and of a page. width: the most values that one layer makes of a token.
     attended_page: what one layer's attention holds for a decoded token, for each page of the widest block table.
     gathering_heads: the most query heads, if attention is the portable one. is_unfused: whether the chip then has no
-    fused attention.
+    fused attention. mixers: how many layers have a state.
     """
 
     slot: int
@@ -106,6 +112,7 @@ class Footprint:
     attended_page: int = 0
     gathering_heads: int = 0
     is_unfused: bool = False
+    mixers: int = 0
 
     @classmethod
     def of(cls, model: nn.Module, decoder: Decoder) -> "Footprint":
@@ -123,7 +130,8 @@ class Footprint:
         vocab_size, attended = models.vocab_size(model), 4 * span * PAGE_SIZE // _SPAN_TOKENS
         heads = max(spec.queries[0] for spec in decoder.specs) if _gathers(decoder) else 0
         sizes = sum(states), sum(pages), entry, *largest, width, vocab_size
-        return cls(*sizes, decoder.max_positions, attended, heads, lacks_bf16(decoder.device))
+        mixers = sum(bool(spec.per_slot) for spec in decoder.specs)
+        return cls(*sizes, decoder.max_positions, attended, heads, lacks_bf16(decoder.device), mixers)
 
     def _kv_bytes(self, tokens: int) -> int:
         return -(-tokens // PAGE_SIZE) * self.page
@@ -160,6 +168,16 @@ class Footprint:
             return plan.max_batch * self._widest_table(plan) * self.attended_page
         return self._gathered_bytes(plan, self.gathering_heads)
 
+    def _verifying_bytes(self, plan: Plan) -> int:
+        """Each size's graph keeps its logits and its mixers' inputs, and the smaller ones add up to the largest."""
+        kept = 2 * 4 * (self.vocab_size + self.mixers * self.width)
+        total = plan.verified_rows * (kept + _LAYER_BYTES * self.width + _SAMPLING_BYTES * self.vocab_size)
+        if not total or not self.page:
+            return total
+        if self.gathering_heads:
+            return total + _GRAPH_COPIES * self._gathered_bytes(plan, self.gathering_heads * (1 + MOST_DRAFTS))
+        return total + _GRAPH_COPIES * self.attention_bytes(plan._replace(max_batch=plan.verified_rows))
+
     def bytes(self, plan: Plan) -> int:
         """The most that an engine takes."""
         total = plan.max_batch * self.slot + self._step_bytes(plan.max_batch, plan.piece_length) + plan.cache_bytes
@@ -172,7 +190,7 @@ class Footprint:
             total += (running + plan.cache_bytes) // self.page * (self.page + self.largest_page)
             decoding = self.attention_bytes(plan)
             total += _GRAPH_COPIES * decoding + max(decoding, self.prefill_attention_bytes(plan))
-        return total
+        return total + self._verifying_bytes(plan)
 
     def _least(self, limits: Limits) -> Plan:
         typical = self._kv_bytes(min(_TYPICAL_TOKENS, self.max_positions or _TYPICAL_TOKENS))
@@ -186,7 +204,7 @@ class Footprint:
         typical = _CACHED_STATES * (self.entry + self._kv_bytes(_TYPICAL_TOKENS))
         cache_bytes = min(max(typical, _CACHE_BYTES.start), _CACHE_BYTES.stop)
         if free is None:
-            return _filled(limits, Plan(1, _CPU_CHUNK, cache_bytes, DEFAULT_KV_CACHE_BYTES))
+            return _filled(limits, Plan(1, _CPU_CHUNK, cache_bytes, DEFAULT_KV_CACHE_BYTES, CPU_SIZES[-1]))
         plan = self._least(limits)
         if (spare := free - self.bytes(plan)) < 0:
             raise DoesNotFit(self._refusal(limits, free))
@@ -198,10 +216,19 @@ class Footprint:
             wanted = max(cache_bytes, longest + 4 * self.entry)  # so that the longest chat keeps its last turn
             size = self._largest(plan, "cache_bytes", 0, wanted, self.bytes(plan) + spare // 4)
             plan = plan._replace(cache_bytes=size if size >= self.entry else 0)
-        if limits.kv_cache_bytes is None and self.page:
-            wanted = max(plan.max_batch * longest or DEFAULT_KV_CACHE_BYTES, plan.kv_cache_bytes)
-            plan = plan._replace(kv_cache_bytes=self._largest(plan, "kv_cache_bytes", 0, wanted, free))
-        return plan
+        wanted = max(plan.max_batch * longest or DEFAULT_KV_CACHE_BYTES, plan.kv_cache_bytes)
+
+        def with_drafts(rows: int) -> Plan:
+            rest = plan._replace(verified_rows=rows)
+            if limits.kv_cache_bytes is not None or not self.page:
+                return rest
+            return rest._replace(
+                kv_cache_bytes=self._largest(rest, "kv_cache_bytes", plan.kv_cache_bytes, wanted, free)
+            )
+
+        # Also without speculation, so that turning it off changes no limit.
+        plans = (with_drafts(rows) for rows in reversed(DEVICE_SIZES))
+        return next((each for each in plans if self._verifying_bytes(each) <= spare // _DRAFTS_SHARE), with_drafts(0))
 
     def _largest(self, plan: Plan, name: str, least: int, most: int, room: int) -> int:
         """The largest value of one limit with which the plan fits in `room` bytes; below `least` if there is none."""
@@ -227,4 +254,4 @@ class Footprint:
 
 
 def _filled(limits: Limits, defaults: Plan) -> Plan:
-    return Plan(*(default if given is None else given for given, default in zip(limits, defaults, strict=True)))
+    return defaults._replace(**{name: value for name, value in limits._asdict().items() if value is not None})

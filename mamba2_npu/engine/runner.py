@@ -21,6 +21,7 @@ from ..decoder.models import vocab_size
 from .graphs import DecodeGraphs, Outputs
 from .job import Job
 from .sampling_graphs import SamplingGraphs
+from .verifier import Verifier
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -49,6 +50,7 @@ class Runner:
         self._graphs: DecodeGraphs | SamplingGraphs | None = None
         self._cpu_capture: Capture | None = None
         self._graph_pages = 0
+        self._verifier: Verifier | None = None
 
     @property
     def graph_batch_sizes(self) -> tuple[int, ...]:
@@ -58,9 +60,21 @@ class Runner:
     def calls_modules(self) -> bool:
         return self._decoder.calls_modules
 
+    def verifier(self, most_rows: int) -> Verifier | None:
+        """For the pages as they now are. None where drafts would show: to a module's hooks, or in torch's rounding."""
+        decoder = self._decoder
+        if decoder.calls_modules or (self.device.type == "cpu" and not decoder.on_cpu_kernels):
+            return None
+        if self._verifier is None or self._verifier.pages != self.cache.pages:
+            capture = None if self._graphs is None else graph_capture(self.device)
+            self._verifier = Verifier(
+                partial(_step, decoder, self.cache), self.cache, capture, self.max_batch, most_rows
+            )
+        return self._verifier
+
     def prepare(self) -> None:
         """Get ready for the model as it now is, and capture its decode step if that is possible."""
-        self._graphs = self._cpu_capture = None
+        self._graphs = self._cpu_capture = self._verifier = None
         self._decoder = decoder = Decoder(self.model, self._adapters)
         if decoder.specs != self.cache.specs:
             raise ValueError("the model's layers have other sizes or dtypes than at the engine's start; make a new one")

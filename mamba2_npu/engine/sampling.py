@@ -1,6 +1,7 @@
 """The choice of each request's next token."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -18,6 +19,7 @@ from .grammar import Grammar
 from .params import SamplingParams
 from .processors import call_processor
 
+MOST_DRAFTS = 15  # after one token of an answer. With that, they fit in the tile of an NPU's scan
 _FLOAT = torch.finfo(torch.float32)
 _HIGHEST_TEMPERATURE = 1e20  # all weights are equal there, and top_k can still tell the scores apart
 _LEAST_NOISE = 1e-30  # a weight of 0 over noise of 0 would be NaN
@@ -34,7 +36,9 @@ class Sampler:
         self._fewest_new_tokens = params.min_length - len(prompt) if fewest is None else fewest
         # Rounded to 0, the temperature would give NaN for the likeliest token.
         self._temperature = min(max(params.temperature, _FLOAT.tiny), _HIGHEST_TEMPERATURE)
-        self.method, self._reuses_noise = Method.GREEDY, False
+        self.method = Method.GREEDY
+        self._drawn: deque[NDArray[np.float32]] = deque(maxlen=1 + MOST_DRAFTS)
+        self._unused: list[NDArray[np.float32]] = []  # the next token's is last
         if not params.greedy:
             self.method = Method.SORT if params.top_k or params.top_p < 1 else Method.RACE
             seed = int(torch.randint(2**62, (), device="cpu")) if params.seed is None else params.seed
@@ -86,16 +90,18 @@ class Sampler:
 
     def _noise(self, vocab_size: int) -> NDArray[np.float32]:
         """The next token's share of the stream."""
-        if not self._reuses_noise:
+        if self._unused:
+            self._drawn.append(self._unused.pop())
+        else:
             # Drawn in fp32, one number in 2^23 would be 0, and its token would win however unlikely it is.
             noise = self._random.standard_exponential(noise_size(vocab_size))
-            self._last_noise = np.maximum(noise, _LEAST_NOISE).astype(np.float32)
-        self._reuses_noise = False
-        return self._last_noise
+            self._drawn.append(np.maximum(noise, _LEAST_NOISE).astype(np.float32))
+        return self._drawn[-1]
 
     def reuse_noise(self) -> None:
-        """The last settings gave no token, so the next draw takes their noise."""
-        self._reuses_noise = True
+        """The last draw that still counts gave no token, so the next one takes its noise."""
+        if not self.params.greedy:
+            self._unused.append(self._drawn.pop())
 
     def next_settings(self, vocab_size: int) -> NDArray[np.float32]:
         """A sampled row of `draws.choose`'s settings, for one token."""

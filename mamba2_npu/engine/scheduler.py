@@ -1,27 +1,28 @@
 """Continuous batching: what the worker does in one step."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.precision import cast, state_dtype
 from ..backends.transfer import upload, wait_for
 from ..decoder.batch import Chunk
+from .choices import Choices, Row
 from .eval_mode import EvalMode
 from .inbox import Inbox
-from .job import Job, fail
-from .logprobs import Logprobs, Scores
+from .job import Job, fail, failing_only
+from .logprobs import Scores
 from .memory import MOST_PADDED_CHUNKS, MOST_SCORED_ROWS, Plan
 from .pages import BlockTables, PagePool
 from .params import MaxLength
 from .prefixes import Prefixes
 from .runner import Runner
-from .sampling import choose_tokens, read_tokens
 from .slots import Slots
+from .speculation import Speculation
+from .verifier import Verifier
 
 
 class _Rows(NamedTuple):
@@ -32,24 +33,10 @@ class _Rows(NamedTuple):
     logits: Tensor
 
 
-def _not_finite(job: Job, logits: Tensor) -> FloatingPointError:
-    cause = " after the request's biases, bans and processors" if logits.max().isfinite() else ""
-    return FloatingPointError(f"the logits for new token {len(job.generated) + 1} are not finite{cause}")
-
-
-@contextmanager
-def _failing_only(jobs: Sequence[Job]) -> Iterator[None]:
-    """A failure inside ends these jobs and no others."""
-    try:
-        yield
-    except BaseException as error:
-        fail(jobs, error)
-
-
 class Scheduler:
     """A step gives out the slots, then runs each answer's next token and a chunk's worth of prompts."""
 
-    def __init__(self, runner: Runner, inbox: Inbox, plan: Plan, frozen: bool) -> None:
+    def __init__(self, runner: Runner, inbox: Inbox, plan: Plan, frozen: bool, speculate: bool) -> None:
         self._runner, self._on_device = runner, runner.device.type != "cpu"
         pool = PagePool(runner.cache)
         self.tables = BlockTables(pool, plan.kv_cache_bytes, runner.max_batch, runner.max_positions)
@@ -57,9 +44,10 @@ class Scheduler:
         limits = {"kv_cache_bytes": self.tables.max_tokens, "max_position_embeddings": runner.max_positions}
         self.max_length = min((MaxLength(most, cause) for cause, most in limits.items() if most), default=None)
         self._inbox = inbox
-        self._chunk_length = plan.piece_length
+        self._chunk_length, self._verified_rows = plan.piece_length, plan.verified_rows
         self.slots = Slots(runner.cache, self.tables, inbox, runner.max_batch)
         self._unread: list[tuple[Job, Scores, list[int]]] = []  # of prompts' tokens, on their way from the device
+        self._speculation = Speculation(self.tables) if speculate else None
         self._frozen = frozen
         self._idle_periods = 0
         self._eval_mode = EvalMode(runner.model)
@@ -70,16 +58,23 @@ class Scheduler:
     def step(self) -> None:
         self.slots.assign()
         if self.slots.running:
-            with _failing_only(self.slots.running):
+            with failing_only(self.slots.running):
                 self._prepare_model()
         for job in self.slots.running:
             if not job.started and job.request.finish_reason is None:
-                with _failing_only([job]):
+                with failing_only([job]):
                     self._start(job)
         decodes, prompts = self._choose_decodes(), self._choose_chunks()
         if decodes or prompts:
-            with _failing_only([*decodes, *prompts]):
-                self._run(decodes, prompts)
+            with failing_only([*decodes, *prompts]):
+                if (
+                    prompts
+                    or self._speculation is None
+                    or (verifier := self._runner.verifier(self._verified_rows)) is None
+                ):
+                    self._run(decodes, prompts)
+                else:
+                    self._speculate(self._speculation, verifier, decodes)
 
     def close(self) -> None:
         """Free the slots, graphs and cache now: a failed request's traceback may keep the scheduler itself."""
@@ -128,7 +123,7 @@ class Scheduler:
         decodes = {}
         for job in self._live():
             if job.generated:
-                try:  # here and in `_extend`, `_failing_only` would cost more than the work that it guards
+                try:  # here and for each token, `failing_only` would cost more than the work that it guards
                     if self.tables.make_room(job.number, job.position):
                         pages = self.tables.claims[job.number].block_table
                         decodes[job] = Chunk(job.generated[-1:], job.slot, job.position, pages, job.adapter)
@@ -161,21 +156,81 @@ class Scheduler:
         self._count_graphs()
         for job in jobs:
             job.position += 1
-        if chosen:
-            self._add_tokens(jobs, range(len(jobs)), chosen[0], hidden, logits)
-        elif not prompts:
-            self._extend(jobs, hidden, logits)
+        if not prompts:
+            self._extend(jobs, hidden, logits, *chosen)
         else:
             lengths = [len(chunk.token_ids) for chunk in prompts.values()]
             finished = self._after_chunks(list(prompts), hidden[len(jobs) :].split(lengths))
             self._answer(finished, _Rows(jobs, hidden[: len(jobs)], logits))
+
+    def _speculate(self, speculation: Speculation, verifier: Verifier, decodes: dict[Job, Chunk]) -> None:
+        """A step that only decodes, with drafts if they promise to gain time."""
+        drafted = speculation.start_step(decodes, verifier)
+        outputs = None
+        if (
+            drafted is not None and verifier.pages == self._runner.cache.pages
+        ):  # or else making room has moved the pages
+            outputs = verifier.verify(list(drafted.values()), lambda chunks: self._runner.step(chunks, len(chunks)))
+        if drafted is None or outputs is None:
+            self._run(decodes, {})
+            speculation.end_step(len(decodes))
+        else:
+            self._accept(verifier, drafted, *outputs)
+            speculation.end_step(len(outputs[0]))
+
+    def _accept(self, verifier: Verifier, chunks: dict[Job, Chunk], hidden: Tensor, logits: Tensor) -> None:
+        """Give each job the tokens that steps of its own would, for as long as its drafts have foreseen them.
+
+        hidden [T, d] and logits [T, V] are those of the chunks: each an answer's last token, and then its drafts.
+        """
+        starts = dict(
+            zip(chunks, accumulate((len(each.token_ids) for each in chunks.values()), initial=0), strict=False)
+        )
+        drafts = {job: list(chunk.token_ids[1:]) for job, chunk in chunks.items()}
+        accepted, reasons, going = dict.fromkeys(chunks, 0), dict[Job, str](), dict.fromkeys(chunks)
+        while going:
+            # A device chooses for all rows at once, to be waited for once. A CPU only for those that will count.
+            choices = Choices(
+                [
+                    Row(job, starts[job] + at, drafts[job][accepted[job] : at])
+                    for job in going
+                    for at in range(accepted[job], 1 + (len(drafts[job]) if self._looks_ahead(job) else accepted[job]))
+                ],
+                logits,
+            )
+            for row in choices.rows:
+                job = row.job
+                if job not in going:
+                    job.sampler.reuse_noise()
+                    continue
+                job.position += 1
+                if (reason := self._add_token(choices, row)) is not None:
+                    reasons[job] = reason
+                is_foreseen = job.generated[-1:] == drafts[job][accepted[job] :][:1]
+                if is_foreseen and reason is None and job.request.finish_reason is None and self._inbox.has_work():
+                    accepted[job] += 1
+                else:
+                    del going[job]
+            going = {job: None for job in going if job.request.finish_reason is None}
+        verifier.keep(list(accepted.values()))
+        with self._inbox.lock:
+            self._inbox.counts.draft_tokens += sum(map(len, drafts.values()))
+            self._inbox.counts.accepted_tokens += sum(accepted.values())
+        for job, count in accepted.items():
+            job.turn += count
+            if job in reasons:
+                self._end_answer(job, reasons[job], hidden[starts[job] + count])
+
+    def _looks_ahead(self, job: Job) -> bool:
+        """A grammar and a user's processor remember what they are shown, so they see only tokens that count."""
+        return self._on_device and job.sampler.grammar is None and job.params.logits_processor is None
 
     def _after_chunks(self, jobs: Sequence[Job], hidden: Sequence[Tensor]) -> dict[Job, Tensor]:
         """hidden: [T, d] for each job's chunk. Returns the last hidden state [d] of each prompt that is now whole."""
         finished: dict[Job, Tensor] = {}
         for job, rows in zip(jobs, hidden, strict=True):
             self._inbox.counts.read_tokens += len(rows)
-            with _failing_only([job]):
+            with failing_only([job]):
                 self._score(job, rows)
                 job.position += len(rows)
                 self.prefixes.after_chunk(job, rows[-1])
@@ -200,7 +255,7 @@ class Scheduler:
         """The host must have waited for the device since `_score`."""
         unread, self._unread = self._unread, []
         for job, scores, tokens in unread:
-            with _failing_only([job]):
+            with failing_only([job]):
                 top = job.params.prompt_logprobs or 0
                 job.request.prompt_logprobs.extend([scores.logprobs(*each, top) for each in enumerate(tokens)])
 
@@ -211,14 +266,14 @@ class Scheduler:
         """
         rows = decoded if decoded is not None and decoded.jobs else None
         if jobs := [job for job in last_hidden if job.max_new_tokens]:
-            with _failing_only(jobs):
+            with failing_only(jobs):
                 hidden = torch.stack([last_hidden[job] for job in jobs])
                 logits = self._runner.logits(hidden, [job.adapter for job in jobs])
                 if rows is not None:
                     hidden, logits = torch.cat([rows.hidden, hidden]), torch.cat([rows.logits, logits])
                 rows = _Rows(jobs if rows is None else rows.jobs + jobs, hidden, logits)
         if rows is not None:
-            with _failing_only(rows.jobs):
+            with failing_only(rows.jobs):
                 self._extend(*rows)
         if self._unread:  # no token was read
             wait_for(self._runner.device)
@@ -227,53 +282,35 @@ class Scheduler:
             if not job.max_new_tokens:
                 self._finish(job, "length")
 
-    def _extend(self, jobs: Sequence[Job], hidden: Tensor, logits: Tensor) -> None:
-        """Give each job its next token, from its row of hidden [B, d] and of logits [B, V]."""
-        rows, scores = cast(logits, state_dtype(logits)).unbind(), {}
-        for row, job in enumerate(jobs):
-            try:
-                scores[row] = job.sampler.process(rows[row], job.generated)
-            except BaseException as error:
-                fail([job], error)
-        if scored := [jobs[row] for row in scores]:
-            samplers = [job.sampler for job in scored]
-            tokens = choose_tokens(list(scores.values()), samplers, lambda at: _failing_only([scored[at]]))
-            self._add_tokens(scored, list(scores), tokens, hidden, rows)
+    def _extend(self, jobs: Sequence[Job], hidden: Tensor, logits: Tensor, chosen: Tensor | None = None) -> None:
+        """Give each job its next token, from its row of hidden [B, d] and of logits [B, V], or from `chosen` [B]."""
+        choices = Choices([Row(job, index) for index, job in enumerate(jobs)], logits, chosen)
+        if choices.rows:
+            self._add_prompt_logprobs()
+        for row in choices.rows:
+            if (reason := self._add_token(choices, row)) is not None:
+                self._end_answer(row.job, reason, hidden[row.place])
 
-    def _add_tokens(
-        self,
-        jobs: Sequence[Job],
-        rows: Sequence[int],
-        chosen: Tensor,
-        hidden: Tensor,
-        logits: Tensor | Sequence[Tensor],
-    ) -> None:
-        """rows: each job's place in hidden [B, d] and in logits [B, V]. Reading `chosen` is the step's one wait."""
-        tops = {at: job.params.logprobs for at, job in enumerate(jobs) if job.params.logprobs is not None}
-        if tops:
-            wanted = torch.stack([logits[rows[at]] for at in tops]), torch.stack([chosen[at] for at in tops])
-            scores, places = Scores(*wanted, max(tops.values())), list(tops)
-        tokens = read_tokens(chosen)
-        self._add_prompt_logprobs()
-        for at, (job, row, token) in enumerate(zip(jobs, rows, tokens, strict=True)):
-            try:
-                if token is None:
-                    raise _not_finite(job, logits[row])
-                logprobs = scores.logprobs(places.index(at), token, tops[at]) if at in tops else None
-                if (reason := self._add_token(job, token, logprobs)) is not None:
-                    self.prefixes.after_answer(job, hidden[row])
-                    self._finish(job, reason)
-            except BaseException as error:
-                fail([job], error)
-
-    def _add_token(self, job: Job, token: int, logprobs: Logprobs | None) -> str | None:
+    def _add_token(self, choices: Choices, row: Row) -> str | None:
         """Returns the finish reason if the answer ends with the token."""
-        if not job.request._add_token(token, logprobs):
+        job = row.job
+        try:
+            token, logprobs = choices.of(row)
+            if not job.request._add_token(token, logprobs):
+                return None
+            reason = job.advance(token)
+            if job.on_token is not None:
+                job.on_token(token)
+            return reason
+        except BaseException as error:
+            fail([job], error)
             return None
-        reason = job.advance(token)
-        if job.on_token is not None:
-            job.on_token(token)
-        return reason
+
+    def _end_answer(self, job: Job, reason: str, hidden: Tensor) -> None:
+        """hidden: [d], of the last token that the job's slot has seen."""
+        with failing_only([job]):
+            self.prefixes.after_answer(job, hidden)
+            self._finish(job, reason)
 
     def _finish(self, job: Job, reason: str) -> None:
         self.tables.release(job.number)

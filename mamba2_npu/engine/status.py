@@ -22,6 +22,8 @@ class Status:
     cached_tokens: int = 0  # prompt tokens that the cache spared
     read_tokens: int = 0  # prompt tokens that went through the model
     generated_tokens: int = 0
+    draft_tokens: int = 0  # guesses at answers' next tokens that went through the model
+    accepted_tokens: int = 0  # those of them that were right, and so spared a step
     busy_seconds: float = 0.0
     tokens_per_second: float = 0.0  # generated_tokens / busy_seconds
     graph_batch_sizes: tuple[int, ...] = ()

@@ -12,7 +12,7 @@ from .library import define_inference_kernel
 _attention = define_inference_kernel(
     "paged_attention",
     "Tensor query, Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor block_tables, "
-    "Tensor context_lens, Tensor cu_seqlens, float scale, SymInt num_decodes, SymInt max_seqlen",
+    "Tensor context_lens, Tensor cu_seqlens, float scale, SymInt num_decodes, SymInt max_seqlen, bool stepwise",
     "Tensor",
 )
 _rope = define_inference_kernel(
@@ -58,6 +58,7 @@ def paged_attention(
     scale: float | None = None,
     num_decodes: int = 0,
     max_seqlen: int | None = None,
+    stepwise: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """Causal attention of S sequences' new tokens, whose keys and values it adds to their pages. It has no gradient.
@@ -69,6 +70,7 @@ def paged_attention(
     context_lens: int32 [S], how many tokens those hold already. cu_seqlens: int32 [S + 1], from 0 to T.
         Off a CPU it may end earlier, as for a graph's idle rows. Later tokens reach no page, and their output is 0.
     scale: of the scores, by default 1 / sqrt(D). num_decodes, max_seqlen: as in `causal_conv_varlen`.
+    stepwise: for a few tokens of each sequence. On our kernels, each gets the bits that a call of its own would give.
 
     Returns y [T, H, D].
     """
@@ -88,7 +90,7 @@ def paged_attention(
         _check_pages(tokens, key_cache, block_tables, context_lens, cu_seqlens)
     scale = head_dim**-0.5 if scale is None else scale
     pages = key_cache, value_cache, block_tables, context_lens
-    y = _attention(query, key, value, *pages, cu_seqlens, scale, num_decodes, longest, checked_name(backend))
+    y = _attention(query, key, value, *pages, cu_seqlens, scale, num_decodes, longest, stepwise, checked_name(backend))
     mark_updated(key_cache, value_cache)
     return y
 

@@ -45,6 +45,10 @@ def _paged_attention(query: Shape, key: Shape, value: Shape, cache: Shape, _: Sh
     return 4 * prod(query) * tables[1] * cache[2]
 
 
+def _step(xBC: Shape, dt: Shape, conv: Shape, ssm: Shape, weight: Shape, *_: object) -> int:
+    return xBC[0] * (2 * prod(weight) + 4 * prod(ssm[1:]))
+
+
 # The ops without a gradient. Those that only copy count nothing.
 _INFERENCE: dict[str, Callable[..., int]] = {
     "activation": lambda x, other, *_: prod(x) * (1 + (other is not None)),
@@ -59,6 +63,8 @@ _INFERENCE: dict[str, Callable[..., int]] = {
     "route": lambda x, weight, *_: 2 * x[0] * prod(weight),
     "scaled_add": lambda x, scale, gains, other, *_: prod(x) * (1 + (gains is not None) + (other is not None)),
     "ssd_varlen": lambda x, state, *_: 4 * prod(x) * state[3],
+    "step": _step,
+    "step_varlen": _step,
 }
 
 
@@ -79,4 +85,3 @@ def register() -> None:
         "quantized_linear_bwd",
         lambda dy, packed, scales, encoding, _: 2 * prod(dy) * in_features(packed, scales, encoding),
     )
-    _register("step", lambda xBC, dt, conv, ssm, weight, *_: xBC[0] * (2 * prod(weight) + 4 * prod(ssm[1:])))

@@ -1,4 +1,4 @@
-"""The decode step."""
+"""The decode step, for one token of each sequence or for a few."""
 
 import math
 
@@ -15,17 +15,21 @@ from .checks import (
     check_tensor,
     check_updatable,
     check_values,
+    checked_lengths,
     is_transformed,
     mark_updated,
     step_size_range,
 )
-from .library import define_kernel
+from .library import define_inference_kernel, define_kernel
+from .varlen import check_accepted, check_slots
 
-_op = define_kernel(
-    "step",
+_OPERANDS = (
     "Tensor xBC, Tensor dt, Tensor(a!) conv_state, Tensor(b!) ssm_state, Tensor conv_weight, Tensor? conv_bias, "
-    "Tensor A_log, Tensor dt_bias, Tensor? D, Tensor? slots, float dt_min, float dt_max",
-    "Tensor",
+    "Tensor A_log, Tensor dt_bias, Tensor? D, Tensor? slots, float dt_min, float dt_max"
+)
+_op = define_kernel("step", _OPERANDS, "Tensor")
+_varlen_op = define_inference_kernel(
+    "step_varlen", f"{_OPERANDS}, Tensor cu_seqlens, Tensor? num_accepted, SymInt max_seqlen", "Tensor"
 )
 
 
@@ -38,6 +42,48 @@ def checked_slots(slots: Tensor, batch: int, slot_count: int, device: torch.devi
         valid = distinct & (ordered >= -1) & (ordered < slot_count)
         check_values("slots", ordered, valid, "distinct rows of the state, or -1 for an idle row")
     return slots.to(torch.int32)
+
+
+def _check_operands(
+    xBC: Tensor,
+    dt: Tensor,
+    conv_state: Tensor,
+    ssm_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    D: Tensor | None,
+    slots: Tensor | None,
+) -> None:
+    check_tensor("xBC", xBC, ("batch", "channels"))
+    batch, width = xBC.shape
+    device, dtypes = xBC.device, (state_dtype(xBC),)
+    check_tensor(
+        "ssm_state", ssm_state, (batch if slots is None else "slots", "heads", "headdim", "d_state"), dtypes, device
+    )
+    slot_count, heads, headdim, d_state = ssm_state.shape
+    check_tensor("conv_weight", conv_weight, (width, "taps"), device=device)
+    check_positive(heads=heads, headdim=headdim, d_state=d_state, taps=conv_weight.shape[1])
+    groups = (width - heads * headdim) // (2 * d_state)
+    if groups < 1 or heads % groups or width != heads * headdim + 2 * groups * d_state:
+        raise ValueError(
+            f"xBC has {width} channels; expected {heads} * {headdim} + 2 * groups * {d_state}, "
+            f"with groups a divisor of {heads}"
+        )
+    check_tensor("conv_state", conv_state, (slot_count, conv_weight.shape[1] - 1, width), dtypes, device)
+    check_tensor("dt", dt, (batch, heads), (xBC.dtype,), device)
+    check_tensor("A_log", A_log, (heads,), device=device)
+    check_tensor("dt_bias", dt_bias, (heads,), device=device)
+    if conv_bias is not None:
+        check_tensor("conv_bias", conv_bias, (width,), device=device)
+    check_skip(D, heads, headdim, device)
+    for name, state in (("conv_state", conv_state), ("ssm_state", ssm_state)):
+        if not state.is_contiguous():
+            raise ValueError(f"{name} has strides {state.stride()}; expected a contiguous tensor to update in place")
+    check_updatable(conv_state=conv_state, ssm_state=ssm_state)
+    if slots is not None:
+        check_positive(slot_count=slot_count)
 
 
 def step(
@@ -69,35 +115,9 @@ def step(
     if torch.jit.is_tracing():  # a trace holds only torch's own ops
         parameters = conv_weight, conv_bias, A_log, dt_bias, D
         return portable.step(xBC, dt, conv_state, ssm_state, *parameters, slots, *step_size_range(dt_limit)).detach()
-    check_tensor("xBC", xBC, ("batch", "channels"))
-    batch, width = xBC.shape
-    device, dtypes = xBC.device, (state_dtype(xBC),)
-    check_tensor(
-        "ssm_state", ssm_state, (batch if slots is None else "slots", "heads", "headdim", "d_state"), dtypes, device
-    )
-    slot_count, heads, headdim, d_state = ssm_state.shape
-    check_tensor("conv_weight", conv_weight, (width, "taps"), device=device)
-    check_positive(heads=heads, headdim=headdim, d_state=d_state, taps=conv_weight.shape[1])
-    groups = (width - heads * headdim) // (2 * d_state)
-    if groups < 1 or heads % groups or width != heads * headdim + 2 * groups * d_state:
-        raise ValueError(
-            f"xBC has {width} channels; expected {heads} * {headdim} + 2 * groups * {d_state}, "
-            f"with groups a divisor of {heads}"
-        )
-    check_tensor("conv_state", conv_state, (slot_count, conv_weight.shape[1] - 1, width), dtypes, device)
-    check_tensor("dt", dt, (batch, heads), (xBC.dtype,), device)
-    check_tensor("A_log", A_log, (heads,), device=device)
-    check_tensor("dt_bias", dt_bias, (heads,), device=device)
-    if conv_bias is not None:
-        check_tensor("conv_bias", conv_bias, (width,), device=device)
-    check_skip(D, heads, headdim, device)
-    for name, state in (("conv_state", conv_state), ("ssm_state", ssm_state)):
-        if not state.is_contiguous():
-            raise ValueError(f"{name} has strides {state.stride()}; expected a contiguous tensor to update in place")
-    check_updatable(conv_state=conv_state, ssm_state=ssm_state)
+    _check_operands(xBC, dt, conv_state, ssm_state, conv_weight, conv_bias, A_log, dt_bias, D, slots)
     if slots is not None:
-        check_positive(slot_count=slot_count)
-        slots = checked_slots(slots, batch, slot_count, device)
+        slots = checked_slots(slots, xBC.shape[0], ssm_state.shape[0], xBC.device)
     limits = step_size_range(dt_limit)
     with torch.no_grad():
         y = _op(
@@ -114,5 +134,40 @@ def step(
             *limits,
             checked_name(backend),
         )
+    mark_updated(conv_state, ssm_state)
+    return y
+
+
+def step_varlen(
+    xBC: Tensor,
+    dt: Tensor,
+    conv_state: Tensor,
+    ssm_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    D: Tensor | None = None,
+    *,
+    cu_seqlens: Tensor,
+    slots: Tensor,
+    num_accepted: Tensor | None = None,
+    max_seqlen: int | None = None,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    backend: str | None = None,
+) -> Tensor:
+    """`step` for a few tokens of each sequence, end to end. Each token gets the bits that a step of its own would give.
+
+    The sequences are those of `causal_conv_varlen`. These states have room for one token, so with `num_accepted` only
+    each sequence's first token advances them.
+    """
+    operands = xBC, dt, conv_state, ssm_state, conv_weight, conv_bias, A_log, dt_bias, D, slots
+    _check_operands(*operands)
+    count, longest = checked_lengths(cu_seqlens, xBC.shape[0], 0, max_seqlen, xBC.device)
+    check_tensor("slots", slots, (count,), (torch.int32,), xBC.device)
+    check_slots(slots, ssm_state.shape[0], -1)
+    if num_accepted is not None:
+        check_accepted(num_accepted, cu_seqlens, 1, longest)
+    y = _varlen_op(*operands, *step_size_range(dt_limit), cu_seqlens, num_accepted, longest, checked_name(backend))
     mark_updated(conv_state, ssm_state)
     return y

@@ -39,7 +39,7 @@ unchecked_ssd = define_inference_kernel(
 )
 
 
-def _check_slots(slots: Tensor, slot_count: int, idle_slot: int) -> None:
+def check_slots(slots: Tensor, slot_count: int, idle_slot: int) -> None:
     if not is_on_host(slots):
         return
     rows = slots.tolist() if slots.dim() == 2 else [[slot] for slot in slots.tolist()]
@@ -67,13 +67,13 @@ def _checked_sequences(
     return tokens, 1
 
 
-def _check_accepted(num_accepted: Tensor, cu_seqlens: Tensor, room: int) -> None:
-    """room: the most tokens of a step that may be taken back."""
+def check_accepted(num_accepted: Tensor, cu_seqlens: Tensor, room: int, longest: int) -> None:
+    """room: of how many tokens of a step the state is kept. longest: how many the step may have."""
     check_tensor("num_accepted", num_accepted, (cu_seqlens.shape[0] - 1,), (torch.int32,), cu_seqlens.device)
     if not is_on_host(num_accepted):
         return
     accepted, lengths = num_accepted.tolist(), cu_seqlens.diff().tolist()
-    if not all(0 <= count <= room for count in accepted + lengths):
+    if not all(0 <= count <= room for count in accepted) or max(lengths, default=0) > longest:
         raise ValueError(
             f"num_accepted has {accepted}, for sequences of {lengths} tokens; expected both from 0 to {room}, "
             "which is how many tokens can be taken back"
@@ -115,7 +115,8 @@ def causal_conv_varlen(
     slots: int32 [S], distinct. A sequence whose slot is negative or `idle_slot` touches no state, and its output is 0.
     has_state: bool or int32 [S]; where it is false the sequence starts afresh, whatever its slot holds.
     num_accepted: int32 [S], for steps of up to M - K + 2 tokens that may be taken back. Each sequence continues after
-        that many tokens of its last such step, or with 1 or 0 after an ordinary step.
+        that many tokens of its last such step, or with 1 or 0 after an ordinary step. With M = K - 1 a step may have
+        any length, and only its first token is kept.
     num_decodes, max_seqlen: promises that spare some back ends padding. The first `num_decodes` sequences have at
         most one token, and none has more than `max_seqlen`.
 
@@ -133,9 +134,10 @@ def causal_conv_varlen(
     check_updatable(state=state)
     count, longest = _checked_sequences(cu_seqlens, num_accepted, tokens, num_decodes, max_seqlen, device)
     check_tensor("slots", slots, (count,), (torch.int32,), device)
-    _check_slots(slots, state.shape[0], idle_slot)
+    check_slots(slots, state.shape[0], idle_slot)
     if num_accepted is not None and cu_seqlens is not None:
-        _check_accepted(num_accepted, cu_seqlens, state.shape[1] - weight.shape[1] + 2)
+        room = state.shape[1] - weight.shape[1] + 2
+        check_accepted(num_accepted, cu_seqlens, room, room if room > 1 else longest)
     has_state = _checked_flags(has_state, count, device)
     sequences = cu_seqlens, slots, has_state, num_accepted, idle_slot, num_decodes, longest
     y = unchecked_conv(x, state, weight, bias, silu, *sequences, checked_name(backend))
@@ -192,10 +194,10 @@ def ssd_varlen(
     check_updatable(state=state)
     count, longest = _checked_sequences(cu_seqlens, num_accepted, tokens, num_decodes, max_seqlen, device)
     check_tensor("slots", slots, (count,) if num_accepted is None else (count, "tokens"), (torch.int32,), device)
-    _check_slots(slots, state.shape[0], idle_slot)
+    check_slots(slots, state.shape[0], idle_slot)
     if num_accepted is not None and cu_seqlens is not None:
         check_positive(columns_of_slots=slots.shape[1])
-        _check_accepted(num_accepted, cu_seqlens, slots.shape[1])
+        check_accepted(num_accepted, cu_seqlens, slots.shape[1], slots.shape[1])
     has_state = _checked_flags(has_state, count, device)
     sequences = cu_seqlens, slots, has_state, num_accepted, idle_slot, num_decodes, longest
     y = unchecked_ssd(x, state, dt, A, B, C, D, dt_bias, *step_size_range(dt_limit), *sequences, checked_name(backend))

@@ -28,6 +28,8 @@ _COUNTERS = {
     "read_tokens": ("prefilled_tokens", "Prompt tokens that went through the model."),
     "cached_tokens": ("cached_tokens", "Prompt tokens that came from the prefix cache."),
     "generated_tokens": ("generated_tokens", "New tokens."),
+    "draft_tokens": ("draft_tokens", "Guesses at new tokens that went through the model."),
+    "accepted_tokens": ("accepted_tokens", "Those guesses that were right, and so spared a step."),
     "busy_seconds": ("busy_seconds", "Time that the engine spent in steps."),
 }
 

@@ -68,7 +68,7 @@ def test_a_long_prompt_among_short_ones_stays_within_the_plan(monkeypatch):
     gc.collect()
     before = torch.npu.memory_allocated()
     torch.npu.reset_peak_memory_stats()
-    with Engine(model, frozen=True, graphs=False, **plan._asdict()) as engine:
+    with Engine(model, frozen=True, graphs=False, **Limits(*plan[:4])._asdict()) as engine:
         requests = submit_together(engine, [prompt(242), *([row, 1] for row in range(7))], max_new_tokens=1, top_p=0.9)
     assert [len(request.result(0)) for request in requests] == [1] * 8
     assert steps == [(0, [242, 2, 2]), (0, [2] * 5)]

@@ -62,6 +62,7 @@ def test_nemotron_3_nano_in_bf16_gets_a_working_plan_on_a_64_gb_card(checked, ne
     plan = footprint.plan(Limits(), left)
     assert footprint.bytes(plan) <= left and plan.piece_length >= 128 and plan.cache_bytes >= footprint.entry
     assert plan.kv_cache_bytes // (6 * 2**10) >= 8 * 8192
+    assert [footprint.plan(Limits(), size).verified_rows for size in (left, 30 * GIB)] == [0, 32]
 
 
 def test_a_refusal_names_what_would_fit(checked, nemotron):
@@ -117,10 +118,10 @@ def test_each_limit_is_obeyed_or_refused_and_a_plan_never_exceeds_the_free_memor
                 footprint.plan((Limits() if "left out" in remedies else limits)._replace(**{name: int(value)}), free)
         else:
             assert footprint.bytes(plan) <= free and plan.kv_cache_bytes >= page and plan.cache_bytes >= 0
-            assert all(asked in (None, value) for asked, value in zip(limits, plan, strict=True))
+            assert all(asked in (None, value) for asked, value in zip(limits, plan[:4], strict=True))
     assert 20 < refused < 180
 
 
 def test_a_cpu_has_fixed_defaults():
     footprint = Footprint(2**20, 2**10, 2**20, 2**18, 2**9, 512, 999, 2**20)
-    assert footprint.plan(Limits(), None) == Plan(8, 256, 33 * 2**20, 4 * GIB)
+    assert footprint.plan(Limits(), None) == Plan(8, 256, 33 * 2**20, 4 * GIB, 24)

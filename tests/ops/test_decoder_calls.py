@@ -12,6 +12,7 @@ from mamba2_npu.backends.graphs import CannotCapture
 from mamba2_npu.ops import varlen_padded
 from mamba2_npu.ops.embedding import embedding
 from mamba2_npu.ops.pointwise import concat, replace_columns, scaled_add
+from mamba2_npu.ops.step import step_varlen
 from tests.closeness import assert_close, assert_identical
 from tests.conftest import Target
 from tests.ops.decoder.tensors import integers, placed
@@ -52,6 +53,15 @@ CALLS = {
         ),
         4 * 30 * 7,
     ),
+    "step_varlen": (
+        step_varlen,
+        lambda: (
+            drawn(xBC=(3, 24), dt=(3, 2), conv_state=(4, 3, 24), ssm_state=(4, 2, 5, 7), conv_weight=(24, 4))
+            | drawn(conv_bias=24, A_log=2, dt_bias=2)
+            | sequences(slots=[2, 0], num_accepted=[1, 1])
+        ),
+        3 * (2 * 24 * 4 + 4 * 70),
+    ),
     "paged_attention": (
         ops.paged_attention,
         lambda: (
@@ -82,11 +92,12 @@ CALLS = {
     "embedding": (embed, lambda: drawn(weight=(4, 5)) | dict(ids=integers([3, 0, 3])), 0),
 }
 STATES = {"causal_conv_varlen": ["state"], "ssd_varlen": ["state"], "paged_attention": ["key_cache", "value_cache"]}
+STATES["step_varlen"] = ["conv_state", "ssm_state"]
 
 
 def arguments(name, target, layout="contiguous"):
     def place(key, value):
-        own = "contiguous" if (name, key) == ("ssd_varlen", "state") else layout
+        own = "contiguous" if (name, key) == ("ssd_varlen", "state") or key.endswith("_state") else layout
         return tree_map_only(torch.Tensor, lambda tensor: placed(target, own, tensor)[0], value)
 
     return {key: place(key, value) for key, value in CALLS[name][1]().items()} | dict(backend=target.backend)
@@ -144,7 +155,7 @@ def test_the_flop_counter(target, name):
 def test_a_portable_form_reads_nothing_on_the_host(name):
     """A meta tensor has no values to read."""
     op, args = registered_call(name, Target("meta", "portable"))
-    y = getattr(varlen_padded, name)(*args) if "varlen" in name else getattr(portable, name)(*args[:-1])
+    y = getattr(varlen_padded, name)(*args) if hasattr(varlen_padded, name) else getattr(portable, name)(*args[:-1])
     assert [t.shape for t in tree_leaves(y)] == [t.shape for t in tree_leaves(op(*args))]
 
 
@@ -183,6 +194,7 @@ def test_a_graph_follows_has_state_or_refuses_it():
         ("causal_conv_varlen", "cu_seqlens", 4, "does not fit"),
         ("ssd_varlen", "num_accepted", 3, "does not fit"),
         ("ssd_varlen", "cu_seqlens", 0, "does not fit"),
+        ("step_varlen", "cu_seqlens", 4, "does not fit"),
         ("paged_attention", "context_lens", 5, "does not fit"),
         ("paged_attention", "block_tables", 4, "does not fit"),
         ("paged_attention", "cu_seqlens", 4, "does not fit"),
@@ -224,6 +236,8 @@ _32_WIDE = dict(x=torch.ones(3, 32), down=torch.ones(4, 32, 32))
         ("ssd_varlen", dict(num_accepted=[1, 3]), r"num_accepted has \[1, 3\]"),
         ("ssd_varlen", dict(cu_seqlens=[0, 3, 3]), r"sequences of \[3, 0\] tokens"),
         ("ssd_varlen", dict(state=torch.ones(4, 2, 7, 5).mT), "expected each head's part to be contiguous"),
+        ("step_varlen", dict(slots=[2, 2]), "no two sequences share"),
+        ("step_varlen", dict(num_accepted=[1, 2]), r"num_accepted has \[1, 2\].* from 0 to 1"),
         ("paged_attention", dict(context_lens=[6, 2]), "context_lens has 6, before 1 new tokens"),
         ("paged_attention", dict(context_lens=[5, -1]), "context_lens has -1"),
         ("paged_attention", dict(block_tables=[[3, -1], [0, 2]]), r"block_tables has \[3, -1\]"),

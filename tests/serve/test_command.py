@@ -10,6 +10,7 @@ from starlette.testclient import TestClient
 from mamba2_npu import cli, load_model
 from mamba2_npu.hf.loading import byte_tokenizer
 from tests.decoder.test_adapters import adapted
+from tests.engine.drafting import drafts_are_free
 from tests.engine.support import alone
 from tests.finetune.runs import sentences, train, write_jsonl
 
@@ -104,6 +105,16 @@ def test_the_flags_reach_the_requests(base, command):
         assert [each["bytes"][0] for each in answer["choices"][0]["logprobs"]["content"]] == alone(
             seeded_model(), ids, 4
         )
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-speculate"]])
+def test_it_speculates_unless_told_not_to(command, monkeypatch, flags):
+    def use(client):
+        client.post("/v1/completions", json={"prompt": "a" * 9, "max_tokens": 9, "logit_bias": {"97": 100}})
+        assert ("mamba2_npu_accepted_tokens_total 0.0" in client.get("/metrics").text) == bool(flags)
+
+    drafts_are_free(monkeypatch)
+    assert command("--dtype=float32", *flags, use=use) == 0
 
 
 def test_no_request_waits_for_the_grammars_vocabulary(command, monkeypatch):

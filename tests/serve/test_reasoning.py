@@ -5,10 +5,12 @@ import json
 import pytest
 
 from mamba2_npu.chat.encoder import ChatEncoder
+from tests.engine.drafting import drafts_are_free
 
-from .conftest import HELLO
+from .conftest import HELLO, seeded_model
 from .templates import FAMILIES, TOOLS
 from .test_chat_api import calls_of, streamed
+from .test_load import metrics
 
 LETTERS = {"logit_bias": {"97": 100}, "max_tokens": 12}
 BOOLEAN = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "boolean"}}}
@@ -50,6 +52,16 @@ def test_a_budget_ends_the_reasoning_and_the_answer_goes_on(serve, special):
     server.service.reasoning_budget = 2
     assert texts(server.chat(**LETTERS)) == ("aa", "a" * 9)
     assert texts(server.chat(extra_body={"thinking_token_budget": -1}, **LETTERS)) == ("a" * 12, "")
+
+
+@pytest.mark.parametrize("speculate", [True, False])
+def test_a_budget_ends_the_reasoning_amid_drafts_which_the_metrics_count(serve, monkeypatch, speculate):
+    drafts_are_free(monkeypatch)
+    server = serve("nemotron_3", model=seeded_model("granite"), options={"speculate": speculate})
+    response = server.chat(extra_body={"thinking_token_budget": 21}, **LETTERS | {"max_tokens": 40})
+    assert texts(response) == ("a" * 21, "a" * 18)
+    drafts, accepted = (metrics(server)[f"{name}_tokens_total",] for name in ("draft", "accepted"))
+    assert (10 < accepted < drafts) if speculate else (drafts == accepted == 0)
 
 
 def test_a_budget_cuts_neither_a_character_nor_a_call(serve):

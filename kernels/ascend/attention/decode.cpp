@@ -11,30 +11,30 @@ class ContextSpans : public Span {
   __aicore__ inline ContextSpans(const Sequences& all, const HeadStrides& strides)
       : Span{-1, 0, {0, 0}, all.shape.sharing, 0, strides.head, 0, 0, -1, 0}, all_(all), token_stride_(strides.token) {
     int64_t total = 0;
-    for (int64_t each = 0; each < all.shape.decodes; ++each) total += count(each);
+    for (int64_t each = 0; each < all.shape.decodes; ++each) total += count(all.decode(each));
     const Range share = part_of(total, block_index(), AscendC::GetBlockNum());
     number_ = share.begin - 1, turns_ = share.size();
   }
 
   __aicore__ inline bool next() {
     if (++turn >= turns_) return false;
-    for (++number_; number_ >= in_sequence_; in_sequence_ = count(++sequence)) number_ -= in_sequence_;
+    for (++number_; number_ >= count(decode_); decode_ = all_.decode(++decoded_)) number_ -= count(decode_);
+    sequence = decode_.sequence;
     const int64_t span = number_ / all_.shape.groups;
     group = number_ % all_.shape.groups;
-    keys = {span * kSpan, least((span + 1) * kSpan, all_.context(sequence))};
-    query = all_.start(sequence) * token_stride_ + group * rows * query_pitch;
+    keys = {span * kSpan, least((span + 1) * kSpan, decode_.context)};
+    query = decode_.token * token_stride_ + group * rows * query_pitch;
     last_seen = keys.end - 1;
-    part = first_part(all_.shape, sequence, group) + span;
+    part = first_part(all_.shape, decoded_, group) + span;
     return true;
   }
 
  private:
-  __aicore__ inline int64_t count(int64_t of) const {
-    return all_.tokens(of).size() > 0 ? ceil_div(all_.context(of), kSpan) * all_.shape.groups : 0;
-  }
+  __aicore__ inline int64_t count(const Decode& of) const { return ceil_div(of.context, kSpan) * all_.shape.groups; }
 
   const Sequences& all_;
-  int64_t token_stride_, number_ = 0, turns_ = 0, in_sequence_ = 0;
+  int64_t token_stride_, number_ = 0, turns_ = 0, decoded_ = -1;
+  Decode decode_ = {};
 };
 
 template <class T>

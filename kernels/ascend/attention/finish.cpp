@@ -51,9 +51,9 @@ class Finisher {
   }
 
   // `heads` are among those that share the group's keys.
-  __aicore__ inline void join(int64_t sequence, int64_t group, const Range& heads, GM_ADDR query, GM_ADDR key,
-                              GM_ADDR value, const Parts& parts, GM_ADDR y) {
-    const int64_t token = all_.start(sequence), head = group * shape_.sharing + heads.begin;
+  __aicore__ inline void join(int64_t number, const Decode& decode, int64_t group, const Range& heads, GM_ADDR query,
+                              GM_ADDR key, GM_ADDR value, const Parts& parts, GM_ADDR y) {
+    const int64_t token = decode.token, head = group * shape_.sharing + heads.begin;
     const Tile tile = tile_.slice(0, heads.size()), scores = blocks_.part(0, tile.rows);
     const Attended own{blocks_.row(4).part(0, tile.rows * kBlock), blocks_.row(5).part(0, tile.rows * kBlock),
                        sum_.like(tile)};
@@ -67,7 +67,7 @@ class Finisher {
     reader_.load(tile.row(0), {value, t_.dtype}, token * t_.value.token + group * t_.value.head);
     copy(own.sum, every_row(tile));
 
-    const int64_t first = first_part(shape_, sequence, group), spans = ceil_div(all_.context(sequence), kSpan);
+    const int64_t first = first_part(shape_, number, group), spans = ceil_div(decode.context, kSpan);
     for (int64_t span = first; span < first + spans; ++span) own.join(reader_, parts, span, heads.begin, blocks_, tile);
     const int64_t row = token * shape_.groups * shape_.sharing + head;
     writer_.store(own.normalised(), {y, t_.dtype}, row * shape_.head_dim, shape_.head_dim);
@@ -96,10 +96,11 @@ extern "C" __global__ __aicore__ void attention_finish(GM_ADDR query, GM_ADDR ke
   finisher.clear_padding(y);
   // The cores take turns, since the idle rows of a graph all come last.
   for (int64_t task = AscendC::GetBlockIdx(); task < t.shape.decodes * t.shape.groups; task += AscendC::GetBlockNum()) {
-    const int64_t sequence = task / t.shape.groups;
-    if (all.tokens(sequence).size() <= 0) continue;
+    const int64_t number = task / t.shape.groups;
+    const Decode decode = all.decode(number);
+    if (!decode.exists) continue;
     for (Steps heads({0, t.shape.sharing}, t.tile_rows); heads.next();) {
-      finisher.join(sequence, task % t.shape.groups, heads, query, key, value, parts, y);
+      finisher.join(number, decode, task % t.shape.groups, heads, query, key, value, parts, y);
     }
   }
 }

@@ -12,11 +12,18 @@ struct Paging {
   int64_t groups, sharing, head_dim;  // `sharing` heads of queries read each head of keys
   int64_t pages, page_size, width;    // `width` pages at most to a sequence
   int64_t spans;                      // at most, to a context
+  int64_t stepwise;  // each token is a decoded one. Otherwise those are the first sequences' only tokens
 };
 
 // Of an activation [token head d].
 struct HeadStrides {
   int64_t token, head;
+};
+
+// A decoded token, and how many keys come before its own. One that is idle has no context and does not exist.
+struct Decode {
+  int64_t sequence, token, context;
+  bool exists;
 };
 
 // Nothing on the host has seen these numbers, so each is kept within the tensors that it indexes.
@@ -32,6 +39,14 @@ struct Sequences {
   __aicore__ inline Range tokens(int64_t sequence) const { return {start(sequence), start(sequence + 1)}; }
   __aicore__ inline int64_t context(int64_t sequence) const {
     return clamp(read_int(context_lens, sequence), 0, shape.width * shape.page_size);
+  }
+  __aicore__ inline Decode decode(int64_t number) const {
+    int64_t sequence = shape.stepwise ? 0 : number;
+    while (shape.stepwise && sequence + 1 < shape.sequences && start(sequence + 1) <= number) ++sequence;
+    const Range own = tokens(sequence);
+    const int64_t token = shape.stepwise ? number : own.begin;
+    if (token < own.begin || token >= own.end) return {sequence, token, 0, false};
+    return {sequence, token, least(context(sequence) + token - own.begin, shape.width * shape.page_size), true};
   }
   // The offset in a cache [page g place d].
   __aicore__ inline int64_t place(int64_t sequence, int64_t group, int64_t position) const {
@@ -53,8 +68,8 @@ struct Parts {
 };
 
 // Decoded tokens leave the parts of all spans, as [decode g span].
-__aicore__ inline int64_t first_part(const Paging& shape, int64_t sequence, int64_t group) {
-  return (sequence * shape.groups + group) * shape.spans;
+__aicore__ inline int64_t first_part(const Paging& shape, int64_t decode, int64_t group) {
+  return (decode * shape.groups + group) * shape.spans;
 }
 
 // Some queries' attention to the spans so far. In the single rows, each query has a block of equal values.

@@ -10,7 +10,7 @@ struct SequencesTiling {
   int64_t count, tokens, longest;
   int64_t slot_count, idle_slot, slots_stride;
   int64_t state_dtype, state_stride, part_stride;  // between slots, and between a slot's heads or inputs
-  int64_t room;                                    // the most tokens of a step that may be taken back
+  int64_t room;                                    // of how many tokens of a speculative step the state is kept
 };
 
 // Without cu_seqlens each token is a sequence, and without slots each sequence has the slot of its own number.

@@ -72,8 +72,8 @@ class SlotConvolution {
     load_inputs(window.slice(history_, count), tokens.begin, channels);
 
     Tile kept = window.slice(count, history_);
-    if (sequences.is_speculative()) {  // the window after the first token, and then each further token
-      kept = window.slice(1, history_ > 0 ? history_ - 1 + count : 0);
+    if (sequences.is_speculative()) {  // the window after the first token, and then each further token that has room
+      kept = window.slice(1, history_ > 0 ? history_ - 1 + least(count, t_.sequences.room) : 0);
     } else if (count < tokens.size()) {
       kept = scratch_.shaped(history_, window.cols);
       load_inputs(kept, tokens.end - history_, channels);

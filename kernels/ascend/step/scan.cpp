@@ -167,9 +167,9 @@ class Recurrence {
       mul(scratch, x, scalars_.step_size(place, head));
       mul_add(state, spread(spread_room_, scratch), every_row(BC_.row(place)));
 
-      // A speculative step leaves the state after each token in that token's slot.
-      const int64_t last = place + 1 == tokens.size() ? slot : -1;
-      const int64_t target = sequences_.is_speculative() ? sequences_.slot(s, place) : last;
+      // A speculative step leaves the state after each token in that token's slot, if it has one.
+      int64_t target = place + 1 == tokens.size() ? slot : -1;
+      if (sequences_.is_speculative()) target = place < t_.sequences.room ? sequences_.slot(s, place) : -1;
       if (target >= 0)
         writer_.store(moved, {in_.state, state_dtype_}, sequences_.in_state(target, 0) + in_slot, d_state_);
 

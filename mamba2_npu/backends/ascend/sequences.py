@@ -10,7 +10,7 @@ from .tiling import contiguous, dtype_code, with_dense_rows
 class Sequences(NamedTuple):
     """The arguments of the `varlen` ops. state: [slots, inputs or heads, ...], of which each part is contiguous.
 
-    longest: the most tokens of one sequence. room: the most that may be taken back.
+    longest: the most tokens of one sequence. room: of how many of a speculative step's the state is kept.
     """
 
     state: Tensor

@@ -104,9 +104,17 @@ def step(
     slots: Tensor | None,
     dt_min: float,
     dt_max: float,
+    cu_seqlens: Tensor | None = None,
+    num_accepted: Tensor | None = None,
+    max_seqlen: int = 1,
 ) -> Tensor:
-    (batch, width), inner = xBC.shape, ssm_state.shape[1] * ssm_state.shape[2]
-    of_conv, of_scan = (Sequences(state, batch, None, slots) for state in (conv_state, ssm_state))
-    convolved = convolve(xBC, conv_weight, conv_bias, True, of_conv, empty_fp32(xBC, batch, width))
+    """The last three are for `step_varlen`."""
+    (tokens, width), inner = xBC.shape, ssm_state.shape[1] * ssm_state.shape[2]
+    of_conv, of_scan = (
+        Sequences(state, tokens, cu_seqlens, slots, None, num_accepted, longest=max(1, min(max_seqlen, tokens)))
+        for state in (conv_state, ssm_state)
+    )
+    convolved = convolve(xBC, conv_weight, conv_bias, True, of_conv.dense(), empty_fp32(xBC, tokens, width))
     x, B, C = convolved.split([inner, *[(width - inner) // 2] * 2], dim=1)
-    return recur(x, dt, A_log, B, C, D, dt_bias, (dt_min, dt_max), of_scan, xBC.new_empty(batch, inner), is_A_log=True)
+    y = xBC.new_empty(tokens, inner)
+    return recur(x, dt, A_log, B, C, D, dt_bias, (dt_min, dt_max), of_scan.dense(), y, is_A_log=True)

@@ -19,7 +19,7 @@ from .rounding import int4_scales, nearest_words
 from .router import route
 from .scan import scan_bwd, scan_fwd
 from .selective_scan import selective_scan_bwd, selective_scan_fwd
-from .step import step
+from .step import step, step_varlen
 
 __all__ = [
     "activation",
@@ -52,6 +52,7 @@ __all__ = [
     "selective_scan_bwd",
     "selective_scan_fwd",
     "step",
+    "step_varlen",
 ]
 
 

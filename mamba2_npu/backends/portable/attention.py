@@ -91,7 +91,9 @@ def paged_attention(
     scale: float,
     num_decodes: int,
     max_seqlen: int,
+    stepwise: bool = False,
 ) -> Tensor:
+    """torch's attention promises nothing about its rounding, so `stepwise` has nothing to change."""
     y = query.new_zeros(len(query) + 1, *query.shape[1:])
     if len(query):
         _write(key, value, key_cache, value_cache, block_tables, context_lens, cu_seqlens)

@@ -1,9 +1,11 @@
-"""One decoded token: convolution and recurrence, in place on the states."""
+"""Decoded tokens: convolution and recurrence, in place on the states."""
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+
+from .padding import PaddedRows
 
 
 def write_back(state: Tensor, rows: Tensor, slots: Tensor, active: Tensor) -> None:
@@ -60,3 +62,37 @@ def step(
     write_back(conv_state, conv, slots, active)
     write_back(ssm_state, ssm, slots, active)
     return y.masked_fill(~active[:, None], 0)
+
+
+def step_varlen(
+    xBC: Tensor,
+    dt: Tensor,
+    conv_state: Tensor,
+    ssm_state: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    D: Tensor | None,
+    slots: Tensor,
+    dt_min: float,
+    dt_max: float,
+    cu_seqlens: Tensor,
+    num_accepted: Tensor | None,
+    max_seqlen: int,
+) -> Tensor:
+    y = xBC.new_zeros(len(xBC) + 1, ssm_state.shape[1] * ssm_state.shape[2])
+    if not (len(xBC) and len(slots) and max_seqlen):
+        return y[:-1]
+    rows, outputs = PaddedRows(cu_seqlens, 0, len(slots), max_seqlen), []
+    for t, inputs in enumerate(zip(rows.take(xBC).unbind(1), rows.take(dt).unbind(1), strict=True)):
+        if t == 1 and num_accepted is not None:  # the further tokens advance copies
+            active = (slots >= 0) & (slots < len(ssm_state))
+            conv_state, ssm_state = (each.index_select(0, (slots * active).long()) for each in (conv_state, ssm_state))
+            slots = torch.arange(len(slots), device=slots.device).masked_fill(~active, -1)
+        own = slots.masked_fill(~rows.real[:, t], -1)
+        outputs.append(
+            step(*inputs, conv_state, ssm_state, conv_weight, conv_bias, A_log, dt_bias, D, own, dt_min, dt_max)
+        )
+    rows.put(y, torch.stack(outputs, dim=1))
+    return y[:-1]

@@ -46,6 +46,7 @@ def paged_attention(
     scale: float,
     num_decodes: int,
     max_seqlen: int,
+    stepwise: bool = False,
 ) -> Tensor:
     query, key, value = map(with_dense_rows, (query, key, value))
     (tokens, heads, head_dim), (pages, groups, page_size, _) = query.shape, key_cache.shape
@@ -53,25 +54,30 @@ def paged_attention(
         query = query.clone(memory_format=torch.contiguous_format)
     (count, width), sharing, cores = block_tables.shape, heads // groups, runtime.vector_cores(query.device)
     spans = ceil_div(width * page_size, SPAN)
-    shape = [tokens, count, num_decodes, groups, sharing, head_dim, pages, page_size, width, spans]
+    num_decodes = tokens if stepwise else num_decodes
+    sizes = [groups, sharing, head_dim, pages, page_size, width, spans, stepwise]
     paging = [key_cache, value_cache, *(each.contiguous() for each in (block_tables, context_lens, cu_seqlens))]
     y = query.new_empty(query.shape)
 
     def attend(name: str, blocks: int, height: int, *results: Tensor) -> None:
         scores, weights = empty_fp32(query, blocks, 2, height, SPAN), query.new_empty(blocks, 2, height, SPAN)
-        tensors, tiling = [query, *paging, scores, weights, *results], [*shape, *query.stride()[:2], float(scale)]
+        tensors = [query, *paging, scores, weights, *results]
+        tiling = [tokens, count, num_decodes, *sizes, *query.stride()[:2], float(scale)]
         runtime.launch(f"attention/{name}", f"attention_{name}_{SUFFIXES[query.dtype]}", blocks, tensors, tiling)
 
+    def finish(decodes: int) -> None:
+        strides = [stride for each in (query, key, value) for stride in each.stride()[:2]]
+        tiling = [tokens, count, decodes, *sizes, *strides, dtype_code(y), _TILE_ROWS, float(scale)]
+        blocks = min(cores, max(tokens, decodes * groups))
+        runtime.launch("attention/finish", "attention_finish", blocks, [query, key, value, *paging, *parts, y], tiling)
+
     parts = _new_parts(query, num_decodes * spans * heads)
+    if stepwise:  # a token finds those before it in the pages, as it would in a step of its own
+        finish(0)
     if num_decodes:  # a block is a cube core and two vector cores
         attend("decode", min(cores // 2, num_decodes * groups * spans), sharing, *parts)
-
-    strides = [stride for each in (query, key, value) for stride in each.stride()[:2]]
-    tiling = [*shape, *strides, dtype_code(y), _TILE_ROWS, float(scale)]
-    blocks = min(cores, max(tokens, num_decodes * groups))
-    runtime.launch("attention/finish", "attention_finish", blocks, [query, key, value, *paging, *parts, y], tiling)
-
-    if num_decodes < count and max_seqlen:
+    finish(num_decodes)
+    if num_decodes < count and max_seqlen and not stepwise:
         blocks = min(cores // 2, (count - num_decodes) * ceil_div(max_seqlen, _TASK_ROWS) * heads)
         attend("prefill", blocks, _TASK_ROWS, *_new_parts(query, blocks * _KEPT_PARTS * _TASK_ROWS), y)
     return y
@@ -86,6 +92,7 @@ def _sample(
     lengths: list[int],
     decodes: int,
     page_size: int = 64,
+    stepwise: bool = False,
 ) -> tuple[object, ...]:
     """The activations are parts of one projection, the pages are shuffled, and two tokens are padding."""
     tokens = sum(lengths) + 2
@@ -105,6 +112,7 @@ def _sample(
         3 * head_dim**-0.5,  # so few keys count that no output is near 0, where an error would not show
         decodes,
         max(lengths),
+        stepwise,
     )
 
 
@@ -128,6 +136,17 @@ _SAMPLES = [
         )
         for size in _PAGE_SIZES
         if size != 64
+    ),
+    # Drafts, some of which start a span.
+    partial(
+        _sample,
+        groups=2,
+        sharing=4,
+        head_dim=64,
+        contexts=[SPAN - 2, 7, 0],
+        lengths=[5, 0, 2],
+        decodes=0,
+        stepwise=True,
     ),
     # A real step of Nemotron 3 Nano, which keeps every core busy.
     partial(

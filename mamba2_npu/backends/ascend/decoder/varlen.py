@@ -19,7 +19,8 @@ from ..offers import Offer
 from ..padding import Chunks
 from ..samples import CHUNK, NARROW_HEADS, RAGGED, TAPS, TYPICAL, Samples
 from ..sequences import Sequences
-from ..step import MAX_STEP_TOKENS, convolve, longest_recurrence, recur
+from ..step import MAX_STEP_TOKENS, convolve, longest_recurrence, recur, step
+from ..step import refusal as step_refusal
 from ..tiling import dtype_refusal
 
 _DRAFTS = 2  # in the self-check
@@ -27,7 +28,7 @@ _DRAFTS = 2  # in the self-check
 
 def _sequences(x: Tensor, state: Tensor, room: int, *arguments: Any) -> Sequences:
     cu_seqlens, slots, has_state, num_accepted, idle_slot, _, max_seqlen = arguments
-    longest = max(1, min(max_seqlen, len(x), len(x) if num_accepted is None else room))
+    longest = max(1, min(max_seqlen, len(x), len(x) if num_accepted is None or room == 1 else room))
     return Sequences(state, len(x), cu_seqlens, slots, has_state, num_accepted, idle_slot, longest, room)
 
 
@@ -60,6 +61,11 @@ def _recurrence(x: Tensor, state: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: T
 def _takes_recurrence(x: Tensor, state: Tensor, *rest: Any) -> bool:
     fits = _scan_sequences(x, state, *rest).longest <= longest_recurrence(state.shape[3])
     return fits and dtype_refusal((x, state, *rest)) is None
+
+
+def _takes_steps(xBC: Tensor, dt: Tensor, conv_state: Tensor, ssm_state: Tensor, *rest: Any) -> bool:
+    fits = min(rest[-1], len(xBC)) <= longest_recurrence(ssm_state.shape[3])
+    return fits and step_refusal("step", (xBC, dt, conv_state, ssm_state, *rest)) is None
 
 
 def _chunked(
@@ -173,6 +179,16 @@ def _scan_sample(kind: Callable[[Samples], tuple[int, tuple]], samples: Samples)
     return x, state, dt, A, B, C, D, dt_bias, 1e-3, 1e7, *sequences
 
 
+def _steps_sample(is_speculative: bool, samples: Samples) -> tuple:
+    (tokens, (cu_seqlens, slots, *_)), width, heads = _drafts(samples, 0), samples.conv_width, samples.sizes.heads
+    inputs = samples.activation(tokens, width), samples.activation(tokens, heads)
+    states = samples.random(4, TAPS - 1, width), samples.random(4, *samples.state_shape)
+    conv = samples.random(width, TAPS, dtype=samples.dtype), samples.random(width, dtype=samples.dtype)
+    scan = samples.random(heads), samples.random(heads) - 3, samples.random(heads)
+    num_accepted = _integers(samples, [1, 1, 1]) if is_speculative else None
+    return *inputs, *states, *conv, *scan, slots - 1, 1e-3, 1e7, cu_seqlens, num_accepted, 1 + _DRAFTS
+
+
 _SMALL = RAGGED._replace(heads=2)
 _scan_offer = partial(Offer, reference=_scan_reference, samples=[partial(_scan_sample, _prompts)], updated=(1,))
 OFFERS = {
@@ -184,6 +200,17 @@ OFFERS = {
             [partial(_conv_sample, kind) for kind in (_prompts, _decodes, partial(_drafts, columns=0))],
             _takes_conv,
             updated=(1,),
+        )
+    ],
+    "step_varlen": [
+        Offer(
+            "step_varlen",
+            step,
+            portable.step_varlen,
+            [partial(_steps_sample, is_speculative) for is_speculative in (True, False)],
+            _takes_steps,
+            updated=(2, 3),
+            sizes=(_SMALL, TYPICAL._replace(heads=2)),
         )
     ],
     "ssd_varlen": [

@@ -1,0 +1,63 @@
+"""Drafts from the text itself: what followed its last tokens where they stood before."""
+
+import sys
+from bisect import bisect_right
+from collections.abc import Sequence
+
+import numpy as np
+
+from .arguments import TokenIds
+
+# The least length of each class of matches, and how often such a match goes on until the answer shows otherwise.
+_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 32)
+_PRIOR_CHANCES = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9, 0.95)
+_PRIOR_WEIGHT = 6  # in tokens
+_MEMORY = 0.97  # how much of a class's record outlasts its next trial
+_CHARACTERS = sys.maxunicode + 1
+
+
+class Lookup:
+    """Each token is a character of a string, which Python searches quickly and without an index.
+
+    It scores its guess at every token, drafted or not, so it learns its chances without costing the model a row.
+    """
+
+    def __init__(self, prompt: TokenIds) -> None:
+        self._text = (np.asarray(prompt, "<u4") % _CHARACTERS).tobytes().decode("utf-32-le", "surrogatepass")
+        self._prompt_length = len(prompt)
+        self._source = self._length = 0  # the text ends with the `_length` tokens that stand before `_source`
+        self._hits, self._trials = [0.0] * len(_LENGTHS), [0.0] * len(_LENGTHS)
+
+    def follow(self, generated: Sequence[int]) -> None:
+        """Catch up with the answer."""
+        for token in generated[len(self._text) - self._prompt_length :]:
+            self._text += chr(token % _CHARACTERS)
+            is_hit = self._length > 0 and self._text[self._source] == self._text[-1]
+            if self._length:
+                kind = bisect_right(_LENGTHS, self._length) - 1
+                self._hits[kind] = self._hits[kind] * _MEMORY + is_hit
+                self._trials[kind] = self._trials[kind] * _MEMORY + 1
+            if is_hit:
+                self._source, self._length = self._source + 1, self._length + 1
+            else:
+                self._search()
+
+    def _search(self) -> None:
+        """For the longest end of the text that it has earlier too, and of those the latest."""
+        text, end, length = self._text, len(self._text) - 1, 0
+        while length < _LENGTHS[-1] and (start := text.rfind(text[-length - 1 :], 0, end)) >= 0:
+            length += 1
+            end = start + length
+        self._source, self._length = end, length
+
+    def chance(self, depth: int) -> float:
+        """That the draft with this index is right, if those before it are."""
+        if not self._length:
+            return 0.0
+        kind = bisect_right(_LENGTHS, self._length + depth) - 1
+        return (self._hits[kind] + _PRIOR_WEIGHT * _PRIOR_CHANCES[kind]) / (self._trials[kind] + _PRIOR_WEIGHT)
+
+    def drafts(self, count: int) -> list[int]:
+        """What runs into the end of the text goes on with itself."""
+        following = self._text[self._source : self._source + count]
+        return [ord(following[at % len(following)]) for at in range(count)]

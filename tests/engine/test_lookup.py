@@ -1,0 +1,38 @@
+"""Drafts from the text, against a plain search."""
+
+import random
+
+import numpy as np
+import pytest
+
+from mamba2_npu.engine.lookup import Lookup
+
+
+def following(prompt, generated):
+    lookup = Lookup(np.array(prompt, np.int32))
+    lookup.follow(generated)
+    return lookup
+
+
+@pytest.mark.parametrize("tokens", [[0, 1, 2], [0, 0xD800, 0xDC00, 200_000], list(range(50))])
+def test_a_draft_follows_a_longest_earlier_match(tokens):
+    text = random.Random(0).choices(tokens, k=120)
+    lookup = following(text[:10], [])
+    for end in range(11, len(text)):
+        lookup.follow(text[10:end])
+        matches = [(n, text[at]) for at in range(1, end) for n in range(1, 13) if text[:at][-n:] == text[end - n : end]]
+        assert bool(lookup.chance(0)) == bool(matches)
+        if matches:
+            assert (max(matches)[0], *lookup.drafts(1)) in matches
+
+
+def test_drafts_go_on_past_the_end_of_the_text():
+    assert following([9, 1, 2, 3], [1]).drafts(7) == [2, 3, 1, 2, 3, 1, 2]
+
+
+def test_chances_follow_the_answer_so_far():
+    """The first answer repeats each pair's second token, and the other never does."""
+    prompt = [token for first in range(40) for token in (first, 100 + first)]
+    steady = following(prompt, [*(token for first in range(39, 0, -1) for token in (first, 100 + first)), 0])
+    fickle = following(prompt, [*(token for first in range(39, 0, -1) for token in (first, 200 + first)), 0])
+    assert fickle.chance(0) < 0.05 < 0.5 < steady.chance(0)
