@@ -47,7 +47,15 @@ _LIKE_MAMBA2 = f"{_COMMON} time_step_min time_step_max time_step_floor use_mamba
 
 # By the config's model_type.
 FAMILIES = {
-    "mamba2": Family("Mamba2", "Mixer", "in_proj out_proj mlp.fc1 mlp.fc2"),
+    "mamba2": Family(
+        "Mamba2",
+        "Mixer",
+        "in_proj out_proj mlp.fc1 mlp.fc2",
+        f"""{_LIKE_MAMBA2}
+        num_heads head_dim state_size layer_norm_epsilon expand conv_kernel n_groups use_bias hidden_act
+        residual_in_fp32 time_step_rank rescale_prenorm_residual
+        """,
+    ),
     "bamba": Family(
         "Bamba",
         "Mixer",

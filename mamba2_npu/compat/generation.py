@@ -1,13 +1,16 @@
 """mamba_ssm's `generate`, on our sampler. Importing this needs no transformers; generating does."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ops.checks import INTEGERS, check_positive, check_tensor
 from .cache import InferenceParams, token_positions
+
+NextLogits = Callable[[Tensor], Tensor]  # the text's next ids [B, T] -> the logits [B, V] after them
 
 
 class _Samplers:
@@ -42,6 +45,38 @@ def sample(logits: Tensor, top_k: int = 1, top_p: float = 0.0, min_p: float = 0.
     """logits [B, V] -> a token for each row, [B]. It is greedy for top_k = 1."""
     check_tensor("logits", logits, ("batch", "vocabulary"))
     return _Samplers(torch.empty(len(logits), 0, dtype=torch.long), top_k, top_p, min_p, temperature).choose(logits)
+
+
+def _on_modules(model: nn.Module, batch: int, max_length: int) -> NextLogits:
+    params = InferenceParams(max_length, batch)
+
+    def next_logits(ids: Tensor) -> Tensor:
+        position_ids = token_positions(params, ids).expand(batch, -1) if params.seqlen_offset else None
+        output = model(ids, position_ids=position_ids, inference_params=params, num_last_tokens=1)
+        params.seqlen_offset += ids.shape[1]
+        return output.logits[:, -1]
+
+    return next_logits
+
+
+def _on_decoder(model: nn.Module, prompts: Tensor, forced: Tensor | None) -> NextLogits | None:
+    """None if the modules must run, be it only to name an id that is not in the vocabulary."""
+    from ..decoder.lockstep import Lockstep, stand_in
+    from ..decoder.models import vocab_size
+
+    if not prompts.is_cpu or (decoder := stand_in(model)) is None:
+        return None
+    if any(((ids < 0) | (ids >= vocab_size(model))).any() for ids in (prompts, forced) if ids is not None):
+        return None
+    rows = Lockstep(model, decoder, len(prompts))
+
+    def next_logits(ids: Tensor) -> Tensor:
+        positions = (torch.arange(ids.shape[1], device="cpu") + int(rows.lengths[0])).expand(ids.shape)
+        if ids.shape[1] == 1:
+            return rows.decode(ids[:, 0], positions[:, 0])
+        return rows.prefill(ids, positions, torch.ones_like(ids, dtype=torch.bool))
+
+    return next_logits
 
 
 @torch.no_grad()
@@ -83,14 +118,12 @@ def decode(
         check_tensor("teacher_outputs", teacher_outputs, (batch, "length"), INTEGERS)
     end_tokens = [] if eos_token_id is None else torch.as_tensor(eos_token_id).flatten().tolist()
     samplers = _Samplers(input_ids, top_k, top_p, min_p, temperature, repetition_penalty)
-    params = InferenceParams(max_length, batch)
+    next_logits = _on_decoder(model, input_ids, teacher_outputs) or _on_modules(model, batch, max_length)
     tokens, scores, started = [input_ids], [], time.perf_counter()
     if streamer is not None:
         streamer.put(input_ids.cpu())
     for position in range(length, max_length):
-        position_ids = token_positions(params, tokens[-1]).expand(batch, -1) if params.seqlen_offset else None
-        output = model(tokens[-1], position_ids=position_ids, inference_params=params, num_last_tokens=1)
-        logits, params.seqlen_offset = output.logits[:, -1, :vocab_size], position
+        logits = next_logits(tokens[-1])[:, :vocab_size]
         if output_scores:
             scores.append(logits.clone())
         if teacher_outputs is not None and position < teacher_outputs.shape[1]:

@@ -68,7 +68,7 @@ class Decoder:
         elif kind == DROP_IN:
             self.stack = families.state_spaces(read, model.backbone)
         else:
-            self.stack = families.hybrid(read, model.model, kind)
+            self.stack = families.hybrid(read, model.base_model, kind)
         self._embed, self._head = read.projection(embeddings), read.projection(model.lm_head, is_head=True)
         self.mtp = None if mtp is None else partial(run_mtp_head, families.mtp_head(read, mtp), self._embed)
         self.backend, self.specs, self.hidden_size = read.backend, read.specs, len(self.stack.norm.weight)

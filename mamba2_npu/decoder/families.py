@@ -284,7 +284,15 @@ def _zamba2(read: Reader, model: Checked, family: Family) -> Stack:
     return Stack(blocks, norm(model.final_layernorm))
 
 
+def _stock_mamba2(read: Reader, model: Checked, family: Family) -> Stack:
+    layers = [read.enter(each, "Mamba2Block") for each in model.layers]
+    norm = partial(read.norm, kind="Mamba2RMSNorm", residual_in_fp32=model.config.residual_in_fp32)
+    blocks = [Block(norm(layer.norm, round_input=True), read.mixer(layer.mixer, family)) for layer in layers]
+    return Stack(blocks, norm(model.norm_f))
+
+
 _HYBRIDS = {
+    "mamba2": _stock_mamba2,
     "bamba": _bamba,
     "falcon_h1": _falcon_h1,
     "granitemoehybrid": _granite,
@@ -294,7 +302,7 @@ _HYBRIDS = {
 
 
 def hybrid(read: Reader, module: nn.Module, model_type: str) -> Stack:
-    """The backbone of one of transformers' hybrids."""
+    """The backbone of one of transformers' hybrids, or of its Mamba2."""
     family = FAMILIES[model_type]
     model = read.enter(module, family.prefix + "Model")
     check_config(model.config, family)

@@ -1,28 +1,37 @@
-"""The models that the decoder runs: ours, transformers' hybrids, and the drop-in's `MambaLMHeadModel`."""
+"""The models that the decoder runs: ours, transformers' Mamba2 and hybrids, and the drop-in's `MambaLMHeadModel`."""
 
 from torch import nn
 from transformers import GenerationConfig
 
-from ..families import FAMILIES, HYBRIDS
+from ..families import FAMILIES
 from ..upstream import uncompiled
 from .bypass import foreign_code, refusal
 from .reader import Checked
 
 OURS, DROP_IN = "mamba2_npu", "mamba_ssm"
-_CLASSES = {"Mamba2ForCausalLM": ("mamba2_npu.hf.", OURS), "MambaLMHeadModel": ("mamba2_npu.compat.", DROP_IN)} | {
-    f"{FAMILIES[name].prefix}ForCausalLM": ("transformers.models.", name) for name in HYBRIDS
-}
+_CLASSES = [
+    ("Mamba2ForCausalLM", "mamba2_npu.hf.", OURS),
+    ("MambaLMHeadModel", "mamba2_npu.compat.", DROP_IN),
+    *((f"{family.prefix}ForCausalLM", "transformers.models.", name) for name, family in FAMILIES.items()),
+]
+
+
+def known_type(model: object) -> str | None:
+    """OURS, DROP_IN, that of one of transformers' families, or None for any other model."""
+    for kind in type(model).__mro__:
+        for class_name, package, name in _CLASSES:
+            if kind.__name__ == class_name and kind.__module__.startswith(package):
+                return name
+    return None
 
 
 def model_type(model: object) -> str:
-    """OURS, DROP_IN or a hybrid's. Any other model is refused."""
-    for kind in type(model).__mro__:
-        package, name = _CLASSES.get(kind.__name__, ("", ""))
-        if name and kind.__module__.startswith(package):
-            return name
+    """Its `known_type`. Any other model is refused."""
+    if (name := known_type(model)) is not None:
+        return name
     raise TypeError(
         f"the model is a {type(model).__module__}.{type(model).__name__}; expected a mamba2_npu.Mamba2ForCausalLM, a "
-        f"causal language model of transformers' {', '.join(HYBRIDS)}, the drop-in's MambaLMHeadModel, or a "
+        f"causal language model of transformers' {', '.join(FAMILIES)}, the drop-in's MambaLMHeadModel, or a "
         "checkpoint's path"
     )
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import (
     Cache,
+    DynamicLayer,
     LinearAttentionAndFullAttentionLayer,
     LinearAttentionAndSlidingWindowAttentionLayer,
     LinearAttentionLayer,
@@ -56,6 +57,12 @@ _WITH_IDS: dict[type, type] = {
 }
 # Files written by torch.save refer to these classes by name.
 torch.serialization.add_safe_globals([*_WITH_IDS.values(), SeenTokens])
+
+
+def is_plain_layer(layer: object) -> bool:
+    """Whether it keeps a state, or all keys and values as they come, or both."""
+    kinds = LinearAttentionLayer, LinearAttentionAndFullAttentionLayer
+    return type(layer) in (DynamicLayer, *kinds, *map(_WITH_IDS.get, kinds))
 
 
 def seen_by(cache: Cache) -> SeenTokens | None:

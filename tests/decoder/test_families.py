@@ -12,7 +12,7 @@ from mamba2_npu import Engine, convert, quantize
 from mamba2_npu.compat.model import MambaConfig, MambaLMHeadModel
 from mamba2_npu.decoder.decoder import Decoder
 from mamba2_npu.decoder.families import check_config
-from mamba2_npu.families import FAMILIES, HYBRIDS
+from mamba2_npu.families import FAMILIES
 from tests.engine.support import WAIT, hybrid, prompt, tiny_model
 from tests.hf.tiny import scramble, stock_twin
 from tests.quantization import models as quantized
@@ -196,7 +196,7 @@ def test_a_config_value_that_it_does_not_know_is_refused(family, changes, messag
         Decoder(hybrid(family, **changes))
 
 
-@pytest.mark.parametrize("model_type", HYBRIDS)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_every_key_of_transformers_is_known_and_a_later_one_is_refused(model_type):
     config, family = transformers.AutoConfig.for_model(model_type), FAMILIES[model_type]
     keys = {field.name for field in dataclasses.fields(config)}

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from ...decoder.reader import Checked
@@ -16,6 +17,8 @@ from ..cache import pop_cache, restored_on_failure
 from ..generate_options import generate_option
 from ..seen_tokens import after_generate, check_continuation, generate_prompt
 from ..stock_cache import is_recording, repeat_rows, seen_by, set_seen, stop_recording
+from .lent_cache import end_loan, take_back
+from .on_decoder import OnDecoder
 
 Arguments: TypeAlias = dict[str, Checked]
 
@@ -26,14 +29,21 @@ _READS_EVERY_POSITION = ("assistant_model", "prompt_lookup_num_tokens", "prefill
 class Call:
     """A `generate` in progress. It backs the cache up once, for all its forwards.
 
-    cached: how many of its prompt's positions the cache has seen.
+    cached: how many of its prompt's positions the cache has seen. cache: the one that its loop advances, unlike
+    any with which a logits processor calls the model.
     """
 
     model: nn.Module
     makes_positions: bool
     cached: int
+    on_decoder: OnDecoder
+    cache: Cache | None = None
 
     def forward(self, inputs: Arguments, on_modules: Callable[[Arguments], object]) -> object:
+        if self.cache is not None and inputs.get("cache") is self.cache:
+            if (logits := self.on_decoder.logits(inputs, self.cache)) is not None:
+                return CausalLMOutputWithPast(logits=logits[:, None], cache=self.cache)  # type: ignore[arg-type]
+            take_back(self.cache)
         return on_modules(inputs)
 
 
@@ -62,6 +72,8 @@ def prepare_inputs(model: nn.Module, stock: Callable[..., Arguments], *args: Che
         embeds = kwargs.get("inputs_embeds")  # speculation passes the whole text, whatever the cache has seen
         kwargs["next_sequence_length"] = (args[0] if embeds is None else embeds).shape[1] - call.cached
     inputs = stock(model, *args, **kwargs)
+    if call is not None and call.cache is None:
+        call.cache = inputs.get("cache")
     if not isinstance(mask, Tensor) or mask.dim() != 2:
         return inputs
     if call is not None and call.makes_positions and (positions := inputs.get("position_ids")) is not None:
@@ -100,13 +112,16 @@ def generate(
     embeds = kwargs.get("inputs_embeds")
     prompt = next((each for each in (embeds, inputs, kwargs.get("input_ids")) if each is not None), None)
     stays_recording = is_assistant or (given is not None and is_recording(given))
-    outer = _call.set(Call(model, positions is None, 0 if ids is None and embeds is None else past))
+    call = Call(model, positions is None, 0 if ids is None and embeds is None else past, OnDecoder(model))
+    outer = _call.set(call)
     try:
         with restored_on_failure(given, always=beams > 1):
             if past and prompt is not None:
                 repeat_rows(given, len(prompt), max(beams, option("num_return_sequences") or 1))
             output = stock(inputs, generation_config, *args, **kwargs)
             cache = cache_in(output) if given is None else given
+            if cache is not None:  # nobody waits for the copy into a cache that is dropped
+                take_back(cache)
             if cache is not None and not stays_recording:  # speculation leaves it on, and later turns would pile up
                 stop_recording(cache)
             if cache is not None and beams == 1 and not is_assistant:
@@ -114,4 +129,6 @@ def generate(
                 set_seen(cache, after_generate(seen_by(cache), output, skipped, past, length, is_recording(cache)))
             return output
     finally:
+        if given is not None:  # after a failure, its layers have been put back
+            end_loan(given)
         _call.reset(outer)
