@@ -15,14 +15,15 @@ from mamba2_npu.backends.ascend.timing import device_milliseconds
 
 Result = TypeVar("Result")
 Measurement = Callable[[], float]  # does the work once, and returns its figure
+clock = time.perf_counter  # a program may choose another
 
 
 def seconds(work: Callable[[], object], device: torch.device | str = "cpu") -> float:
     """One call's duration: by the clock on a CPU, between device events elsewhere."""
     if torch.device(device).type == "cpu":
-        started = time.perf_counter()
+        started = clock()
         work()
-        return time.perf_counter() - started
+        return clock() - started
     return device_milliseconds(work, torch.device(device)) / 1000
 
 

@@ -84,9 +84,9 @@ SHAPES: dict[str, dict[str, object]] = {
 
 
 @torch.no_grad()
-def random_hybrid(shape: str, dtype: torch.dtype) -> PreTrainedModel:
+def random_hybrid(shape: str, dtype: torch.dtype, **changes: object) -> PreTrainedModel:
     """Its sequences stay different under greedy decoding, and its routers spread them evenly over the experts."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape]), dtype=dtype)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape] | changes), dtype=dtype)
     # The token must outweigh the layers' outputs, whose common part would send every token to the same experts.
     model.get_input_embeddings().weight.normal_(std=4)
     # With gains of one sign, a tied head would only repeat the last token.
