@@ -8,7 +8,7 @@ namespace mamba2::MAMBA2_ISA {
 
 // As the integer dot products, for codes that are floats. Their range is too wide for 16-bit integers.
 struct FloatDot {
-  static constexpr int kRows = PlainDot::kRows, kVectors = PlainDot::kVectors;
+  static constexpr int kRows = kRegisters == 32 ? 8 : 5, kVectors = PlainDot::kVectors;
   static constexpr bool kWidens = true;
 
   struct Input {
@@ -136,8 +136,11 @@ struct GeneralTile {
   using Wide = GeneralTile<Dot, is_float(kCode) ? Code::kFloat32 : Code::kInt16>;
   static constexpr int kHalf = kGroup / 2, kRows = Dot::kRows;
 
-  // Only a few heights, as each is compiled for every code.
-  static constexpr Index height(Index left) { return left >= kRows ? kRows : left >= 4 ? 4 : left >= 2 ? 2 : 1; }
+  // Only a few heights, as each is compiled for every code. A tile of five is there to spare one of a single row.
+  static constexpr Index height(Index left) {
+    if (left >= kRows && (kRows != 5 || left % 4 == 1)) return kRows;
+    return left >= 4 ? 4 : left >= 2 ? 2 : 1;
+  }
 
   static MAMBA2_INLINE void prepare(const float* values, const Encoding& encoding, Input& to) {
     if constexpr (is_float(kCode)) {

@@ -123,7 +123,7 @@ def test_quantized_weights_of_publishers(encoding):
     (weight, exact), x = encodings.encoded(encoding, 101, 64), torch.randn(71, 64)
     y = weight.linear(x, None, "cpu")  # enough rows to widen the weights
     assert_close([y], [x.double() @ exact.T], times=2)
-    for rows in (1, 2, 7):
+    for rows in (1, 2, 5, 7):
         assert_identical(weight.linear(x[:rows], None, "cpu"), y[:rows])
 
 
