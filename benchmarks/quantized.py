@@ -60,7 +60,8 @@ class Contest:
         self.folder, self.builds, self.rounds = folder, builds, rounds
         self.model = cache(lambda kind: load_model(folder / kind, device="cpu"))
         # llama.cpp's benchmarks keep no prompts either.
-        self.engine = cache(lambda kind: Engine(self.model(kind), frozen=True, cache_bytes=0))
+        # Random weights repeat themselves, so drafts would flatter us.
+        self.engine = cache(lambda kind: Engine(self.model(kind), frozen=True, cache_bytes=0, speculate=False))
 
     def timings(
         self, work: str, tokens: int, ours: Mapping[str, Measurement], peer: Callable[[Build, Path], float]
