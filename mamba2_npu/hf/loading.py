@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
 
 from .. import quantization
 from ..backends import release_threads
@@ -36,6 +44,11 @@ _TASKS: dict[str, tuple[Any, Any]] = {
     "CAUSAL_LM": (Mamba2ForCausalLM, AutoModelForCausalLM),
     "SEQ_CLS": (Mamba2ForSequenceClassification, AutoModelForSequenceClassification),
     "FEATURE_EXTRACTION": (Mamba2Model, AutoModel),
+}
+_CLASSES = {
+    AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForSequenceClassification: MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModel: MODEL_MAPPING,
 }
 _NEW_MODEL_DEFAULTS = {
     "expand": 2,
@@ -80,8 +93,8 @@ def _read_hybrid(auto_class: Any, checkpoint: Checkpoint, quantize: str | None, 
     config, options["dtype"] = checkpoint.hybrid_config(), checkpoint.chosen_dtype(options["dtype"])
     if "num_labels" in options:
         config.num_labels = options.pop("num_labels")
-    with torch.device("meta"):
-        kind = type(auto_class.from_config(config, trust_remote_code=False))
+    if (kind := _CLASSES[auto_class].get(type(config), None)) is None:
+        raise ValueError(f"transformers has no {auto_class.__name__} for the model type {config.model_type}")
     if kind.can_generate():
         options["generation_config"] = checkpoint.generation_config(config)
     tensors = checkpoint.tensors(options["dtype"], quantize)

@@ -159,7 +159,7 @@ def test_a_truncated_file_is_named_with_its_cut_tensor(layout, kept, tmp_path):
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("unable to mmap 8 bytes: Cannot allocate memory (12)")])
 def test_a_lack_of_memory_is_not_called_damage(error, tmp_path, monkeypatch):
     saved("transformers", tmp_path)
-    monkeypatch.setattr("mamba2_npu.hf.checkpoints.weights.load_state_dict", Mock(side_effect=error))
+    monkeypatch.setattr("mamba2_npu.hf.checkpoints.weights.safe_open", Mock(side_effect=error))
     with pytest.raises(MemoryError, match=r"not enough memory to map .*model\.safetensors"):
         load(tmp_path)
 

@@ -27,7 +27,7 @@ from .multimodal import text_config, text_name, with_single_experts
 from .scaled import with_scaled_weights
 from .sources import first_file, read_config
 from .streamed import Stored, StoredWeight, as_floats, encoding_of
-from .weights import weight_files
+from .weights import read_header, weight_files
 
 logger = logging.getLogger(__name__)
 HEAD_PREFIX = "mtp."  # Nemotron's head for multi-token prediction
@@ -149,13 +149,10 @@ def _head_in(path: str) -> dict[str, HeadTensor]:
         names = in_head(torch.load(path, "meta", weights_only=True))
         tensors = torch.load(path, "cpu", weights_only=True, mmap=True) if names else {}
         return {ours: tensors[name].clone() for ours, name in names.items()}
-    file = _OpenFile(path)
-    length = int.from_bytes(file.read(0, 8), "little")
-    header, found = json.loads(file.read(8, length)), dict[str, HeadTensor]()
-    for ours, name in in_head(header).items():
-        (start, end), shape = header[name]["data_offsets"], torch.Size(header[name]["shape"])
-        found[ours] = UnreadTensor(file, 8 + length + start, end - start, header[name]["dtype"], shape)
-    return found
+    kept = _OpenFile(path)
+    with open(path, "rb") as file:
+        places = read_header(file)
+    return {ours: UnreadTensor(kept, *places[name]) for ours, name in in_head(places).items()}
 
 
 def _head_of(files: Sequence[str]) -> dict[str, HeadTensor]:
