@@ -1,10 +1,12 @@
 """What the commands that run a model share: its arguments and its loading."""
 
 import argparse
+import gc
 import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from ..utils import dtypes
@@ -76,8 +78,20 @@ def chosen_tokenizer(args: argparse.Namespace) -> Any:
     return load_tokenizer(args.model, revision=args.revision, base=args.base)
 
 
+def _import_engine() -> None:
+    """The imports make a million objects that stay for good, and each full collection would walk them all again."""
+    if "mamba2_npu.engine" not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            import_module("mamba2_npu.engine")
+            gc.freeze()
+        finally:
+            gc.enable()
+
+
 def load(args: argparse.Namespace, **limits: Any) -> tuple[Any, Any]:
     """The model and its tokenizer. limits: those of the `Engine` that will run it, for which there must be room too."""
+    _import_engine()
     from ..engine.memory import Limits
     from ..hf.loading import load_language_model, pick_device
 
