@@ -75,9 +75,9 @@ class Encoding:
 
     @staticmethod
     def numbered(number: int) -> "Encoding":
-        return Encoding(
-            list(_BITS)[number & 15], number >> 8, _SCALE_DTYPES[number >> 4 & 3], _OFFSETS[number >> 6 & 3]
-        )
+        if torch.compiler.is_compiling():  # it warns of any cache
+            return _numbered.__wrapped__(number)
+        return _numbered(number)
 
     def words(self, inputs: int) -> tuple[int, torch.dtype]:
         """The length and the dtype of a row's words."""
@@ -98,13 +98,17 @@ class Encoding:
     def row_bytes(self, inputs: int) -> int:
         return sum(count * dtype.itemsize for count, dtype in (self.words(inputs), self.lines(inputs)))
 
+    def to_words(self, codes: Tensor) -> Tensor:
+        """codes: uint8 [..., I], one to a byte; or words that are packed already, as int32 or as 16-bit floats."""
+        words = _joined(codes, self.bits) if codes.dtype == torch.uint8 else codes
+        return words.contiguous().view(self.words(GROUP)[1])
+
     def pack(
         self, codes: Tensor, scales: Tensor, offsets: Tensor | None = None, factors: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The words and scale lines of some rows.
 
-        codes: uint8 [..., I], one to a byte; or words that are packed already, as int32 or as 16-bit floats.
-        scales and offsets: [..., groups], in `scale_dtype`. factors: fp32 [...].
+        codes: as for `to_words`. scales and offsets: [..., groups], in `scale_dtype`. factors: fp32 [...].
         """
         if (offsets is not None, factors is not None) != (self.offsets is not None, self.has_factors):
             raise ValueError(f"the offsets and factors given are not those of {self}")
@@ -114,8 +118,7 @@ class Encoding:
             scales = torch.stack([scales, offsets], dim=-1).flatten(-2)
         if factors is not None:
             scales = torch.cat([scales.view(torch.uint8), factors.float()[..., None].clone().view(torch.uint8)], -1)
-        words = _joined(codes, self.bits) if codes.dtype == torch.uint8 else codes
-        return words.contiguous().view(self.words(GROUP)[1]), scales
+        return self.to_words(codes), scales
 
     def values(self, words: Tensor) -> Tensor:
         """What the codes stand for, before any scale: fp32 [..., I]."""
@@ -144,6 +147,11 @@ class Encoding:
 
 # What `quantize` makes, by the bits.
 PLAIN = {4: Encoding("int4"), 8: Encoding("int8")}
+
+
+@cache
+def _numbered(number: int) -> Encoding:
+    return Encoding(list(_BITS)[number & 15], number >> 8, _SCALE_DTYPES[number >> 4 & 3], _OFFSETS[number >> 6 & 3])
 
 
 @cache

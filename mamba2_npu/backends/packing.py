@@ -221,10 +221,7 @@ def to_device(
 
 def to_words(integers: Tensor, bits: int) -> Tensor:
     """Signed whole numbers [..., I], in a float dtype -> int32 [..., I * bits / 32]."""
-    unsigned = integers + 2 ** (bits - 1)
-    if bits == 4:
-        unsigned = unsigned[..., ::2].add(unsigned[..., 1::2], alpha=16)
-    return unsigned.to(torch.uint8).contiguous().view(torch.int32)
+    return PLAIN[bits].to_words((integers + 2 ** (bits - 1)).to(torch.uint8))
 
 
 def dequantize_rows(words: Tensor, lines: Tensor, dtype: torch.dtype, encoding: int = 0) -> Tensor:

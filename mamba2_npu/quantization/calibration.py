@@ -40,7 +40,7 @@ class Waiting:
         return getattr(*self.places[0])
 
     def matrix(self, *expert: int) -> Tensor:
-        return checked_rows(self.floats, (*expert, slice(0, self.floats.shape[-2])))
+        return checked_rows(self.floats, (*expert, slice(0, self.floats.shape[-2]))).float()
 
     def replace(self, weight: Tensor) -> None:
         parameter = nn.Parameter(weight.to(self.weight.device, self.weight.dtype), requires_grad=False)

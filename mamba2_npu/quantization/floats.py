@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import upstream
+from ..backends import select
 
 # An expert's number if the weight is a stack, and then a range of rows, which may run past the last.
 Rows = tuple[int | slice, ...]
 UNREAD = "unread"  # in place of a type, it has the loader leave an `UnreadWeight` for each weight that `quantize` takes
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 aten = torch.ops.aten
 
 
@@ -60,6 +62,17 @@ class UnreadWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"UnreadWeight({self.source.name}, shape={list(self.shape)}, dtype={self.dtype})"
+
+
+def rows_of(weight: Floats, at: Rows) -> Tensor:
+    """In their own dtype if the kernels take that, and else in fp32."""
+    rows = weight.part(at)
+    return rows if rows.dtype in _KERNEL_DTYPES else rows.float()
+
+
+def run_kernel(name: str, *args: object) -> Tensor:
+    """One of those for rounding and packing, which are done on the CPU."""
+    return select(name, args, "cpu", "auto")(*args)
 
 
 def floats_of(name: str, weight: Tensor) -> Floats:

@@ -10,11 +10,11 @@ import re
 import torch
 from torch import Tensor
 
-from .floats import Floats
+from .floats import Floats, rows_of, run_kernel
 
 _VALUES_BESIDE = {"q_proj": "v_proj", "k_proj": "v_proj", "gate_proj": "up_proj"}
 _GATES_THEN_VALUES = re.compile(r"\b(gate_up_proj|input_linear)\b")
-_SLAB_ELEMENTS = 1 << 18
+_SLAB_ELEMENTS = 1 << 20
 _SMALLEST_RATIO = 1 / 32
 
 
@@ -30,6 +30,6 @@ def input_importance(weight: Floats, *expert: int) -> Tensor:
     # In fp64, and rounded coarsely at the end, so that every machine gets the same.
     sizes = torch.zeros(inputs, dtype=torch.float64, device="cpu")
     for row in range(first, outputs, step):
-        sizes += weight.part((*expert, slice(row, row + step))).abs().sum(0, dtype=torch.float64)
+        sizes += run_kernel("column_sizes", rows_of(weight, (*expert, slice(row, row + step))))
     ratios = (sizes / sizes.median()).nan_to_num(1).clamp(_SMALLEST_RATIO, 1)
     return (1 + (4 * ratios.log()) ** 4).bfloat16().float()

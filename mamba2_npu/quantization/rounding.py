@@ -7,9 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..backends import select
 from ..backends.packing import GROUP, dequantize_rows, npu_group
-from .floats import Floats, Rows
+from .floats import Floats, Rows, rows_of, run_kernel
 from .importance import input_importance
 
 # The integers that a group's largest weight is tried at. A scale may be negative, so either sign can have the -8.
@@ -25,13 +24,10 @@ def check_range(name: str, weight: Tensor) -> None:
 
 
 def checked_rows(weight: Floats, at: Rows) -> Tensor:
-    rows = weight.part(at).float()
-    check_range(weight.name, rows)
+    rows = rows_of(weight, at)
+    if not float(run_kernel("largest_sizes", rows, rows.shape[1]).max()) <= _LARGEST_WEIGHT:
+        check_range(weight.name, rows)  # the slower way, which says more
     return rows
-
-
-def _kernel(name: str, *args: object) -> Tensor:
-    return select(name, args, "cpu", "auto")(*args)
 
 
 def _fp16_away_from_zero(scales: Tensor) -> Tensor:
@@ -45,10 +41,12 @@ def _within_bf16(scales: Tensor) -> Tensor:
     return scales.bfloat16().float()
 
 
-def _int8_scales(groups: Tensor) -> Tensor:
+def _int8_scales(rows: Tensor, group: int) -> Tensor:
     """They are chosen so that the dequantised weights, stored in fp16, have the same scales again."""
-    largest = groups.abs().amax(-1, keepdim=True)
-    scales = largest.half().float() / 127 if groups.shape[-1] == GROUP else _within_bf16(largest / 127)
+    largest = run_kernel("largest_sizes", rows, group)
+    scales = largest.half().float() / 127 if group == GROUP else _within_bf16(largest / 127)
+    if float(scales.min()) >= 2**-17:
+        return scales.half()
     # fp16 holds a tiny scale too coarsely to put the largest weight at 127, but holds a power of two exactly.
     return torch.where(scales < 2**-17, scales.log2().ceil().clamp(min=-24).exp2(), scales).half()
 
@@ -69,20 +67,21 @@ def _unweighted_scales(groups: Tensor) -> Tensor:
 
 
 def group_scales(rows: Tensor, bits: int, for_npu: bool, importance: Tensor | None) -> Tensor:
-    """fp32 [O, I] -> fp16 [O, groups]. importance [I]: what an error costs at each input, which only int4 heeds."""
+    """[O, I] -> fp16 [O, groups]. importance [I]: what an error costs at each input, which only int4 heeds."""
     group = npu_group(rows.shape[-1], bits) if for_npu else GROUP
-    groups = rows.unflatten(-1, (-1, group))
     if bits == 8:
-        return _int8_scales(groups)[..., 0]
+        return _int8_scales(rows, group)
     if importance is None:
-        scales = _unweighted_scales(groups)[..., 0]
+        scales = _unweighted_scales(rows.float().unflatten(-1, (-1, group)))[..., 0]
     else:
-        scales = _kernel("int4_scales", rows, importance, _EXTREMES, group)
+        scales = run_kernel("int4_scales", rows, importance, _EXTREMES, group)
     return _fp16_away_from_zero(scales if group == GROUP else _within_bf16(scales))
 
 
 def repeated(scales: Tensor, inputs: int) -> Tensor:
     """[O, groups] -> [O, I / GROUP]"""
+    if scales.shape[1] == inputs // GROUP:
+        return scales
     return scales[..., None].expand(-1, -1, inputs // GROUP // scales.shape[1]).flatten(1).contiguous()
 
 
@@ -90,9 +89,8 @@ def round_rows(
     rows: Tensor, bits: int, for_npu: bool = False, importance: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """[O, I] -> the words [O, I * bits / 32] and the fp16 scales [O, I / GROUP], which repeat within an NPU's group."""
-    rows = rows.float()
     scales = group_scales(rows, bits, for_npu, importance)
-    return _kernel("nearest_words", rows, scales.float(), bits), repeated(scales, rows.shape[1])
+    return run_kernel("nearest_words", rows, scales.float(), bits), repeated(scales, rows.shape[1])
 
 
 def rounding(

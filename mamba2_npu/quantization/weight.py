@@ -19,8 +19,9 @@ from ..ops.embedding import embedding
 from ..ops.library import allows_kernels
 from ..ops.linear import autocast_dtype, may_skip_ops
 from . import memory
+from .floats import run_kernel
 
-BLOCK_ELEMENTS = 1 << 19  # read at a time. With fewer, Python takes most of the time; more only take memory
+BLOCK_ELEMENTS = 1 << 21  # read at a time. With fewer, Python takes most of the time; more only take memory
 aten = torch.ops.aten
 
 
@@ -78,7 +79,7 @@ class QuantizedWeight(Tensor):
             for whole, part, form in zip((packed, scales), rows, forms, strict=True):
                 if (part.shape[-1], part.dtype) != form:
                     raise ValueError(f"a row has {part.shape[-1]} of {part.dtype}; {encoding} expects {form}")
-                whole[place] = packing.to_panels(part)
+                run_kernel("write_panels", part, whole[place])
         return cls(packed, scales, outputs, dtype, number=encoding.number)
 
     @property

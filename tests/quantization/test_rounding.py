@@ -35,6 +35,36 @@ def test_every_instruction_set_gives_the_portable_bits(group, monkeypatch):
             assert torch.equal(cpu.nearest_words(rows, steps, bits), portable.nearest_words(rows, steps, bits))
 
 
+@pytest.mark.skipif(extension.native is None, reason="the CPU kernels were not built")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_rows_are_measured_and_rounded_in_their_own_dtype(dtype, monkeypatch):
+    rows = (torch.randn(203, 288) * torch.logspace(-7, 3, 203)[:, None]).to(dtype)[:, 32:]
+    damaged = rows.clone()
+    damaged[0, 0], damaged[1, 77], damaged[2, 255] = torch.nan, -torch.nan, -torch.inf
+    for name in extension.native.INSTRUCTION_SETS:
+        monkeypatch.setattr(extension, "instruction_set", name)
+        for each, group in ((rows, 32), (damaged, 32), (damaged.T.contiguous().T, 256)):
+            sizes = cpu.largest_sizes(each, group), portable.largest_sizes(each, group)
+            torch.testing.assert_close(*sizes, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(cpu.column_sizes(rows), portable.column_sizes(rows), rtol=1e-14, atol=0)
+        for bits in (4, 8):
+            options = bits, False, torch.ones(256)
+            assert all(map(torch.equal, round_rows(rows, *options), round_rows(rows.float(), *options)))
+
+
+@pytest.mark.skipif(extension.native is None, reason="the CPU kernels were not built")
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float16, torch.uint8])
+def test_panels_get_the_very_bits_of_their_rows(dtype, monkeypatch):
+    words = torch.randint(256, (203, 400), dtype=torch.uint8).view(dtype)
+    for name in extension.native.INSTRUCTION_SETS:
+        monkeypatch.setattr(extension, "instruction_set", name)
+        for rows in (words, words[:16, :3], words[:5, 1:34], words[:40, ::2], words[:1].expand(19, -1)):
+            expected = torch.ones(-(-len(rows) // 16), rows.shape[1], 16, dtype=dtype)
+            cpu.write_panels(rows, actual := expected.clone())
+            portable.write_panels(rows, expected)
+            assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+
+
 @pytest.mark.parametrize("kind", ["int4", "int4-npu"])
 @pytest.mark.parametrize(
     ("name", "shows", "gains"),

@@ -10,13 +10,15 @@ from .extension import describe, kernel, release_threads, unavailable
 from .graph import graph_capture
 from .linear import has_bf16_instructions, linear_bwd, linear_fwd
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
-from .rounding import int4_scales, nearest_words
+from .rounding import column_sizes, int4_scales, largest_sizes, nearest_words, write_panels
 
 __all__ = [
+    "column_sizes",
     "describe",
     "graph_capture",
     "has_bf16_instructions",
     "int4_scales",
+    "largest_sizes",
     "linear_bwd",
     "linear_fwd",
     "nearest_words",
@@ -25,6 +27,7 @@ __all__ = [
     "refusal",
     "release_threads",
     "unavailable",
+    "write_panels",
 ]
 
 chunk_cumsum_fwd = kernel("chunk_cumsum_fwd")

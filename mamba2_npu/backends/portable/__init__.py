@@ -15,7 +15,7 @@ from .linear import linear_bwd, linear_fwd, lora
 from .pointwise import concat, replace_columns, scaled_add
 from .quantized_linear import quantized_linear_bwd, quantized_linear_fwd
 from .race import race
-from .rounding import int4_scales, nearest_words
+from .rounding import column_sizes, int4_scales, largest_sizes, nearest_words, write_panels
 from .router import route
 from .scan import scan_bwd, scan_fwd
 from .selective_scan import selective_scan_bwd, selective_scan_fwd
@@ -28,6 +28,7 @@ __all__ = [
     "causal_conv_fwd",
     "chunk_cumsum_bwd",
     "chunk_cumsum_fwd",
+    "column_sizes",
     "concat",
     "embedding",
     "experts",
@@ -35,6 +36,7 @@ __all__ = [
     "gated_norm_fwd",
     "graph_capture",
     "int4_scales",
+    "largest_sizes",
     "linear_bwd",
     "linear_fwd",
     "lora",
@@ -53,6 +55,7 @@ __all__ = [
     "selective_scan_fwd",
     "step",
     "step_varlen",
+    "write_panels",
 ]
 
 

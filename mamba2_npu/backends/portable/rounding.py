@@ -4,9 +4,19 @@ in which torch adds, or on whether it fuses a product into a sum."""
 import torch
 from torch import Tensor
 
-from ..packing import to_words
+from ..packing import to_panels, to_words
 
 _UNIT = 2048  # with 11 bits for a weight, 8 for its importance and 3 for its integer, their product is exact in fp32
+
+
+def largest_sizes(rows: Tensor, group: int) -> Tensor:
+    """rows [O, I] -> each group's largest absolute value, fp32 [O, I / group]. A NaN stays."""
+    return rows.unflatten(-1, (-1, group)).abs().amax(-1).float()
+
+
+def column_sizes(rows: Tensor) -> Tensor:
+    """rows [O, I] -> the sum of each column's absolute values. In fp64, the order of adding all but never shows."""
+    return rows.abs().sum(0, dtype=torch.float64)
 
 
 def int4_scales(rows: Tensor, importance: Tensor, extremes: Tensor, group: int) -> Tensor:
@@ -37,3 +47,8 @@ def nearest_words(rows: Tensor, scales: Tensor, bits: int) -> Tensor:
     """rows [O, I] and fp32 scales [O, groups] -> the nearest integers, as words [O, I * bits / 32]."""
     integers = rows.float().unflatten(-1, (scales.shape[-1], -1)) / scales.masked_fill(scales == 0, 1)[..., None]
     return to_words(integers.round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).flatten(-2), bits)
+
+
+def write_panels(rows: Tensor, panels: Tensor) -> None:
+    """Words or scale lines [O, columns] into their place in a weight, [panels, columns, PANEL]."""
+    panels.copy_(to_panels(rows))
