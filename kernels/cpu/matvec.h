@@ -14,7 +14,7 @@ MAMBA2_INLINE Vec add_product(Vec total, Vec a, Vec b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(total) : "x"(a), "x"(b));
   return total;
 #else
-  return total + a * b;
+  return multiply_add(a, b, total);
 #endif
 }
 
@@ -52,7 +52,7 @@ MAMBA2_INLINE void dot_tile(const T* weights, Index weight_pitch, Index spacing,
     for (int s = 0; s < kStreams; ++s) {
       const Vec value = load_some(weights + s * stream + k, 1, depth - k);
       MAMBA2_UNROLL
-      for (int r = 0; r < kRows; ++r) totals[s][r] += value * load(x + r * x_pitch + k);
+      for (int r = 0; r < kRows; ++r) totals[s][r] = multiply_add(value, load(x + r * x_pitch + k), totals[s][r]);
     }
   }
   MAMBA2_UNROLL

@@ -60,7 +60,7 @@ struct FloatDot {
         MAMBA2_UNROLL
         for (int r = 0; r < R; ++r) {
           MAMBA2_UNROLL
-          for (int v = 0; v < V; ++v) sums[r][v] += weights[v] * x[r].values[k];
+          for (int v = 0; v < V; ++v) sums[r][v] = multiply_add(weights[v], splat(x[r].values[k]), sums[r][v]);
         }
       }
     }
@@ -120,7 +120,9 @@ struct PlainTile {
       for (int v = 0; v < V; ++v) {
         const Vec scale = load(scales[v]);
         MAMBA2_UNROLL
-        for (int r = 0; r < R; ++r) totals[r][v] += __builtin_convertvector(sums[r][v], Vec) * (scale * x[r].scale);
+        for (int r = 0; r < R; ++r) {
+          totals[r][v] = multiply_add(__builtin_convertvector(sums[r][v], Vec), scale * x[r].scale, totals[r][v]);
+        }
       }
     }
     store_tile(totals, spacing, y, y_pitch);
@@ -171,7 +173,9 @@ struct GeneralTile {
     MAMBA2_UNROLL
     for (int v = 0; v < V; ++v) {
       MAMBA2_UNROLL
-      for (int r = 0; r < R; ++r) totals[r][v] += __builtin_convertvector(sums[r][v], Vec) * (scale[v] * x[r].scale);
+      for (int r = 0; r < R; ++r) {
+        totals[r][v] = multiply_add(__builtin_convertvector(sums[r][v], Vec), scale[v] * x[r].scale, totals[r][v]);
+      }
     }
     if constexpr (!is_float(kCode) && !has_table(kCode)) {
       if (!weight.encoding.offsets) return;
@@ -180,7 +184,9 @@ struct GeneralTile {
       for (int v = 0; v < V; ++v) {
         if (weight.encoding.offsets == Encoding::kZero) offset[v] *= -scale[v];
         MAMBA2_UNROLL
-        for (int r = 0; r < R; ++r) totals[r][v] += offset[v] * x[r].sums[kFirst / kHalf];
+        for (int r = 0; r < R; ++r) {
+          totals[r][v] = multiply_add(offset[v], splat(x[r].sums[kFirst / kHalf]), totals[r][v]);
+        }
       }
     }
   }

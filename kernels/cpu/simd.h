@@ -47,6 +47,20 @@ MAMBA2_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*
 MAMBA2_INLINE void add_to(float* to, Vec value) { store(to, load(to) + value); }
 MAMBA2_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// a * b + c, for results that must have the same bits in every tile. Left to itself, Clang fuses the two in some places
+// and not in others.
+MAMBA2_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(MAMBA2_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(MAMBA2_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && MAMBA2_LANES == 4
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
 // Stops the compiler from loading a value again at each use.
 MAMBA2_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
 #if defined(MAMBA2_AVX2) || defined(MAMBA2_AVX512)
