@@ -232,6 +232,20 @@ class LoadsItsOwnWeights:
         return model.load_weights(load, state_dict, checkpoint_files, load_config)
 
 
+class ReplacesLogitsProcessors:
+    """Passes each logits processor of a `generate` through `replace_logits_processor`.
+
+    transformers has no public way to change those that it makes from the generation config.
+    """
+
+    def replace_logits_processor(self, processor: Any) -> Any:
+        raise NotImplementedError
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        processors = super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]
+        return type(processors)(map(self.replace_logits_processor, processors))
+
+
 def has_added_adapter(model: nn.Module) -> bool:
     """Whether transformers' `add_adapter` gave it one, so that `save_pretrained` writes only that."""
     return getattr(model, "_hf_peft_config_loaded", False)

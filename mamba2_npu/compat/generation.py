@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -71,10 +72,8 @@ def _on_decoder(model: nn.Module, prompts: Tensor, forced: Tensor | None) -> Nex
     rows = Lockstep(model, decoder, len(prompts))
 
     def next_logits(ids: Tensor) -> Tensor:
-        positions = (torch.arange(ids.shape[1], device="cpu") + int(rows.lengths[0])).expand(ids.shape)
-        if ids.shape[1] == 1:
-            return rows.decode(ids[:, 0], positions[:, 0])
-        return rows.prefill(ids, positions, torch.ones_like(ids, dtype=torch.bool))
+        positions = rows.lengths[:, None] + np.arange(ids.shape[1], dtype=np.int32)
+        return rows.advance(ids.cpu().numpy(), positions, np.ones(ids.shape, np.bool_))
 
     return next_logits
 

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -21,6 +22,8 @@ from .cache import PAGE_SIZE, Cache
 from .decoder import Decoder
 from .models import known_type
 from .reader import Checked
+
+Integers = NDArray[np.int32]
 
 _PASS_TOKENS = 1024  # of prompts in one pass, which bounds the activations' memory
 _SPARE_PAGES = 4  # for each row. More pages take a new graph
@@ -67,7 +70,7 @@ def _passes(lengths: Sequence[int]) -> Iterator[list[tuple[int, int, int]]]:
 
 
 class Lockstep:
-    """Row b has the slot b of `cache`, and the pages `tables[b]`.
+    """Row b has the slot `slots[b]` of `cache`, at first b, and the pages `tables[b]`.
 
     decoder: the model's `stand_in`. lengths: [B], the tokens that each row has had, without padding.
     """
@@ -78,9 +81,9 @@ class Lockstep:
         self._adapters = _adapter_choice(self._adapted)
         self._capture = graph_capture(decoder.device)
         self.cache = Cache(decoder.specs, rows, decoder.device)
-        self.lengths = np.zeros(rows, np.int32)
-        self.tables = torch.empty(rows, 0, dtype=torch.int32, device="cpu")
-        self._step: tuple[Batch, Callable[[], Tensor]] | None = None
+        self.lengths, self.slots = np.zeros(rows, np.int32), np.arange(rows, dtype=np.int32)
+        self.tables = np.zeros((rows, 0), np.int32)
+        self._step: tuple[Callable[[], Tensor], list[Integers]] | None = None  # with its inputs
 
     def is_current(self) -> bool:
         """Whether the decoder still stands in for the model. A callback may add a hook or switch adapters."""
@@ -91,17 +94,17 @@ class Lockstep:
         return may_skip_ops() and self._adapters == _adapter_choice(self._adapted)
 
     def reserve(self, tokens: int) -> None:
-        """Make room for so many in each row. The rows' pages alternate, so that those in use keep their numbers."""
+        """Make room for so many in each row. The slots' pages alternate, so that those in use keep their numbers."""
         rows, needed = len(self.lengths), -(-tokens // PAGE_SIZE)
         if self.cache.page_bytes and needed > self.tables.shape[1]:
             pages = rows * (needed + max(_SPARE_PAGES, needed // 4))
             self.cache.reserve(pages, pages)
-            self.tables = torch.arange(pages, dtype=torch.int32, device="cpu").view(-1, rows).T.contiguous()
+            self.tables = np.arange(pages, dtype=np.int32).reshape(-1, rows).T[self.slots]
             self._step = None
 
-    def places(self, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def places(self, rows: Integers, tokens: Integers) -> tuple[Tensor, Tensor]:
         """The page of each of these rows' tokens, and its place there."""
-        return self.tables[rows, tokens // PAGE_SIZE].long(), tokens % PAGE_SIZE
+        return torch.from_numpy(self.tables[rows, tokens // PAGE_SIZE]), torch.from_numpy(tokens % PAGE_SIZE)
 
     def _prepared(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """As a graph, unless it takes one of torch's own GEMMs."""
@@ -111,21 +114,27 @@ class Lockstep:
                 return graph.replay
         return work
 
-    def _batch(self, ids: Sequence[Sequence[int]], rows: Sequence[int]) -> Batch:
+    def _batch(self, ids: Sequence[Sequence[int] | Integers], rows: Sequence[int]) -> Batch:
         chunks = (
-            Chunk(tokens, row, int(self.lengths[row]), self.tables[row].tolist())
+            Chunk(tokens, int(self.slots[row]), int(self.lengths[row]), self.tables[row].tolist())
             for tokens, row in zip(ids, rows, strict=True)
         )
         return Batch.of(list(chunks), self._decoder.device)
 
-    def prefill(self, ids: Tensor, positions: Tensor, real: Tensor) -> Tensor:
-        """All are [B, T], and each row has a `real` token. Returns the logits [B, V] after each row's last."""
+    def advance(self, ids: Integers, positions: Integers, real: NDArray[np.bool_]) -> Tensor:
+        """All are [B, T], and each row has a `real` token. Returns the logits [B, V] after each row's last.
+
+        They are arrays, since each of torch's ops takes tens of microseconds after a token has flushed the caches.
+        """
+        return self.decode(ids[:, 0], positions[:, 0]) if ids.shape[1] == 1 else self.prefill(ids, positions, real)
+
+    def prefill(self, ids: Integers, positions: Integers, real: NDArray[np.bool_]) -> Tensor:
         texts, places = ([row[kept] for row, kept in zip(each, real, strict=True)] for each in (ids, positions))
         counts, last = list(map(len, texts)), []
         self.reserve(int((self.lengths + counts).max()))
         for pieces in _passes(counts):
             batch = self._batch([texts[row][a:b].tolist() for row, a, b in pieces], [row for row, _, _ in pieces])
-            batch.positions.copy_(torch.cat([places[row][a:b] for row, a, b in pieces]))
+            batch.positions.numpy()[:] = np.concatenate([places[row][a:b] for row, a, b in pieces])
             hidden = self._prepared(partial(self._decoder, batch, self.cache.layers))()
             for (row, start, stop), end in zip(pieces, accumulate(b - a for _, a, b in pieces), strict=True):
                 self.lengths[row] += stop - start
@@ -133,30 +142,35 @@ class Lockstep:
                     last.append(hidden[end - 1].clone())
         return self._decoder.logits(torch.stack(last))
 
-    def decode(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """A token for each row, and its position: [B] each. Returns the logits [B, V]."""
-        self.reserve(int(self.lengths.max()) + 1)
+    def decode(self, ids: Integers, positions: Integers) -> Tensor:
+        self.reserve(max(self.lengths.tolist()) + 1)
         if self._step is None:
             decoder, layers, rows = self._decoder, self.cache.layers, range(len(ids))
             batch = self._batch([[0] for _ in rows], rows)
-            self._step = batch, self._prepared(lambda: decoder.logits(decoder(batch, layers)))
-        batch, run = self._step
-        batch.token_ids.copy_(ids)
-        batch.positions.copy_(positions)
-        batch.context_lens.numpy()[:] = self.lengths
+            inputs = batch.token_ids, batch.positions, batch.context_lens, batch.slots, batch.block_tables
+            self._step = self._prepared(lambda: decoder.logits(decoder(batch, layers))), [x.numpy() for x in inputs]
+        run, arrays = self._step
+        for array, values in zip(arrays, (ids, positions, self.lengths, self.slots, self.tables), strict=True):
+            array[:] = values
         logits = run().clone()
         self.lengths += 1
         return logits
 
-    def reorder(self, sources: Tensor) -> None:
-        """Row b goes on from what row sources[b] has had, as beams do."""
-        moved = (sources != torch.arange(len(sources), device="cpu")).nonzero()[:, 0]
-        taken, tables = sources[moved], self.tables[:, : -(-int(self.lengths.max()) // PAGE_SIZE)].long()
-        pages, taken_pages = tables[moved].flatten(), tables[taken].flatten()
+    def reorder(self, sources: Integers) -> None:
+        """Row b goes on from what row sources[b] has had, as beams do. Only a row that splits is copied."""
+        slots, tables, taken = self.slots[sources], self.tables[sources], set()
+        spare = set(range(len(sources))).difference(sources.tolist())
+        for row, source in enumerate(sources.tolist()):
+            if source in taken:
+                slots[row], tables[row] = self.slots[dropped := spare.pop()], self.tables[dropped]
+                self._copy(source, dropped)
+            taken.add(source)
+        self.slots, self.tables, self.lengths = slots, tables, self.lengths[sources]
+
+    def _copy(self, source: int, target: int) -> None:
+        """One row's slot and pages into another's."""
+        slots, rows, pages = self.slots.tolist(), len(self.slots), -(-int(self.lengths[source]) // PAGE_SIZE)
         for layer, spec in zip(self.cache.layers, self.cache.specs, strict=True):
-            for name in spec.per_slot:
-                layer[name].index_copy_(0, moved, layer[name].index_select(0, taken))
-            for name, each in spec.per_page.items():
-                dense = layer[name].mT if each.transposed else layer[name]
-                dense.index_copy_(0, pages, dense.index_select(0, taken_pages))
-        self.lengths = self.lengths[sources.numpy()]
+            for name, tensor in layer.items():
+                stop = rows * (pages if name in spec.per_page else 1)
+                tensor[slots[target] : stop : rows].copy_(tensor[slots[source] : stop : rows])

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import Cache
 
-from ..nn.pool import StatePool
+from ..nn.pool import StatePool, is_writable
 from ..state import Mamba2State, as_state
 from .seen_tokens import SeenTokens, can_note, cropped, extended
 from .stock_cache import read_state, seen_by
@@ -90,7 +90,18 @@ class Mamba2CacheLayer:
         self.seen = self.seen and self.seen.map(change)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.map(lambda value: value.index_select(0, beam_idx.to(value.device)))
+        states = self.pool.tensors()
+        is_ours = self.has_backup and not self.history and all(map(is_writable, states))
+        if not (is_ours and states and states[0].is_cpu and len(states[0]) == len(beam_idx)):
+            self.map(lambda value: value.index_select(0, beam_idx.to(value.device)))
+            return
+        # In place, since the decode step's graph holds these tensors.
+        moved = (beam_idx != torch.arange(len(beam_idx), device="cpu")).nonzero()[:, 0]
+        for value in states:
+            value.index_copy_(0, moved, value.index_select(0, beam_idx[moved]))
+        for state in self.pool:
+            state.seq_idx = None if state.seq_idx is None else state.seq_idx[beam_idx]
+        self.seen = self.seen and self.seen.map(lambda value: value[beam_idx])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.map(lambda value: value[torch.as_tensor(indices, device=value.device)])

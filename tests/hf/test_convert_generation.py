@@ -7,12 +7,13 @@ import pytest
 import torch
 import transformers
 
-from mamba2_npu import convert, quantize
+from mamba2_npu import convert, ops, quantize
 from mamba2_npu.decoder import lockstep
 from mamba2_npu.hf.hybrids import mamba2_mixers
+from mamba2_npu.hf.top_p import QuickTopP
 
 from .test_convert import every_family, pair
-from .tiny import close, padded, tiny_hybrid, tokens
+from .tiny import close, padded, tiny_hybrid, tiny_model, tokens
 
 FULL = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -95,7 +96,7 @@ def test_the_decoder_gives_transformers_logits_and_cache_over_two_turns(family, 
     "options",
     [
         {"num_beams": 3, "num_return_sequences": 2},
-        {"do_sample": True, "num_return_sequences": 2, "repetition_penalty": 1.3},
+        {"do_sample": True, "num_return_sequences": 2, "repetition_penalty": 1.3, "top_p": 0.8},
         {"prefill_chunk_size": 4},
         {"guidance_scale": 1.5, "negative_prompt_ids": torch.tensor([[5, 6], [7, 8]])},
         {"position_ids": torch.arange(0, 18, 2).expand(2, -1)},
@@ -228,3 +229,37 @@ def test_dynamic_rope_changes_beyond_its_limit(steps):
     ids = tokens(1, 6)
     same_output(*(each.generate(ids, max_new_tokens=8, **FULL) for each in (converted, stock)))
     assert steps == ["prefill", "decode", "decode"]
+
+
+def test_beams_that_split_outgrow_their_pages_from_a_filled_cache(steps, monkeypatch):
+    monkeypatch.setattr(lockstep, "_SPARE_PAGES", 0)
+    stock, converted = pair("zamba2")
+    ids, options = tokens(2, 60), {"num_beams": 4, "max_new_tokens": 10, **FULL}
+    ours = converted.generate(ids, cache=filled_cache(converted, ids[:, :59]), **options)
+    assert steps == 10 * ["decode"]
+    same_output(ours, stock.generate(ids, **options))
+
+
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 1])
+@pytest.mark.parametrize("kept", [1, 3, 300])
+def test_the_quick_top_p_cuts_the_same_tokens(top_p, kept):
+    scores = torch.randn(5, 200)
+    scores[1], scores[2], scores[3, 20:], scores[4, 7] = scores[1].round(), 0, -torch.inf, torch.nan
+    stock = transformers.TopPLogitsWarper(top_p, min_tokens_to_keep=kept)
+    torch.testing.assert_close(QuickTopP(stock)(None, scores), stock(None, scores), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("make", [tiny_model, lambda: pair("bamba")[1]])
+def test_generate_takes_the_quick_top_p(make, monkeypatch):
+    calls = []
+    monkeypatch.setattr(QuickTopP, "__call__", lambda self, ids, scores: calls.append(self.top_p) or scores)
+    make().generate(tokens(1, 3), do_sample=True, top_p=0.5, max_new_tokens=2)
+    assert calls == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("family", ["mamba2", "granite"])
+def test_the_head_runs_on_our_gemm(family, monkeypatch):
+    model, weights, linear = pair(family)[1].bfloat16(), [], ops.linear
+    monkeypatch.setattr(ops, "linear", lambda x, weight, *a, **k: weights.append(weight) or linear(x, weight, *a, **k))
+    model(tokens(1, 30))
+    assert any(weight is model.lm_head.weight for weight in weights)

@@ -13,10 +13,12 @@ from ...decoder.reader import Checked
 from ...nn.layers import Projection
 from ...nn.layout import SeqLayout
 from ...nn.parallel import all_gather
+from ...ops.library import runs_eagerly
 from ..cache import pop_cache, restored_on_failure
 from ..model.loss import IGNORED, causal_lm_loss, next_token_targets
 from ..seen_tokens import can_note, extended
 from ..stock_cache import is_recording, seen_by, set_seen
+from ..top_p import SamplesQuickly
 from .documents import layout_of
 from .generation import Arguments, cache_in, call_of, generate, prepare_inputs
 from .modules import Converted, stock_class
@@ -43,7 +45,23 @@ def _z_loss(logits: Tensor, layout: SeqLayout, group: dist.ProcessGroup | None) 
     return total / count.clamp(min=1)
 
 
-class ConvertedLanguageModel(Converted):
+class _Head(Projection):
+    @property
+    def weight(self) -> Tensor:
+        return self.module.weight
+
+
+class _WithOurHead:
+    """The model as its own forward sees it. torch's GEMM would take several times as long over a 16-bit head."""
+
+    def __init__(self, model: Checked) -> None:
+        self._model, self.lm_head = model, _Head(model.lm_head, model.backend)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._model, name)
+
+
+class ConvertedLanguageModel(SamplesQuickly, Converted):
     context_group: dist.ProcessGroup | None = None  # set by `context_parallel`
 
     def __new__(cls, *args: object, **kwargs: object) -> "ConvertedLanguageModel":
@@ -77,8 +95,12 @@ class ConvertedLanguageModel(Converted):
 
         cls.forward, cls.prepare_inputs_for_generation = forward, prepare  # type: ignore[attr-defined]
 
+    def _stock_forward(self: Checked, **inputs: object) -> Checked:
+        is_on_cpu = runs_eagerly() and self.device.type == "cpu"
+        return stock_class(type(self)).forward(_WithOurHead(self) if is_on_cpu else self, **inputs)
+
     def _forward(self: Checked, inputs: Arguments) -> object:
-        stock, last = super().forward, inputs.pop("last_real", None)
+        stock, last = self._stock_forward, inputs.pop("last_real", None)
         if last is not None:
             positions, choice = last.unique(return_inverse=True)
             outputs = stock(**inputs | {"logits_to_keep": positions})
@@ -116,11 +138,11 @@ class ConvertedLanguageModel(Converted):
         count, kept = inputs.pop("num_items_in_batch", None), inputs.get("logits_to_keep", 0)
         z_weight = getattr(self, "z_loss_coefficient", 0)  # Bamba's, which is over all the logits
         if z_weight > 0 or (not skips_logits and isinstance(kept, int) and kept == 0):
-            outputs = super().forward(**inputs | {"logits_to_keep": 0})
+            outputs = self._stock_forward(**inputs | {"logits_to_keep": 0})
             hidden = logits = outputs.logits
         else:
             options = {"output_hidden_states": True} | ({"logits_to_keep": 1} if skips_logits else {})
-            outputs = super().forward(**inputs | options)
+            outputs = self._stock_forward(**inputs | options)
             hidden, logits = outputs.hidden_states[-1].to(self.get_output_embeddings().weight.dtype), None
             wanted = inputs.get("output_hidden_states")
             if not (self.config.output_hidden_states if wanted is None else wanted):

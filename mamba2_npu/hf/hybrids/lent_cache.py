@@ -2,15 +2,19 @@
 
 from typing import SupportsIndex
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DummyLayer, DynamicLayer, LinearAttentionLayer
 
 from ...decoder.decoder import Decoder
-from ...decoder.lockstep import Lockstep
+from ...decoder.lockstep import Integers, Lockstep
 from ...decoder.reader import Checked
 from ..stock_cache import is_plain_layer, is_recording, state_ids
+
+Mask = NDArray[np.bool_]
 
 
 def _layers_of(cache: Cache, kind: type) -> dict[int, Checked]:
@@ -45,63 +49,65 @@ class Loan:
     real: bool [B, T], which of the positions so far are not padding. Only those are in the pages.
     """
 
-    def __init__(self, cache: DynamicCache, lockstep: Lockstep, real: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, cache: DynamicCache, lockstep: Lockstep, real: Mask, dtype: torch.dtype) -> None:
         self.lockstep, self.real, self._start, self._dtype = lockstep, real, real.shape[1], dtype
         self._mixers, self._attentions = (_layers_of(cache, kind) for kind in (LinearAttentionLayer, DynamicLayer))
         self._slots = [layer for layer in lockstep.cache.layers if "ssm" in layer]
         self._pages = [layer for layer in lockstep.cache.layers if "keys" in layer]
-        self._sources: Tensor | None = None  # each row's number in the cache, once beams have changed it
+        self._sources: Integers | None = None  # each row's number in the cache, once beams have changed it
         # transformers' windows start one input earlier. Nothing reads that one, so after a prompt it is left at 0.
         self._first_inputs = [slot["conv"][:, 0] for slot in self._slots]
-        self._dropped = torch.cat(self._first_inputs or [real.new_zeros(len(real), 0)], dim=1)
+        self._dropped = torch.cat(self._first_inputs or [torch.zeros(len(real), 0, device="cpu")], dim=1)  # by slot
         if self._start:
             self._read(cache)
         vars(cache)["loan"], cache.__class__ = self, LentCache
 
     def _places(self, start: int) -> tuple[Tensor, Tensor]:
         """In the pages, of the real tokens from that position on, row after row."""
-        rows, columns = self.real[:, start:].nonzero(as_tuple=True)
+        rows, columns = self.real[:, start:].nonzero()
         return self.lockstep.places(rows, self.real.cumsum(1)[rows, start + columns] - 1)
 
     def _read(self, cache: Checked) -> None:
         for index, slot in zip(self._mixers, self._slots, strict=True):
             slot["conv"].copy_(cache.get_conv_state(index)[..., -slot["conv"].shape[1] :].mT)
             slot["ssm"].copy_(cache.get_recurrent_state(index))
-        self.lockstep.lengths[:] = self.real.sum(1).numpy()
+        self.lockstep.lengths[:] = self.real.sum(1)
         self.lockstep.reserve(self._start + 1)
-        places = self._places(0) if self._pages else None
+        places, real = self._places(0) if self._pages else None, torch.from_numpy(self.real)
         for layer, pages in zip(self._attentions.values(), self._pages, strict=True):
             for name, target in pages.items():
-                target.transpose(1, 2)[places] = getattr(layer, name).transpose(1, 2)[self.real].to(target.dtype)
+                target.transpose(1, 2)[places] = getattr(layer, name).transpose(1, 2)[real].to(target.dtype)
 
-    def advance(self, ids: Tensor, positions: Tensor, real: Tensor) -> Tensor:
+    def advance(self, ids: Integers, positions: Integers, real: Mask) -> Tensor:
         """ids, positions: [B, T]. real: of all positions, these included. Returns the next logits [B, V]."""
         if ids.shape[1] > 1:
-            logits = self.lockstep.prefill(ids, positions, real[:, -ids.shape[1] :])
             self._dropped.zero_()
-        else:
-            if self._slots:
-                torch.cat(self._first_inputs, dim=1, out=self._dropped)
-            logits = self.lockstep.decode(ids[:, 0], positions[:, 0])
+        elif self._slots:
+            torch.cat(self._first_inputs, dim=1, out=self._dropped)
+        logits = self.lockstep.advance(ids, positions, real[:, -ids.shape[1] :])
         self.real = real
         return logits
 
-    def reorder(self, sources: Tensor) -> None:
+    def reorder(self, sources: Integers) -> None:
+        dropped = self._dropped[self.lockstep.slots[sources]]
         self.lockstep.reorder(sources)
-        self.real, self._dropped = self.real[sources], self._dropped[sources]
+        self.real, self._dropped[self.lockstep.slots] = self.real[sources], dropped
         self._sources = sources if self._sources is None else self._sources[sources]
 
     def write(self, cache: Cache) -> None:
         """Bring the cache up to date. The keys and values of padding are 0."""
+        rows: Tensor | slice = slice(None)
         if self._sources is not None:
-            cache.reorder_cache(self._sources)  # type: ignore[arg-type]
+            cache.reorder_cache(torch.from_numpy(self._sources))  # type: ignore[arg-type]
+            rows = torch.from_numpy(self.lockstep.slots)
         dropped = self._dropped.split([each.shape[1] for each in self._first_inputs], dim=1)
         for (index, layer), slot, first in zip(self._mixers.items(), self._slots, dropped, strict=True):
-            window = torch.cat([first[:, None], slot["conv"]], dim=1).mT.to(self._dtype)
+            window = torch.cat([first[:, None], slot["conv"]], dim=1)[rows].mT.to(self._dtype)
             cache.update_conv_state(window, index, conv_kernel_size=window.shape[2])
-            cache.update_recurrent_state(slot["ssm"], index)
+            cache.update_recurrent_state(slot["ssm"][rows], index)
             layer.cumulative_length_linear.fill_(self.real.shape[1])
-        real, places = self.real[:, self._start :], self._places(self._start) if self._pages else None
+        real = torch.from_numpy(self.real[:, self._start :])
+        places = self._places(self._start) if self._pages else None
         for layer, pages in zip(self._attentions.values(), self._pages, strict=True):
             by_token = [pages[name].transpose(1, 2) for name in ("keys", "values")]
             new = [each.new_zeros(*real.shape, *each.shape[2:]).index_put_((real,), each[places]) for each in by_token]
@@ -133,7 +139,7 @@ class LentCache(DynamicCache):
 
     def reorder_cache(self, beam_idx: Checked) -> None:
         if len(beam_idx) == len(self.loan.real):
-            self.loan.reorder(beam_idx.long())
+            self.loan.reorder(beam_idx.numpy().copy())
         else:
             take_back(self).reorder_cache(beam_idx)
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
 
-from ...decoder.lockstep import Lockstep, stand_in
+from ...decoder.lockstep import Integers, Lockstep, stand_in
 from ...decoder.reader import Checked
 from ...upstream import attention_implementation
-from .lent_cache import LentCache, Loan, can_lend
+from .lent_cache import LentCache, Loan, Mask, can_lend
 
 _TAKEN = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep", "last_real"}
 _MORE_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -25,12 +26,19 @@ def _asks_only_for_logits(inputs: Mapping[str, Checked], config: Checked) -> boo
     return keeps_last and not any(inputs.get(name, vars(config).get(name)) for name in _MORE_OUTPUTS)
 
 
-def _are_one_document(positions: Tensor, real: Tensor) -> bool:
-    """Whether, in each row [T], the real tokens' positions rise from above the first one, which stands for the past."""
-    if positions.shape[1] == 2:
-        return bool((real[:, 0] & (positions[:, 1] > positions[:, 0])).all())
-    highest = torch.cat([positions[:, :1], positions[:, 1:].masked_fill(~real, -1)], dim=1).cummax(1).values
-    return bool(((positions[:, 1:] > highest[:, :-1]) | ~real).all() and real.any(1).all())
+def _integers(values: object) -> Integers | None:
+    is_ours = isinstance(values, Tensor) and values.dtype in (torch.int64, torch.int32) and values.dim() == 2
+    return values.numpy() if is_ours and values.numel() else None  # type: ignore[attr-defined]
+
+
+def _are_one_document(positions: Integers, real: Mask) -> bool:
+    """Whether each row has a real token, and their positions [B, T] rise. real: also covers the positions before."""
+    past, new = real[:, : -positions.shape[1]], real[:, -positions.shape[1] :]
+    before = past.any(1, keepdims=True) - 1  # position 0 would drop what a row has had
+    if positions.shape[1] == 1:
+        return bool((new & (positions > before)).all())
+    highest = np.maximum.accumulate(np.hstack([before, np.where(new, positions, -1)]), axis=1)
+    return bool(((positions > highest[:, :-1]) | ~new).all() and new.any(1).all())
 
 
 class OnDecoder:
@@ -53,7 +61,9 @@ class OnDecoder:
             return None
         if not _asks_only_for_logits(inputs, self._config):
             return None
-        ids, past = inputs["input_ids"], int(cache.get_seq_length())
+        ids, past = _integers(inputs["input_ids"]), int(cache.get_seq_length())
+        if ids is None or not 0 <= ids.min() <= ids.max() < self._vocab_size:
+            return None
         if (real := self._real(ids, inputs.get("attention_mask"), past, loan)) is None:
             return None
         if (positions := self._positions(ids, inputs.get("position_ids"), real)) is None:
@@ -61,35 +71,31 @@ class OnDecoder:
         loan = loan or self._lend(cache, real[:, :past])
         return loan and loan.advance(ids, positions, real)
 
-    def _real(self, ids: Tensor, mask: object, past: int, loan: Loan | None) -> Tensor | None:
-        """bool [B, past + T], if the ids and the mask are valid and agree with what the pages hold."""
-        if ids.dim() != 2 or not ids.numel() or ids.dtype not in (torch.int64, torch.int32):
-            return None
-        if not 0 <= (values := ids.numpy()).min() <= values.max() < self._vocab_size:
-            return None
+    def _real(self, ids: Integers, mask: object, past: int, loan: Loan | None) -> Mask | None:
+        """[B, past + T], if the mask is valid and agrees with what the pages hold."""
         shape = len(ids), past + ids.shape[1]
         if mask is None:
-            real = ids.new_ones(shape, dtype=torch.bool)
+            real = np.ones(shape, np.bool_)
         elif isinstance(mask, Tensor) and mask.shape == shape:
-            real = mask != 0
+            real = (mask != 0).numpy()
         else:
             return None
         if loan is None or (len(real) == len(loan.real) and not self._has_attention):
             return real
-        return real if torch.equal(real[:, :past], loan.real) else None
+        return real if np.array_equal(real[:, :past], loan.real) else None
 
-    def _positions(self, ids: Tensor, given: Tensor | None, real: Tensor) -> Tensor | None:
+    def _positions(self, ids: Integers, given: Tensor | None, real: Mask) -> Integers | None:
         """[B, T], unless a document starts among them."""
-        past = real.shape[1] - ids.shape[1]
-        positions = torch.arange(past, real.shape[1], device="cpu")[None] if given is None else given
-        if positions.is_floating_point() or positions.shape not in (ids.shape, (1, ids.shape[1])):
+        length = real.shape[1]
+        positions = (
+            np.arange(length - ids.shape[1], length, dtype=np.int32)[None] if given is None else _integers(given)
+        )
+        if positions is None or positions.shape not in (ids.shape, (1, ids.shape[1])):
             return None
-        positions = positions.expand(ids.shape)
-        before = real[:, :past].any(1, keepdim=True).long() - 1  # position 0 would drop what a row has had
-        is_one = _are_one_document(torch.cat([before, positions], dim=1), real[:, past:])
-        return positions if is_one and positions.max() < self._most_positions else None
+        positions = positions.repeat(len(ids) // len(positions), axis=0)
+        return positions if _are_one_document(positions, real) and positions.max() < self._most_positions else None
 
-    def _lend(self, cache: Checked, real: Tensor) -> Loan | None:
+    def _lend(self, cache: Checked, real: Mask) -> Loan | None:
         self._may_lend = False
         if (decoder := stand_in(self._model)) is None or not can_lend(cache, decoder, len(real)):
             return None

@@ -13,6 +13,7 @@ from ...nn.layout import SeqLayout, positions_in_documents
 from ..cache import Mamba2Cache, cache_layer, pop_cache, restored_on_failure
 from ..generate_options import generate_option
 from ..seen_tokens import after_generate, check_continuation, generate_prompt
+from ..top_p import SamplesQuickly
 
 if TYPE_CHECKING:  # its methods declare a `self` that no mixin can satisfy
     GenerationMixin: Any
@@ -86,7 +87,7 @@ def _documents(call: _Call, text: Tensor, mask: Tensor | None) -> dict[str, Tens
     return {"position_ids": positions_in_documents(starts, None if mask is None else mask != 0) + continues}
 
 
-class Mamba2GenerationMixin(GenerationMixin):
+class Mamba2GenerationMixin(SamplesQuickly, GenerationMixin):
     @wraps(GenerationMixin.generate)
     def generate(
         self,
