@@ -204,7 +204,7 @@ inline void paged_attention(int threads, const Tensor& query, const Tensor& key,
                             const Tensor& context_lens, const Tensor& cu_seqlens, float scale, Index /*num_decodes*/,
                             Index /*max_seqlen*/, bool stepwise, const Tensor& y) {
   // Spans have a fixed length, so that a sequence's result depends neither on others nor on the threads.
-  constexpr Index kSpanKeys = 512, kBlockRows = 96, kMostSpannedTokens = 4;
+  constexpr Index kSpanKeys = 512, kBlockRows = 96, kMostSpannedTokens = 4, kSpanRows = 24;
   const PagedAttention attention(query, key_cache, value_cache, block_tables, scale);
   const Index count = context_lens.size[0], page_size = attention.page_size, head_dim = attention.head_dim;
   const Index block = ceil_div(kBlockRows, attention.sharing), span_pages = ceil_div(kSpanKeys, page_size);
@@ -225,8 +225,10 @@ inline void paged_attention(int threads, const Tensor& query, const Tensor& key,
       heads.push_back({s, g, start, length, context, 0, pages, 1});
       // Within spans, a token gets the bits that it would alone: later tokens add their values times 0.
       const bool has_spans = stepwise || length <= kMostSpannedTokens;
-      const Index together = stepwise && !are_finite(value, heads.back()) ? 1 : length;
-      for (Index t = 0; has_spans && t < length; t += together) {
+      const bool goes_alone = stepwise && !are_finite(value, heads.back());
+      const Index parts = goes_alone ? length : std::min(length, ceil_div(length * attention.sharing, kSpanRows));
+      for (Index part = 0; has_spans && part < parts; ++part) {
+        const Index t = length * part / parts, together = length * (part + 1) / parts - t;
         const Index seen = ceil_div(context + t + together, page_size);
         for (Index p = 0; p < seen; p += span_pages) {
           spans.push_back(
@@ -249,6 +251,11 @@ inline void paged_attention(int threads, const Tensor& query, const Tensor& key,
     append_to_pages(value, value_cache, heads[number], block_tables, scratch);
   });
   const Floats partial(spans.size() * spacing, Floats::kUninitialised);
+  // Whole spans go first, so that the short last ones even the threads out.
+  std::vector<Index> order(spans.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::partition(order.begin(), order.end(),
+                 [&](Index at) { return spans[at].last_page - spans[at].first_page == span_pages; });
   parallel_for(blocks.size() + spans.size(), threads_for(work / 8, threads), [&](size_t number) {
     if (number < blocks.size()) {
       const Index rows = attention.rows(blocks[number]);
@@ -256,7 +263,7 @@ inline void paged_attention(int threads, const Tensor& query, const Tensor& key,
       attention.run(blocks[number], {memory, rows, head_dim});
       attention.finish(blocks[number], memory, 0, y);
     } else {
-      number -= blocks.size();
+      number = order[number - blocks.size()];
       attention.run(spans[number], {partial + number * spacing, attention.rows(spans[number]), head_dim});
     }
   });
