@@ -29,7 +29,8 @@ struct Sequences {
   void check() const {
     bool fits = start(0) == 0 && start(count()) <= tokens;
     for (Index s = 0; s < count(); ++s) {
-      fits = fits && length(s) >= 0 && last_accepted(s) < room && (room == 1 || length(s) <= room);
+      const bool has_room = !is_speculative() || room == 1 || length(s) <= room;
+      fits = fits && length(s) >= 0 && last_accepted(s) < room && has_room;
     }
     if (!fits) throw std::invalid_argument("cu_seqlens or num_accepted does not fit the tokens and the state");
   }
