@@ -52,6 +52,11 @@ class RecipeArguments(TrainingArguments):
         return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
     @property
+    def place_model_on_device(self) -> bool | None:
+        """Shards are on their device already."""
+        return False if self.sharded else None
+
+    @property
     def n_gpu(self) -> int:
         """With several GPUs and no launcher, Trainer would multiply the batch size and use DataParallel."""
         return min(super().n_gpu, 1)

@@ -27,6 +27,7 @@ from .identity import run_identity
 from .lora import base_name, lora_config
 from .memory import refuse_too_large
 from .model import Inputs, build_model
+from .outline import outlined_model, refuse_quantized
 from .processes import on_main, say
 from .recipe import Recipe
 from .report import bigram_loss, plot_losses, print_results
@@ -135,11 +136,15 @@ def _train(
     checkpoint = on_main(folder.checkpoint_to_resume)
     steps = _set_intervals(args, recipe, data, resuming=checkpoint is not None)
     inputs = Inputs(tokenizer, new_tokens, data.labels)
+    group = torch.distributed.new_subgroups(args.context_parallel)[0] if args.context_parallel > 1 else None
+    # What cannot be adapted or split is refused here, before the weights are read.
+    if (outlined := outlined_model(recipe, inputs, args.dtype, lambda text: None)) is not None and group is not None:
+        context_parallel(outlined.model, group)
     model = build_model(recipe, inputs, checkpoint, args)
     if has_chats and adapts_to_chats:
         stop_at(model, end_of_turn(tokenizer))
-    if args.context_parallel > 1:
-        context_parallel(model, torch.distributed.new_subgroups(args.context_parallel)[0])
+    if group is not None:
+        context_parallel(model, group)
     _describe(model, args, data, steps)
     trainer = (ShardedTrainer if args.sharded else RecipeTrainer)(
         model,
@@ -194,6 +199,7 @@ def finetune(recipe: Recipe) -> dict[str, Any]:
     is_old = on_main(lambda: migration.is_needed(folder))
     tokenizer, new_tokens = migration.original_tokenizer(recipe) if is_old else build_tokenizer(recipe)
     if on_main(lambda: (folder.manifest() or {}).get("status")) != "finished":
+        refuse_quantized(recipe, args.sharded)
         refuse_too_large(recipe, args, tokenizer)
     with ExitStack() as cleanup:
         if logging.is_progress_bar_enabled():  # transformers' own bars would break up ours

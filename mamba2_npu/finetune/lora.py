@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import peft
@@ -13,8 +13,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..families import FAMILIES
-from .processes import say
 from .recipe import Recipe, check_arguments
+
+Say = Callable[[str], object]
 
 
 def lora_config(recipe: Recipe) -> peft.LoraConfig:
@@ -74,7 +75,7 @@ def _routed_experts(model: nn.Module) -> list[str]:
     return [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and "conv1d" not in name]
 
 
-def _target_experts(model: PreTrainedModel, config: peft.LoraConfig) -> None:
+def _target_experts(model: PreTrainedModel, config: peft.LoraConfig, say: Say) -> None:
     experts = [
         name
         for name in _routed_experts(model)
@@ -100,7 +101,7 @@ def _target_tokens(model: PreTrainedModel, config: peft.LoraConfig, tokens: list
     config.trainable_token_indices = indices or None
 
 
-def _describe(adapted: Any, config: peft.LoraConfig) -> None:
+def _describe(adapted: Any, config: peft.LoraConfig, say: Say) -> None:
     tuner = adapted.base_model
     say(f"LoRA adapts {_by_kind([*tuner.targeted_module_names, *tuner.targeted_parameter_names])}")
     prefix = "base_model.model."
@@ -118,12 +119,12 @@ def _describe(adapted: Any, config: peft.LoraConfig) -> None:
             say(f"{title}: {_by_kind(name.removesuffix('.weight') for name in names)}")
 
 
-def add_adapters(model: PreTrainedModel, recipe: Recipe, new_tokens: list[int]) -> peft.PeftModel:
+def add_adapters(model: PreTrainedModel, recipe: Recipe, new_tokens: list[int], say: Say) -> peft.PeftModel:
     config = lora_config(recipe)
     if not model.can_generate():
         config.task_type = "SEQ_CLS"
     if config.target_modules == "all-linear" and config.target_parameters is None:
-        _target_experts(model, config)
+        _target_experts(model, config, say)
     if new_tokens:
         _target_tokens(model, config, new_tokens)
     reasons = _unadaptable_modules(model)
@@ -144,6 +145,9 @@ def add_adapters(model: PreTrainedModel, recipe: Recipe, new_tokens: list[int]) 
         if name.endswith(tuple(config.modules_to_save or ())):
             raise ValueError(f"lora.modules_to_save cannot hold {name}; fine-tune without LoRA to train it")
     adapted: Any = peft.get_peft_model(model, config, revision=recipe.revision)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:  # PEFT leaves `modules_to_save` in the base model's dtype
+            parameter.data = parameter.data.float()
     config.base_model_name_or_path = base_name(recipe)
-    _describe(adapted, config)
+    _describe(adapted, config, say)
     return adapted

@@ -1,32 +1,13 @@
 """Whether a run fits on its device, before any data or weight is read."""
 
-import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..backends.memory import DoesNotFit, free_bytes, size_text
-from ..hf import Mamba2ForCausalLM
-from ..hf.checkpoints.adapters import Adapter
-from ..hf.checkpoints.sources import checked_source
-from ..hf.fit import Outline, outline, weight_bytes
+from ..hf.fit import weight_bytes
 from .arguments import RecipeArguments
-from .model import new_trained_model
+from .outline import stored_outline
 from .recipe import Recipe
-
-
-def _outline(recipe: Recipe, dtype: torch.dtype, tokenizer: PreTrainedTokenizerBase) -> Outline | None:
-    if recipe.model is None:
-        assert recipe.architecture is not None
-        with torch.device("meta"):
-            return Outline(new_trained_model(recipe.architecture, tokenizer), dtype)
-    source, revision = checked_source(recipe.model), recipe.revision
-    seen = set()
-    while (adapter := Adapter.at(source, {"revision": revision})) is not None:
-        if source in seen:  # the loader will say so
-            return None
-        seen.add(source)
-        source, revision = adapter.base()
-    return outline(source, revision, (Mamba2ForCausalLM, AutoModelForCausalLM), dtype, recipe.quantize)
 
 
 def _trained_bytes(model: nn.Module, args: RecipeArguments) -> int:
@@ -37,7 +18,7 @@ def _trained_bytes(model: nn.Module, args: RecipeArguments) -> int:
 
 def refuse_too_large(recipe: Recipe, args: RecipeArguments, tokenizer: PreTrainedTokenizerBase) -> None:
     """Raise `DoesNotFit`, with what would fit. It leaves out activations and adapters, so a refusal is certain."""
-    if (free := free_bytes(args.device)) is None or (stored := _outline(recipe, args.dtype, tokenizer)) is None:
+    if (free := free_bytes(args.device)) is None or (stored := stored_outline(recipe, args.dtype, tokenizer)) is None:
         return
 
     def frozen_bytes(quantize: str | None) -> int:
@@ -47,7 +28,7 @@ def refuse_too_large(recipe: Recipe, args: RecipeArguments, tokenizer: PreTraine
     total = _trained_bytes(stored.model, args) if is_full else frozen_bytes(stored.quantize)
     if (share := total // (args.world_size if args.sharded else 1)) <= free:
         return
-    remedies = [] if stored.quantize or not free else [f"--fsdp on at least {-(-total // free)} devices"]
+    remedies = [] if not free else [f"--fsdp on at least {-(-total // free)} devices"]
     if recipe.model is not None:
         kinds = [stored.quantize] if stored.packed else [None, "int8", "int4"]
         for kind in kinds:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import peft
 import torch
 from accelerate import PartialState, init_empty_weights
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from ..families import HYBRIDS
@@ -16,11 +16,12 @@ from ..hf.checkpoints.checkpoint import Checkpoint
 from ..hf.checkpoints.sources import checked_source, read_config
 from ..hf.hybrids.modules import stock_class
 from ..hf.loading import load_model, model_config, new_model
-from ..quantization import is_quantized, kind_on
+from ..quantization import kind_on
 from .arguments import RecipeArguments
+from .broadcast import broadcast_buffers, broadcast_parameters
 from .folder import manifest_of_model
 from .lora import add_adapters
-from .processes import on_main
+from .processes import on_main, say
 from .recipe import Recipe
 
 _OURS = (Mamba2ForCausalLM, Mamba2ForSequenceClassification)
@@ -62,7 +63,7 @@ def load_trained(
     return model
 
 
-def _classifier(base: Any, labels: list[str], lora: bool) -> Mamba2ForSequenceClassification:
+def classifier(base: Any, labels: list[str], lora: bool) -> Mamba2ForSequenceClassification:
     """The base's backbone under a new head, which keeps the rows of the classes that the base knows."""
     config = base.config
     if not isinstance(base, _OURS):
@@ -86,6 +87,11 @@ def _classifier(base: Any, labels: list[str], lora: bool) -> Mamba2ForSequenceCl
         model.score.weight.data[config.label2id[label]] = known[label].data
     vars(model).update({key: value for key, value in vars(base).items() if key in ("origin", "published")})
     return model.to(base.device)
+
+
+def weights_dtype(recipe: Recipe, dtype: torch.dtype) -> torch.dtype:
+    """Weights that are trained stay fp32, or small updates would be rounded away."""
+    return torch.float32 if recipe.lora is None else dtype
 
 
 def _quantized_type(recipe: Recipe, checkpoint: Path | None, device: torch.device) -> str | None:
@@ -118,50 +124,38 @@ def _base_model(
         raise ValueError(f"the tokenizer has {size} tokens but the model only {rows}; give its own tokenizer")
     if size > rows:
         model.resize_token_embeddings(size)
-    return _classifier(model, inputs.labels, recipe.lora is not None) if inputs.labels else model
+    return classifier(model, inputs.labels, recipe.lora is not None) if inputs.labels else model
 
 
-def _check_quantized(recipe: Recipe, sharded: bool, by_another_library: bool) -> None:
-    for option, applies in {
-        "needs lora": recipe.lora is None,
-        "cannot use fsdp": sharded,
-        "cannot use merge": recipe.merge and by_another_library,
-    }.items():
-        if applies:
-            raise ValueError(f"{recipe.model} is quantized, so the run {option}")
-
-
-def _meta_model(kind: type, config: Any, dtypes: dict[str, torch.dtype], buffers: dict[str, Tensor]) -> Any:
+def _meta_model(kind: type, config: Any, dtypes: dict[str, torch.dtype]) -> Any:
     with init_empty_weights():
         model = kind(config)
     model.tie_weights()
-    for name, parameter in model.named_parameters():
-        parameter.data = parameter.data.to(dtypes[name])
-    for name, buffer in model.named_buffers():
-        buffer.data = buffers[name]
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        tensor.data = tensor.data.to(dtypes[name])
     return model if isinstance(model, _OURS) else convert(model)
 
 
 def build_model(
     recipe: Recipe, inputs: Inputs, checkpoint: Path | None, args: RecipeArguments
 ) -> PreTrainedModel | peft.PeftModel:
-    """Build the model on the CPU. For FSDP, only the main process loads weights; the others get meta tensors."""
+    """Only the main process loads weights. Under DDP it sends them on; under FSDP the others keep meta tensors."""
     set_seed(recipe.seed)
-    # Weights that are trained stay fp32, or small updates would be rounded away.
-    dtype, sharded = torch.float32 if recipe.lora is None else args.dtype, args.sharded
-    loads_weights = PartialState().is_main_process or not sharded
-    model: Any = _base_model(recipe, inputs, checkpoint, dtype, args.device) if loads_weights else None
-    if on_main(lambda: is_quantized(model)):
-        _check_quantized(recipe, sharded, getattr(model, "is_quantized", False))
-    if sharded:
+    dtype, is_main = weights_dtype(recipe, args.dtype), PartialState().is_main_process
+    model: Any = _base_model(recipe, inputs, checkpoint, dtype, args.device) if is_main else None
+    is_foreign = on_main(lambda: getattr(model, "is_quantized", False))  # we cannot send another library's tensors
+    if is_foreign and not is_main:
+        model = _base_model(recipe, inputs, checkpoint, dtype, args.device)
+    elif not is_foreign and args.world_size > 1:
         dtypes = on_main(lambda: {name: p.dtype for name, p in model.named_parameters()})
-        kind, config, buffers = on_main(lambda: (stock_class(type(model)), model.config, dict(model.named_buffers())))
-        model = model if loads_weights else _meta_model(kind, config, dtypes, buffers)
+        kind, config = on_main(lambda: (stock_class(type(model)), model.config))
+        buffers = on_main(lambda: {name: buffer.dtype for name, buffer in model.named_buffers()})
+        model = model if is_main else _meta_model(kind, config, dtypes | buffers)
     if recipe.lora is not None:
-        model = add_adapters(model, recipe, inputs.new_tokens)
-        for parameter in model.parameters():
-            if parameter.requires_grad:  # PEFT leaves `modules_to_save` in the base model's dtype
-                parameter.data = parameter.data.float()
-        if checkpoint is not None and loads_weights:
+        model = add_adapters(model, recipe, inputs.new_tokens, say)
+        if checkpoint is not None and is_main:
             peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(checkpoint), device="cpu"))
+    if args.world_size > 1 and not (args.sharded or is_foreign):
+        broadcast_buffers(model, args.device)
+        broadcast_parameters(model.parameters(), args.device)
     return model

@@ -114,7 +114,6 @@ class Recipe(BaseModel):
             "encoding is for files, so it needs --data or --eval-data": self.encoding != "utf-8"
             and not (self.data or self.eval_data),
             "quantised weights are frozen, so quantize needs lora": self.quantize and self.lora is None,
-            "quantize cannot go with fsdp": self.quantize and self.fsdp,
             "merge needs lora": self.merge and self.lora is None,
             "eval_split and dataset_config need --dataset": (self.eval_split or self.dataset_config)
             and not self.dataset,

@@ -1,6 +1,7 @@
 """FSDP2 under Trainer, with checkpoints that a run on any number of processes can resume."""
 
 import shutil
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +15,70 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from ..hf.checkpoints.base_record import remember_rounding
+from ..quantization import QuantizedWeight
+from .broadcast import broadcast_buffers, broadcast_parameters
 from .lora import tied_parameters
 from .processes import gathered, on_main
 from .trainer import RecipeTrainer
 
 
 def _gemms(layer: nn.Module) -> list[nn.Module]:
-    return [part for name, part in layer.named_modules() if type(part) is nn.Linear or name.endswith(".experts")]
+    inner = [(name, part) for name, part in layer.named_modules() if part is not layer]
+    return [part for name, part in inner if type(part) is nn.Linear or name.endswith(".experts")]
+
+
+def units(model: nn.Module) -> list[nn.Module]:
+    """The modules whose weights are gathered together, in order. The last is the model, for all other weights."""
+    tied = tied_parameters(model)
+    layers = next(module for name, module in model.named_modules() if name.endswith(".layers"))
+    # All uses of a tied weight must be in one FSDP group, so what Zamba2's layers share stays with the root.
+    parts = ([layer] if tied.isdisjoint(layer.parameters()) else layer.children() for layer in layers.children())
+    return [*(part for part in chain(*parts) if tied.isdisjoint(part.parameters())), model]
+
+
+class _Codes(nn.Module):
+    """A quantised weight's words and scales as two flat parameters, which FSDP shards and gathers like any other."""
+
+    def __init__(self, weight: QuantizedWeight) -> None:
+        super().__init__()
+        self.owner = (weight,)  # in a tuple, or it would become a parameter of this module
+        for name in ("packed", "scales"):
+            part = getattr(weight, name)
+            # In older releases of torch, FSDP shards only floats. It copies their bits.
+            self.register_parameter(name, nn.Parameter(part.flatten().view(torch.float16), requires_grad=False))
+            setattr(weight, name, part.new_zeros(()).expand(part.shape))
+
+    def lend(self, *_: object) -> None:
+        """Point the weight at the gathered codes. As with a float weight, they have memory only while the unit runs."""
+        (weight,) = self.owner
+        for name, gathered_part in self.named_parameters():
+            part = getattr(weight, name)
+            setattr(weight, name, gathered_part.view(part.dtype).view(part.shape))
 
 
 def shard(model: nn.Module, args: Any) -> None:
     """Shard the main process's weights, a layer at a time. The other processes may hold meta tensors."""
-    mesh, tied = init_device_mesh(args.device.type, (args.world_size,)), tied_parameters(model)
+    mesh = init_device_mesh(args.device.type, (args.world_size,))
     is_cast = args.dtype != torch.float32 and not isinstance(model, PeftModel)  # LoRA's base is in 16 bits already
     policy = MixedPrecisionPolicy(args.dtype, torch.float32, cast_forward_inputs=False)
-    layers = next(module for name, module in model.named_modules() if name.endswith(".layers"))
-    # All uses of a tied weight must be in one FSDP group, so layers that share weights stay with the root.
-    for module in [*(layer for layer in layers.children() if tied.isdisjoint(layer.parameters())), model]:
-        for p in [p for p in module.parameters() if not isinstance(p, DTensor)]:
-            full = torch.empty(p.shape, dtype=p.dtype, device=args.device)
-            torch.distributed.broadcast(full if p.is_meta else full.copy_(p.detach()), src=0)
-            torch.utils.swap_tensors(p, nn.Parameter(full, p.requires_grad))
+    if isinstance(model, PeftModel):
+        on_main(lambda: remember_rounding(model.get_base_model()))
+    broadcast_buffers(model, args.device)
+    quantized: set[Any] = set()
+    for module in units(model):
+        own = [p for p in module.parameters() if not isinstance(p, DTensor) and p not in quantized]
+        broadcast_parameters(own, args.device)
+        if weights := [p for p in own if type(p) is QuantizedWeight]:
+            quantized.update(weights)
+            module.add_module("codes", nn.ModuleList(codes := list(map(_Codes, weights))))
+            for each in codes:
+                module.register_forward_pre_hook(each.lend)  # FSDP puts its own hook first
         reshard = args.reshard_after_forward and module is not model
         # Only GEMMs' weights travel in 16 bits, to which autocast rounds them anyway. A_log, D and dt_bias must not.
         for part in _gemms(module) if is_cast and module is not model else ():
             fully_shard(part, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy)
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshard, ignored_params=quantized)
 
 
 class ShardedTrainer(RecipeTrainer):
@@ -85,7 +124,12 @@ class ShardedTrainer(RecipeTrainer):
         return {name: full[id(value)] for name, value in values.items()}
 
     def save_model(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().save_model(output_dir, state_dict=self._gather_on_main(self.model.state_dict(keep_vars=True)))
+        state = self.model.state_dict(keep_vars=True)
+        if isinstance(self.model, PeftModel):  # beside what is trained, PEFT may save the embeddings and the head
+            vocabulary = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+            kept = {p for module in vocabulary if module is not None for p in module.parameters()}
+            state = {name: p for name, p in state.items() if isinstance(p, DTensor) and (p.requires_grad or p in kept)}
+        super().save_model(output_dir, state_dict=self._gather_on_main(state))
 
     def finish_checkpoint(self, staged: Path) -> None:
         saved = self.optimizer.state_dict()

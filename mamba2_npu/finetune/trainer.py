@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from accelerate import DistributedDataParallelKwargs
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -51,6 +53,11 @@ def _save_weights(model: PreTrainedModel | PeftModel, folder: Path, state_dict: 
     finally:
         base.generation_config = config
     config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
+
+
+@dataclass
+class _DdpOptions(DistributedDataParallelKwargs):
+    init_sync: bool = True  # an argument of DDP that accelerate does not list
 
 
 class _Hooks(TrainerCallback):
@@ -102,6 +109,9 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         # Trainer writes this into the config, which is saved. Each step switches the cache off itself.
         args.use_cache = getattr(model.config, "use_cache", False)
         super().__init__(model, args, callbacks=[_Hooks(self)], **kwargs)
+        # `build_model` has sent the weights already, which DDP could not do with quantised ones.
+        options = vars(self.accelerator.ddp_handler) | {"init_sync": getattr(model, "is_quantized", False)}
+        self.accelerator.ddp_handler = _DdpOptions(**options | {"gradient_as_bucket_view": True})
         # Integrations that upload checkpoints must run after the hook that moves them into place.
         for integration in get_reporting_integration_callbacks(args.report_to):
             self.add_callback(self.pop_callback(integration) or integration)

@@ -1,12 +1,5 @@
 """Two gloo processes on the loopback interface against one process with twice the batch."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -16,6 +9,7 @@ from mamba2_npu.finetune.job import Interrupted
 from mamba2_npu.hf.loading import load_model
 
 from .hybrids import save_hybrid
+from .launching import assert_same_run, launch, run_on_two_processes, seen
 from .runs import (
     PLAIN_DESCENT,
     assert_same_weights,
@@ -33,23 +27,6 @@ LORA = {"r": 2}
 ONE_STEP = PLAIN_DESCENT | {"max_steps": 1}  # over more steps, the tiny Zamba2 amplifies rounding errors
 BF16_STEP = ONE_STEP | {"precision": "bf16"}
 UNTIED = {"architecture.tie_word_embeddings": False}
-
-
-def launch(module, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    done = subprocess.run(
-        [sys.executable, "-m", module, *(port if argument == "PORT" else str(argument) for argument in arguments)],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-8000:]
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -98,20 +75,8 @@ def runs(corpus, trained, tmp_path_factory):
         "bad-row": {"data": write_jsonl(root / "bad.jsonl", [{"text": 1}]), "refused": True},
     }
     plan = {name: {"data": corpus, "output_dir": root / name, "batch_size": 2} | run for name, run in plan.items()}
-    (root / "plan.json").write_text(json.dumps(plan, default=str))
-    rendezvous = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", "PORT"]
-    launch("torch.distributed.run", *rendezvous, "-m", "tests.finetune.worker", root / "plan.json")
+    run_on_two_processes(plan, root)
     return root
-
-
-def seen(runs, name, what):
-    return [json.loads((runs / f"seen-by-{rank}.json").read_text())[name][what] for rank in (0, 1)]
-
-
-def assert_same_run(folder, expected):
-    for key in ("loss", "grad_norm", "eval_loss"):
-        assert losses(folder, key) == pytest.approx(losses(expected, key), rel=1e-4)
-    assert_same_weights(folder, expected, 2e-4)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +102,7 @@ def test_so_do_adapters_untied_heads_and_hybrids(runs, corpus, trained, tmp_path
 @pytest.mark.parametrize("name", ["fsdp", "fsdp-hybrid", "fsdp-shared-layers", "fsdp-lora", "fsdp-resumed"])
 def test_fsdp_really_shards_and_only_one_process_loads_the_weights(runs, name):
     assert seen(runs, name, "sharded") == [True, True]
-    assert seen(runs, name, "meta") == [False, True]
+    assert seen(runs, name, "loaded") == [name != "fsdp", False]
 
 
 @pytest.mark.parametrize("name", ["fsdp-bf16", "fsdp-lora-bf16"])

@@ -10,28 +10,35 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from mamba2_npu.finetune import sharding
+from mamba2_npu.finetune import model
 from mamba2_npu.finetune.job import Interrupted
 from mamba2_npu.finetune.trainer import RecipeTrainer
+from mamba2_npu.quantization import QuantizedWeight
 
 from .runs import signal_during_step, train
 
 
-def observed_run(rank, interrupt_at=None, refused=False, **options):
-    seen = {"dtypes": set(), "outcome": "finished", "longest": 0}
-    start, shard = RecipeTrainer.train, sharding.shard
+def bytes_held(weight):
+    parts = (weight.packed, weight.scales) if type(weight) is QuantizedWeight else (weight.detach(),)
+    return sum((part.to_local() if isinstance(part, DTensor) else part).untyped_storage().nbytes() for part in parts)
 
-    def watched_shard(model, args):
-        seen["meta"] = all(p.is_meta for p in model.parameters())
-        shard(model, args)
+
+def observed_run(rank, interrupt_at=None, refused=False, **options):
+    seen = {"dtypes": set(), "outcome": "finished", "longest": 0, "loaded": False}
+    start, load = RecipeTrainer.train, model.load_trained
+
+    def watched_load(*args):
+        seen["loaded"] = True
+        return load(*args)
 
     def watched(trainer, *args, **kwargs):
         for mixer in (module for module in trainer.model.modules() if hasattr(module, "A_log")):
             mixer.register_forward_hook(look)
+        seen["held"] = sum(map(bytes_held, trainer.model.parameters()))
         output = start(trainer, *args, **kwargs)
         state = trainer.optimizer.state.values()
         seen["sharded"] = all(isinstance(p, DTensor) for p in trainer.optimizer.param_groups[0]["params"]) and all(
-            moments["exp_avg"].to_local().numel() < moments["exp_avg"].numel() for moments in state
+            x.to_local().numel() < x.numel() for moments in state for x in moments.values() if x.dim()
         )
         return output
 
@@ -40,7 +47,7 @@ def observed_run(rank, interrupt_at=None, refused=False, **options):
         seen["dtypes"].add(" ".join(str(x.dtype) for x in (module.A_log, module.D, module.dt_bias, output)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sharding, "shard", watched_shard)
+        patch.setattr(model, "load_trained", watched_load)
         patch.setattr(RecipeTrainer, "train", watched)
         if interrupt_at and rank == 1:
             signal_during_step(patch, interrupt_at)

@@ -167,9 +167,8 @@ def test_finetune_quantises_a_float_folder_and_the_adapter_remembers_it(name, tm
     float_model(name, vocab_size=257).save_pretrained(base)
     byte_tokenizer().save_pretrained(base)
     corpus = write_jsonl(tmp_path / "corpus.jsonl", ({"text": text} for text in sentences(20)))
-    for keys, message in (({}, "needs lora"), ({"lora": {}, "fsdp": True}, "cannot go with fsdp")):
-        with pytest.raises(ValueError, match=message):
-            train(corpus, run, model=base, quantize="int4", **keys)
+    with pytest.raises(ValueError, match="needs lora"):
+        train(corpus, run, model=base, quantize="int4")
     held_out = write_jsonl(tmp_path / "new.jsonl", [{"text": "state space model"}])
     keys = {"model": base, "lora": {"r": 2}, "eval_data": held_out}
     results, ids = train(corpus, run, quantize="int4", merge=True, **keys), torch.tensor([[*b"state space model", 256]])

@@ -55,6 +55,18 @@ def _quantized_sample(model: nn.Module) -> Tensor:
     return torch.stack(rows) if rows else torch.empty(0, _SAMPLED_VALUES)
 
 
+def _rounding(model: nn.Module) -> dict[str, object]:
+    if not (kind := quantized_kind(model)):
+        return {}
+    sample = [[float(f"{value:.4g}") for value in row] for row in _quantized_sample(model).tolist()]
+    return {"quantize": kind, "quantized_sample": sample}
+
+
+def remember_rounding(base: nn.Module) -> None:
+    """For a base whose codes are about to be sharded, after which no process can read them."""
+    vars(base)["rounding_record"] = _rounding(base)
+
+
 def _has_unsaved_edits(model: Any, adapter: Path) -> bool:
     """An adapter may hold whole weights, such as biases and embeddings, which then need not be the base's."""
     model.origin.note_edits(model)
@@ -70,17 +82,15 @@ def record_base(staging: Path, destination: Path, model: Any) -> None:
         return
     config, origin = json.loads(path.read_bytes()), getattr(model, "origin", None)
     base = config.get("base_model_name_or_path") or ""
-    record: dict[str, Any] = {"config": _settings(model.config)}
-    if kind := quantized_kind(model):
-        sample = [[float(f"{value:.4g}") for value in row] for row in _quantized_sample(model).tolist()]
-        record |= {"quantize": kind, "quantized_sample": sample}
+    rounding = model.rounding_record if hasattr(model, "rounding_record") else _rounding(model)
+    record: dict[str, Any] = {"config": _settings(model.config), **rounding}
     if hasattr(model, "score"):
         record["labels"] = [label for _, label in sorted((model.config.id2label or {}).items())]
     if os.path.isabs(base):
         relative = os.path.relpath(os.path.realpath(base), os.path.realpath(destination))
         if relative == "." and not (destination / CONFIG_NAME).exists():
             raise ValueError(f"{base} holds the adapter that this one was trained on; save it in another folder")
-        if relative == "." and kind and not is_packed(base, {}):
+        if relative == "." and (kind := rounding.get("quantize")) and not is_packed(base, {}):
             raise ValueError(f"{base} holds the float weights of this adapter's {kind} base; save it in another folder")
         record["relative_path"] = relative
     if origin is not None and origin.commit and origin.name == base and not config.get("revision"):
