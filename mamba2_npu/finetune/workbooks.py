@@ -4,11 +4,17 @@ import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import IO
 
-import openpyxl
-from openpyxl.cell import Cell, MergedCell
+from openpyxl.cell import Cell
+from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils import get_column_letter
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.worksheet.worksheet import Worksheet
+from openpyxl.xml.constants import SHEET_MAIN_NS
+from openpyxl.xml.functions import iterparse
 
 from ..chat.messages import normalize
 from ..utils.errors import DataError
@@ -29,11 +35,8 @@ def _is_shown_as_stored(cell: Cell, is_label: bool) -> bool:
     return not is_rounded and "e" not in f"{value:.{_EXACT_DIGITS}g}"
 
 
-def _cell_text(cell: Cell, formula: Cell | MergedCell, name: str, where: str, parser: RowParser) -> str:
+def _cell_text(cell: Cell, formula: Cell, what: str, name: str, where: str, parser: RowParser) -> str:
     """A date or a formatted number is shown differently in each locale, so its text is not guessed."""
-    what = f"cell {formula.coordinate}"
-    if isinstance(formula, MergedCell):
-        parser.refuse(where, f"{what} is merged with another, so it is stored empty; unmerge them, and fill in each")
     if formula.data_type == "f" and cell.value is None and cell.data_type != "str":  # "str" is an empty result
         raise DataError(
             where,
@@ -53,17 +56,42 @@ def _cell_text(cell: Cell, formula: Cell | MergedCell, name: str, where: str, pa
     return unescape(str(cell.value)).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _sheet_lines(sheet: Worksheet, formulas: Worksheet, path: Path, parser: RowParser) -> Iterator[Line]:
+def _merged_ranges(sheet_xml: IO[bytes]) -> list[CellRange]:
+    """From the bottom up. openpyxl shows them only in a book that it loads whole."""
+    ranges = []
+    for _, element in iterparse(sheet_xml):
+        if element.tag == f"{{{SHEET_MAIN_NS}}}mergeCell":
+            ranges.append(CellRange(element.get("ref")))
+        element.clear()
+    return sorted(ranges, key=lambda cells: -cells.min_row)
+
+
+def _is_covered(ranges: list[CellRange], row: int, column: int) -> bool:
+    """By the first cell of one of these merged ranges, which all reach this row."""
+    return any(r.min_col <= column <= r.max_col and (row, column) != (r.min_row, r.min_col) for r in ranges)
+
+
+def _sheet_lines(
+    sheet: Worksheet, formulas: Worksheet, merged_below: list[CellRange], path: Path, parser: RowParser
+) -> Iterator[Line]:
     header: list[str] = []
-    sheet.reset_dimensions()  # some programs store a wrong size, which would hide rows
-    for number, row in enumerate(sheet.iter_rows(), 1):
+    merged: list[CellRange] = []
+    for each in (sheet, formulas):
+        each.reset_dimensions()  # some programs store a wrong size, which would hide rows
+    for number, rows in enumerate(zip(sheet.iter_rows(), formulas.iter_rows(), strict=True), 1):
         where, texts = f"{path}, sheet {sheet.title}, row {number}", []
-        cells = [*row, *[Cell(formulas)] * (len(header) - len(row))]
-        for column, (cell, name) in enumerate(
-            zip(cells, itertools.chain(header, itertools.repeat("")), strict=False), 1
-        ):
+        while merged_below and merged_below[-1].min_row <= number:
+            merged.append(merged_below.pop())
+        merged = [cells for cells in merged if cells.max_row >= number]
+        pairs = [*zip(*rows, strict=True), *[(EMPTY_CELL, EMPTY_CELL)] * (len(header) - len(rows[0]))]
+        names = itertools.chain(header, itertools.repeat(""))
+        for column, ((cell, formula), name) in enumerate(zip(pairs, names, strict=False), 1):
             if parser.knows(name):
-                texts.append(_cell_text(cell, formulas.cell(number, column), name, where, parser))
+                what = f"cell {get_column_letter(column)}{number}"
+                if _is_covered(merged, number, column):
+                    advice = "unmerge them, and fill in each"
+                    parser.refuse(where, f"{what} is merged with another, so it is stored empty; {advice}")
+                texts.append(_cell_text(cell, formula, what, name, where, parser))
             else:
                 texts.append("" if cell.value is None else str(cell.value))
         while len(texts) > len(header) and not texts[-1].strip():  # cells that have only a format
@@ -76,17 +104,22 @@ def workbook_records(path: Path, parser: RowParser) -> Iterator[Record]:
     """Hidden sheets are left out, and so are sheets of notes, which have none of the known columns."""
     with ExitStack() as stack:
 
-        def sheets(**options: bool) -> list[Worksheet]:
-            book = openpyxl.load_workbook(stack.enter_context(open_file(path, "rb")), **options)
-            return list(stack.enter_context(closing(book)).worksheets)
+        def opened(data_only: bool) -> ExcelReader:
+            reader = ExcelReader(stack.enter_context(open_file(path, "rb")), read_only=True, data_only=data_only)
+            reader.read()
+            stack.enter_context(closing(reader.wb))
+            return reader
 
         refusal, has_rows = None, False
-        # openpyxl shows either the formulas or their results, and merged cells only in a book that it loads whole.
-        for sheet, formulas in zip(sheets(data_only=True, read_only=True), sheets(), strict=True):
+        results, written = opened(True), opened(False)  # openpyxl shows either the formulas or their results
+        parts = {sheet.name: part.target for sheet, part in results.parser.find_sheets()}
+        for sheet, formulas in zip(results.wb.worksheets, written.wb.worksheets, strict=True):
             if sheet.sheet_state != "visible":
                 parser.unused.add(f"the hidden sheet {sheet.title} of {path.name}")
                 continue
-            lines = _sheet_lines(sheet, formulas, path, parser)
+            with results.archive.open(parts[sheet.title]) as sheet_xml:
+                merged = _merged_ranges(sheet_xml)
+            lines = _sheet_lines(sheet, formulas, merged, path, parser)
             try:
                 for record in under_header(lines, parser, "give every column a name"):
                     has_rows = True
