@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload as Op  # noqa: F401
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd import forward_ad
 from torch.jit._builtins import _find_builtin, _register_builtin
@@ -22,6 +23,7 @@ from torch.nn.modules.module import (
     _global_forward_pre_hooks,
 )
 from torch.utils._device import DeviceContext as DeviceContext  # what `with torch.device(...)` enters
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import GetAttrKey as GetAttrKey
 from torch.utils._pytree import register_pytree_node as register_pytree_node
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -59,6 +61,7 @@ def assert_async(condition: Tensor, message: str) -> None:
 # torch: tensor subclasses
 
 TO_COPY = torch.ops.aten._to_copy.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default  # a view, though its schema does not say so
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 

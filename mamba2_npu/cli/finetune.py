@@ -42,7 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         options["help"] = f"{field.description} (default: {str(field.default).lower()})" if shown else field.description
         parser.add_argument(f"--{key.replace('_', '-')}", default=argparse.SUPPRESS, **options)
     parser.add_argument(
-        "--preview", action="store_true", help="print a few rows with their trained tokens and the counts; do not train"
+        "--preview", action="store_true", help="print a few rows, the counts and each device's memory; do not train"
+    )
+    parser.add_argument(
+        "--processes", type=int, metavar="N", help="for --preview: how many the run will have (default: the launcher's)"
     )
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=YAML", help="set one key inside a mapping, as lora.r=8"
@@ -57,10 +60,15 @@ def run(args: argparse.Namespace) -> int:
         if not equals:
             raise ValueError(f"--set {setting}: expected KEY=VALUE")
         overrides[key] = parse_yaml(value)
+    if args.processes is not None and not (args.preview and args.processes > 0):
+        raise ValueError("--processes takes a positive number, and needs --preview; start a run's with torchrun")
     if args.preview:
+        from ..finetune.arguments import launched_processes
         from ..finetune.preview import preview
 
-        preview(load_recipe(args.recipe, {"output_dir": os.devnull} | overrides))  # which a preview does not need
+        recipe = load_recipe(args.recipe, {"output_dir": os.devnull} | overrides)  # which a preview does not need
+        if os.environ.get("RANK", "0") == "0":
+            preview(recipe, args.processes or launched_processes())
         return 0
     recipe = load_recipe(args.recipe, overrides)
 

@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import TrainingArguments
 
 from ..backends.precision import lacks_bf16
 from ..hf.loading import pick_device
+from ..utils.dtypes import torch_name
 from .recipe import Recipe, check_arguments
 
 _HCCL_SECONDS = 1836  # how long HCCL lets a process wait for the others, unless it is told otherwise
@@ -62,7 +63,29 @@ class RecipeArguments(TrainingArguments):
         return min(super().n_gpu, 1)
 
 
-def _sharding(recipe: Recipe) -> dict[str, Any]:
+class Devices(NamedTuple):
+    """What a run would have, which need not be on this machine. dtype: that of its GEMMs."""
+
+    device: torch.device
+    number: int
+    dtype: torch.dtype
+    sharded: bool
+    reshard_after_forward: bool
+
+
+def launched_processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _check_context_parallel(slices: int, processes: int) -> None:
+    if processes % slices:
+        raise ValueError(
+            f"context_parallel is {slices}, so the number of processes must be a multiple of that, and"
+            f" not {processes}; start them with torchrun --nproc-per-node {slices}"
+        )
+
+
+def _sharding(recipe: Recipe, processes: int) -> dict[str, Any]:
     given = recipe.trainer.get("fsdp_config", {})
     if given not in ({}, {"reshard_after_forward": True}, {"reshard_after_forward": False}):
         raise ValueError(f"trainer.fsdp_config is {given!r}; expected only reshard_after_forward: true or false")
@@ -70,16 +93,16 @@ def _sharding(recipe: Recipe) -> dict[str, Any]:
     for option in ("fsdp_offload_params", "fsdp_activation_checkpointing", "fsdp_ignored_modules"):
         if launched and os.environ.get(option.upper(), "false").lower() != "false":
             raise ValueError(f"accelerate's {option} is unsupported; to save memory, use --activation-checkpointing")
-    sharded = (recipe.fsdp or launched) and int(os.environ.get("WORLD_SIZE", "1")) > 1
+    sharded = (recipe.fsdp or launched) and processes > 1
     return {"sharded": sharded, "fsdp_config": None, **given}
 
 
-def _precision(recipe: Recipe, device: torch.device) -> str:
+def _precision(recipe: Recipe, device: torch.device, has_bf16: bool) -> str:
     if recipe.precision == "auto":
-        return "fp32" if device.type == "cpu" else "fp16" if lacks_bf16(device) else "bf16"
+        return "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16"
     if device.type == "cpu" and recipe.precision == "fp16":
         raise ValueError("precision fp16 needs an NPU or a GPU; use bf16 or fp32 on a CPU")
-    if recipe.precision == "bf16" and lacks_bf16(device):
+    if recipe.precision == "bf16" and not has_bf16:
         raise ValueError("precision is bf16, which this chip lacks; use fp16 or fp32")
     return recipe.precision
 
@@ -96,10 +119,21 @@ def _for_npu(recipe: Recipe, precision: str) -> dict[str, str]:
     return {"optim": "adamw_torch"}
 
 
+def planned_devices(recipe: Recipe, number: int) -> Devices:
+    """An NPU or GPU that this machine lacks is taken to have bf16."""
+    _check_context_parallel(recipe.context_parallel, number)
+    present = pick_device()
+    device = present if recipe.device == "auto" else torch.device(recipe.device)
+    precision = _precision(recipe, device, device != present or not lacks_bf16(device))
+    sharding = _sharding(recipe, number)
+    dtype = getattr(torch, torch_name(precision))
+    return Devices(device, number, dtype, sharding["sharded"], sharding.get("reshard_after_forward", True))
+
+
 def training_arguments(recipe: Recipe) -> RecipeArguments:
     """Creating the arguments also joins the launcher's process group."""
     device = pick_device(None if recipe.device == "auto" else recipe.device)
-    on_cpu, precision = device.type == "cpu", _precision(recipe, device)
+    on_cpu, precision = device.type == "cpu", _precision(recipe, device, not lacks_bf16(device))
     same_names = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "seed", "eval_steps"}
     fixed = recipe.model_dump(include=same_names | {"gradient_accumulation_steps", "activation_checkpointing"}) | {
         "output_dir": os.path.expanduser(recipe.output_dir),
@@ -132,12 +166,8 @@ def training_arguments(recipe: Recipe) -> RecipeArguments:
         | (_for_npu(recipe, precision) if device.type == "npu" else {})
         | recipe.trainer
         | fixed
-        | _sharding(recipe)
+        | _sharding(recipe, launched_processes())
     )
     args = RecipeArguments(**options, context_parallel=recipe.context_parallel)
-    if args.world_size % args.context_parallel:
-        raise ValueError(
-            f"context_parallel is {args.context_parallel}, so the number of processes must be a multiple of that, and"
-            f" not {args.world_size}; start them with torchrun --nproc-per-node {args.context_parallel}"
-        )
+    _check_context_parallel(args.context_parallel, args.world_size)
     return args

@@ -139,7 +139,7 @@ def _train(
     group = torch.distributed.new_subgroups(args.context_parallel)[0] if args.context_parallel > 1 else None
     # What cannot be adapted or split is refused here, before the weights are read.
     if (outlined := outlined_model(recipe, inputs, args.dtype, lambda text: None)) is not None and group is not None:
-        context_parallel(outlined.model, group)
+        context_parallel(outlined, group)
     model = build_model(recipe, inputs, checkpoint, args)
     if has_chats and adapts_to_chats:
         stop_at(model, end_of_turn(tokenizer))

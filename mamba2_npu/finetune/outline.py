@@ -1,6 +1,7 @@
 """A run's model without its weights, from the configs alone. It shows what the run must refuse, and how large it is."""
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ..hf import Mamba2ForCausalLM, convert
@@ -63,7 +64,7 @@ def stored_outline(recipe: Recipe, dtype: torch.dtype, tokenizer: PreTrainedToke
     return outline(source, revision, (Mamba2ForCausalLM, AutoModelForCausalLM), dtype, recipe.quantize or kind)
 
 
-def outlined_model(recipe: Recipe, inputs: Inputs, dtype: torch.dtype, say: Say) -> Outline | None:
+def outlined_model(recipe: Recipe, inputs: Inputs, dtype: torch.dtype, say: Say) -> nn.Module | None:
     """What `build_model` would give, with floats for the quantised weights. dtype: that of the run's GEMMs."""
     dtype = weights_dtype(recipe, dtype)
     if (stored := stored_outline(recipe, dtype, inputs.tokenizer)) is None:
@@ -78,4 +79,4 @@ def outlined_model(recipe: Recipe, inputs: Inputs, dtype: torch.dtype, say: Say)
             weight.data = weight.data.to(torch.float32 if name.endswith(RECURRENCE_PARAMETERS) else dtype)
         if recipe.lora is not None:
             model = add_adapters(model, recipe, inputs.new_tokens, say)
-    return stored._replace(model=model)
+    return model

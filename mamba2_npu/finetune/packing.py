@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ class BatchRows(torch.utils.data.Dataset):
         columns = [name for name in ("input_ids", "learned", "label") if name in sequences.column_names]
         self.sequences = sequences.select_columns(columns).with_format("numpy", ["input_ids", "learned"], True)
         self.seed = seed
-        lengths = sequences.data["length"].to_numpy()
+        self.lengths = lengths = sequences.data["length"].to_numpy()
         self.tokens = int(lengths[indices].sum())
         self.targets = int(sequences.data["targets"].to_numpy()[indices].sum())
         self.indices = np.random.default_rng(seed).permutation(indices)
@@ -60,6 +61,11 @@ class BatchRows(torch.utils.data.Dataset):
             rows = _best_fit(lengths[window], capacity)
             window[:] = window[list(itertools.chain(*rows))]
             yield np.array([len(row) for row in rows])
+
+    def longest(self, count: int) -> list[list[dict[str, np.ndarray]]]:
+        """The rows with the most tokens."""
+        sizes = np.add.reduceat(self.lengths[self.indices], self.bounds[:-1])[self.order]
+        return [self[int(index)] for index in np.argsort(-sizes, kind="stable")[:count]]
 
     def shuffle(self, epoch: int) -> None:
         self.order = np.random.default_rng([self.seed, epoch]).permutation(len(self.order))
@@ -127,3 +133,10 @@ def collate_labelled(rows: Sequence[Sequence[dict[str, Any]]], labels: Sequence[
         "attention_mask": (torch.arange(input_ids.shape[1]) < lengths[:, None]).long(),
         "labels": torch.tensor([labels.index(sequence["label"]) for sequence in sequences] or [IGNORED]),
     }
+
+
+def collator(labels: Sequence[str], index: int, slices: int) -> Callable[..., dict[str, Tensor]]:
+    """For the process with this index among the `slices` that share a row. labels: a classifier's classes."""
+    if labels:
+        return partial(collate_labelled, labels=labels)
+    return partial(collate_slice, index=index, slices=slices) if slices > 1 else collate

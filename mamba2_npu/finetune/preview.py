@@ -5,11 +5,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import psutil
 from transformers import TrainingArguments
 
-from .data import Sources, open_data
+from ..backends.memory import RUNTIME_BYTES, size_text
+from ..utils.dtypes import SHORT_NAMES
+from .arguments import Devices, planned_devices
+from .data import Data, Sources, open_data
 from .lora import lora_config
+from .model import Inputs, weights_dtype
+from .outline import outlined_model, refuse_quantized, stored_outline
+from .packing import collator
+from .plan import plan_memory
 from .recipe import Recipe, check_arguments
+from .sequences import counted
 from .tokenizer import build_tokenizer
 
 ROWS = 3
@@ -27,12 +36,44 @@ def marked(tokenizer: Any, ids: list[int], learned: list[bool]) -> str:
     return text
 
 
-def preview(recipe: Recipe) -> None:
-    """Check all the data, and print its first rows and its counts. Nothing is written into the output folder."""
+def _print_memory(recipe: Recipe, inputs: Inputs, data: Data, devices: Devices) -> None:
+    stored = stored_outline(recipe, weights_dtype(recipe, devices.dtype), inputs.tokenizer)
+    if stored is None or (model := outlined_model(recipe, inputs, devices.dtype, print)) is None:
+        print("The memory is not known before loading, since another library has quantised the model")
+        return
+    batch = collator(data.labels, 0, recipe.context_parallel)(data.train.longest(recipe.batch_size))
+    on_cpu = devices.device.type == "cpu"
+    runtime = psutil.Process().memory_info().rss if on_cpu else RUNTIME_BYTES
+    plan = plan_memory(stored, model, batch, recipe, devices)
+    parts = {
+        "weights": plan.weights,
+        "optimiser state": plan.optimizer,
+        "activations and gradients": plan.step,
+        "layers that FSDP2 gathers": plan.gathered,
+        "Python and its libraries" if on_cpu else "the device's runtime": runtime,
+        "the allocator's gaps": plan.gaps,
+    }
+    (rows, length), kind = batch["input_ids"].shape, devices.device.type.upper()
+    where = f"the {kind}" if devices.number == 1 else f"each of {devices.number} {kind}s"
+    precision = SHORT_NAMES[str(devices.dtype).removeprefix("torch.")]
+    passes = f"{counted(rows, 'row')} of {counted(length, 'token')} in {precision}"
+    print(f"\nMemory on {where}: {size_text(sum(parts.values()))}, for {passes}")
+    print(*(f"{size_text(size):>12}  {name}" for name, size in parts.items() if size), sep="\n")
+    if devices.sharded or not on_cpu:
+        print(f"The first process also needs {size_text(plan.host)} of host memory, while it loads or saves")
+
+
+def preview(recipe: Recipe, processes: int = 1) -> None:
+    """Check all the data, and print its first rows, its counts and the memory for a run on that many processes.
+
+    No weights are read, and nothing is written into the output folder.
+    """
     check_arguments(recipe.trainer, TrainingArguments, "trainer")
     if recipe.lora is not None:
         lora_config(recipe)
-    tokenizer, _ = build_tokenizer(recipe)
+    devices = planned_devices(recipe, processes)
+    tokenizer, new_tokens = build_tokenizer(recipe)
+    refuse_quantized(recipe, devices.sharded)
     with tempfile.TemporaryDirectory() as folder:
         Sources(recipe).tokenize(tokenizer, Path(folder))
         data = open_data(Path(folder), recipe, 1)
@@ -46,3 +87,4 @@ def preview(recipe: Recipe) -> None:
                 print(f"Row {number}: {len(ids):,} tokens, of which the {sum(learned):,} in ⟦ ⟧ are trained")
                 print(marked(tokenizer, ids, learned), end="\n\n")
         print(*data.describe(), f"An epoch has {data.describe_targets()}", sep="\n")
+        _print_memory(recipe, Inputs(tokenizer, new_tokens, data.labels), data, devices)

@@ -23,11 +23,6 @@ from .processes import gathered, on_main
 from .trainer import RecipeTrainer
 
 
-def _gemms(layer: nn.Module) -> list[nn.Module]:
-    inner = [(name, part) for name, part in layer.named_modules() if part is not layer]
-    return [part for name, part in inner if type(part) is nn.Linear or name.endswith(".experts")]
-
-
 def units(model: nn.Module) -> list[nn.Module]:
     """The modules whose weights are gathered together, in order. The last is the model, for all other weights."""
     tied = tied_parameters(model)
@@ -35,6 +30,17 @@ def units(model: nn.Module) -> list[nn.Module]:
     # All uses of a tied weight must be in one FSDP group, so what Zamba2's layers share stays with the root.
     parts = ([layer] if tied.isdisjoint(layer.parameters()) else layer.children() for layer in layers.children())
     return [*(part for part in chain(*parts) if tied.isdisjoint(part.parameters())), model]
+
+
+def cast_modules(model: nn.Module, dtype: torch.dtype) -> list[nn.Module]:
+    """Those whose fp32 weights are gathered in 16 bits. LoRA's base is in 16 bits already.
+
+    They are the GEMMs, whose weights autocast rounds anyway. A_log, D and dt_bias must not be rounded.
+    """
+    if dtype == torch.float32 or isinstance(model, PeftModel):
+        return []
+    inner = ((name, part) for unit in units(model)[:-1] for name, part in unit.named_modules() if name)
+    return [part for name, part in inner if type(part) is nn.Linear or name.endswith(".experts")]
 
 
 class _Codes(nn.Module):
@@ -60,7 +66,7 @@ class _Codes(nn.Module):
 def shard(model: nn.Module, args: Any) -> None:
     """Shard the main process's weights, a layer at a time. The other processes may hold meta tensors."""
     mesh = init_device_mesh(args.device.type, (args.world_size,))
-    is_cast = args.dtype != torch.float32 and not isinstance(model, PeftModel)  # LoRA's base is in 16 bits already
+    cast = set(cast_modules(model, args.dtype))
     policy = MixedPrecisionPolicy(args.dtype, torch.float32, cast_forward_inputs=False)
     if isinstance(model, PeftModel):
         on_main(lambda: remember_rounding(model.get_base_model()))
@@ -75,8 +81,7 @@ def shard(model: nn.Module, args: Any) -> None:
             for each in codes:
                 module.register_forward_pre_hook(each.lend)  # FSDP puts its own hook first
         reshard = args.reshard_after_forward and module is not model
-        # Only GEMMs' weights travel in 16 bits, to which autocast rounds them anyway. A_log, D and dt_bias must not.
-        for part in _gemms(module) if is_cast and module is not model else ():
+        for part in [part for part in module.modules() if part in cast and module is not model]:
             fully_shard(part, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy)
         fully_shard(module, mesh=mesh, reshard_after_forward=reshard, ignored_params=quantized)
 

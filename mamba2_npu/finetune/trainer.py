@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,7 +28,7 @@ from ..quantization import QuantizedWeight
 from ..upstream import ResumesLoadedModel
 from .data import Data
 from .folder import RunFolder
-from .packing import SharedRows, collate, collate_labelled, collate_slice
+from .packing import SharedRows, collator
 from .processes import gathered, on_main
 from .recipe import Recipe
 from .report import ProgressBar, perplexity
@@ -97,13 +96,9 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         args.ddp_find_unused_parameters = False  # an expert without tokens gets a gradient of zeros
         self.data, slices = data, args.context_parallel
         self._correct = torch.zeros(1, device=args.device)  # a classifier's right answers
+        kwargs["data_collator"] = collator(data.labels, args.process_index % slices, slices)
         if data.labels:
-            kwargs["data_collator"] = partial(collate_labelled, labels=data.labels)
             kwargs["compute_loss_func"] = self._classifier_loss
-        elif slices > 1:
-            kwargs["data_collator"] = partial(collate_slice, index=args.process_index % slices, slices=slices)
-        else:
-            kwargs["data_collator"] = collate
         for name, rows in (("train_dataset", data.train), ("eval_dataset", data.held_out)):
             kwargs[name] = rows and SharedRows(rows, recipe.batch_size, slices)
         # Trainer writes this into the config, which is saved. Each step switches the cache off itself.

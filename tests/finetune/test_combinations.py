@@ -94,7 +94,8 @@ def test_the_cases_hold_every_pair_of_choices():
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_two_processes_give_the_result_of_one(runs, case, tmp_path):
-    train(output_dir=tmp_path, **options(case, runs))
+    passes = {} if case.layout == "context" else {"batch_size": 1, "gradient_accumulation_steps": 2}
+    train(output_dir=tmp_path, **options(case, runs) | passes)
     assert seen(runs, f"{case}, stopped", "outcome") == ["interrupted"] * 2
     assert seen(runs, str(case), "loaded") == [True, False]
     assert_same_run(runs / str(case), tmp_path, 3e-5)

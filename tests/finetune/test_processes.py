@@ -70,8 +70,8 @@ def runs(corpus, trained, tmp_path_factory):
         "context-lora": split | {"model": trained, "lora": LORA, "batch_size": 2, "gradient_accumulation_steps": 2},
         "context-broken": split | {"interrupt_at": 3},
         "context-then-ddp": {"output_dir": root / "context-broken"},
-        "context-hybrid": split | {"model": root / "bamba", "refused": True},
         "classifier": {"data": write_reviews(root / "reviews.csv"), "fsdp": True},
+        "context-classifier": split | {"data": root / "reviews.csv", "model": trained, "refused": True},
         "bad-row": {"data": write_jsonl(root / "bad.jsonl", [{"text": 1}]), "refused": True},
     }
     plan = {name: {"data": corpus, "output_dir": root / name, "batch_size": 2} | run for name, run in plan.items()}
@@ -156,8 +156,9 @@ def test_rows_split_over_two_processes_match_one(runs, trained, name):
     assert seen(runs, name, "longest") == [24, 24]
 
 
-def test_a_model_with_attention_cannot_be_split(runs):
-    assert all("context_parallel cannot split" in outcome for outcome in seen(runs, "context-hybrid", "outcome"))
+def test_a_split_classifier_is_refused_before_the_weights_are_read(runs):
+    assert all("context_parallel cannot split" in outcome for outcome in seen(runs, "context-classifier", "outcome"))
+    assert seen(runs, "context-classifier", "loaded") == [False, False]
 
 
 def test_a_sharded_classifier_matches_one_process(runs, tmp_path):
