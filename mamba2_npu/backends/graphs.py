@@ -1,9 +1,9 @@
 """What the back ends' graphs have in common. A graph is a step's kernel calls, recorded once and replayed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -18,6 +18,14 @@ class CannotCapture(Exception):
 class Graph(Protocol[Outputs]):
     def replay(self, then: Callable[[], object] | None = None) -> Outputs:
         """Run the step on what its inputs now hold, and call `then`. The outputs are valid until the next replay."""
+
+
+@runtime_checkable
+class HoldsAddresses(Protocol):
+    """A graph that knows which memory it reads."""
+
+    def disown(self, addresses: Set[int]) -> set[int]:
+        """Leave it to the caller that the storages at these addresses are there for a replay. Returns the others'."""
 
 
 class Capture(Protocol):

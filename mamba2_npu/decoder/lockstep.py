@@ -1,9 +1,11 @@
 """The decoder under a `generate` loop on a CPU: the rows of one batch, which all advance together."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..backends import graph_capture
-from ..backends.graphs import CannotCapture, Graph
+from ..backends.graphs import CannotCapture, Graph, HoldsAddresses
 from ..ops.linear import may_skip_ops
 from ..upstream import has_own_experts_function
 from .adapters import is_pefts
@@ -20,6 +22,7 @@ from .batch import Batch, Chunk
 from .bypass import CannotBypass
 from .cache import PAGE_SIZE, Cache
 from .decoder import Decoder
+from .kept import Reading, Shelf
 from .models import known_type
 from .reader import Checked
 
@@ -27,6 +30,7 @@ Integers = NDArray[np.int32]
 
 _PASS_TOKENS = 1024  # of prompts in one pass, which bounds the activations' memory
 _SPARE_PAGES = 4  # for each row. More pages take a new graph
+_MOST_KEPT_BYTES = 2**27  # of slots and pages, which stay with a graph between two calls
 
 
 def _differs_from_decoder(module: nn.Module) -> bool:
@@ -69,21 +73,51 @@ def _passes(lengths: Sequence[int]) -> Iterator[list[tuple[int, int, int]]]:
         yield pieces
 
 
+class _Step(NamedTuple):
+    """The decode step over a cache. inputs: arrays of its batch's tensors, as `decode` fills them."""
+
+    run: Callable[[], Tensor]
+    inputs: list[Integers]
+    cache: Cache
+
+
+_shelf = Shelf[_Step]()
+
+
 class Lockstep:
     """Row b has the slot `slots[b]` of `cache`, at first b, and the pages `tables[b]`.
 
     decoder: the model's `stand_in`. lengths: [B], the tokens that each row has had, without padding.
     """
 
+    _step: _Step | None
+    _keeper: weakref.finalize | None = None
+
     def __init__(self, model: nn.Module, decoder: Decoder, rows: int) -> None:
         self._model, self._decoder, self._hooks = model, decoder, RemovableHandle.next_id
         self._adapted = next((each for each in model.modules() if is_pefts(each) and hasattr(each, "merged")), None)
         self._adapters = _adapter_choice(self._adapted)
         self._capture = graph_capture(decoder.device)
-        self.cache = Cache(decoder.specs, rows, decoder.device)
         self.lengths, self.slots = np.zeros(rows, np.int32), np.arange(rows, dtype=np.int32)
-        self.tables = np.zeros((rows, 0), np.int32)
-        self._step: tuple[Callable[[], Tensor], list[Integers]] | None = None  # with its inputs
+        self._reading, self._step = Reading(decoder, rows), None
+        # The graph will not hold the weights, and a callback could replace them.
+        self._storages = [each.untyped_storage() for each in self._reading.tensors.values()]
+        if (kept := _shelf.take(model, self._reading)) is None:
+            self.cache = Cache(decoder.specs, rows, decoder.device)
+        else:
+            self.cache, self._step = kept[1].cache, kept[1]
+            self._keep(*kept)
+            for row in range(rows):
+                self.cache.reset_slot(row)
+        self._deal_pages()
+
+    def _keep(self, reading: Reading, step: _Step) -> None:
+        """Put it on the shelf once nothing can read these rows any more."""
+        self._keeper = weakref.finalize(self, _shelf.put, self._model, reading, step)
+
+    def _deal_pages(self) -> None:
+        """The slots' pages alternate, so that those in use keep their numbers when more come."""
+        self.tables = np.arange(self.cache.pages, dtype=np.int32).reshape(-1, len(self.slots)).T[self.slots]
 
     def is_current(self) -> bool:
         """Whether the decoder still stands in for the model. A callback may add a hook or switch adapters."""
@@ -94,25 +128,43 @@ class Lockstep:
         return may_skip_ops() and self._adapters == _adapter_choice(self._adapted)
 
     def reserve(self, tokens: int) -> None:
-        """Make room for so many in each row. The slots' pages alternate, so that those in use keep their numbers."""
+        """Make room for so many in each row."""
         rows, needed = len(self.lengths), -(-tokens // PAGE_SIZE)
         if self.cache.page_bytes and needed > self.tables.shape[1]:
             pages = rows * (needed + max(_SPARE_PAGES, needed // 4))
-            self.cache.reserve(pages, pages)
-            self.tables = np.arange(pages, dtype=np.int32).reshape(-1, rows).T[self.slots]
+            if self._keeper is not None:
+                self._keeper.detach()
             self._step = None
+            self.cache.reserve(pages, pages)
+            self._deal_pages()
 
     def places(self, rows: Integers, tokens: Integers) -> tuple[Tensor, Tensor]:
         """The page of each of these rows' tokens, and its place there."""
         return torch.from_numpy(self.tables[rows, tokens // PAGE_SIZE]), torch.from_numpy(tokens % PAGE_SIZE)
 
-    def _prepared(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """As a graph, unless it takes one of torch's own GEMMs."""
+    def _captured(self, work: Callable[[], Tensor]) -> Graph[Tensor] | None:
+        """None if it takes one of torch's own GEMMs."""
         if self._capture is not None:
             with suppress(CannotCapture):
-                graph: Graph[Tensor] = self._capture(work)
-                return graph.replay
-        return work
+                return self._capture(work)
+        return None
+
+    def _new_step(self) -> _Step:
+        decoder, cache, rows = self._decoder, self.cache, range(len(self.slots))
+        batch = self._batch([[0] for _ in rows], rows)
+
+        def work() -> Tensor:
+            return decoder.logits(decoder(batch, cache.layers))
+
+        graph = self._captured(work)
+        inputs = batch.token_ids, batch.positions, batch.context_lens, batch.slots, batch.block_tables
+        step = _Step(work if graph is None else graph.replay, [each.numpy() for each in inputs], cache)
+        size = len(rows) * cache.slot_bytes + cache.pages * cache.page_bytes
+        if isinstance(graph, HoldsAddresses) and size <= _MOST_KEPT_BYTES:
+            buffers = [*inputs, *(each for layer in cache.layers for each in layer.values())]
+            if self._reading.disown(self._model, graph, buffers):
+                self._keep(self._reading, step)
+        return step
 
     def _batch(self, ids: Sequence[Sequence[int] | Integers], rows: Sequence[int]) -> Batch:
         chunks = (
@@ -135,7 +187,8 @@ class Lockstep:
         for pieces in _passes(counts):
             batch = self._batch([texts[row][a:b].tolist() for row, a, b in pieces], [row for row, _, _ in pieces])
             batch.positions.numpy()[:] = np.concatenate([places[row][a:b] for row, a, b in pieces])
-            hidden = self._prepared(partial(self._decoder, batch, self.cache.layers))()
+            work = partial(self._decoder, batch, self.cache.layers)
+            hidden = work() if (graph := self._captured(work)) is None else graph.replay()
             for (row, start, stop), end in zip(pieces, accumulate(b - a for _, a, b in pieces), strict=True):
                 self.lengths[row] += stop - start
                 if stop == counts[row]:
@@ -144,12 +197,7 @@ class Lockstep:
 
     def decode(self, ids: Integers, positions: Integers) -> Tensor:
         self.reserve(max(self.lengths.tolist()) + 1)
-        if self._step is None:
-            decoder, layers, rows = self._decoder, self.cache.layers, range(len(ids))
-            batch = self._batch([[0] for _ in rows], rows)
-            inputs = batch.token_ids, batch.positions, batch.context_lens, batch.slots, batch.block_tables
-            self._step = self._prepared(lambda: decoder.logits(decoder(batch, layers))), [x.numpy() for x in inputs]
-        run, arrays = self._step
+        run, arrays, _ = self._step = self._step or self._new_step()
         for array, values in zip(arrays, (ids, positions, self.lengths, self.slots, self.tables), strict=True):
             array[:] = values
         logits = run().clone()

@@ -1,6 +1,8 @@
 """`generate` on a converted model, against its unconverted self."""
 
 import copy
+import gc
+import weakref
 
 import peft
 import pytest
@@ -263,3 +265,43 @@ def test_the_head_runs_on_our_gemm(family, monkeypatch):
     monkeypatch.setattr(ops, "linear", lambda x, weight, *a, **k: weights.append(weight) or linear(x, weight, *a, **k))
     model(tokens(1, 30))
     assert any(weight is model.lm_head.weight for weight in weights)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    calls, capture = [], lockstep.Lockstep._new_step
+    monkeypatch.setattr(lockstep.Lockstep, "_new_step", lambda self: calls.append(1) or capture(self))
+    return calls
+
+
+@pytest.mark.parametrize("make", [with_lora, lambda: pair("falcon_h1")[1], lambda: pair("nemotron_h")[1]])
+def test_the_graph_is_kept_until_the_model_changes(make, captures):
+    model, options = make(), {"max_new_tokens": 3, **FULL}
+    norm = next(module for name, module in model.named_modules() if "norm" in name and hasattr(module, "weight"))
+    changes = [
+        (lambda: None, 1),
+        (lambda: None, 0),
+        (lambda: [weight.data.neg_() for name, weight in model.named_parameters() if "lora" not in name], 0),
+        (lambda: setattr(norm.weight, "data", 2 * norm.weight.data), 1),
+        (lambda: setattr(norm, "variance_epsilon", 0.5), 1),
+    ]
+    for change, expected in changes:
+        change()
+        captures.clear()
+        ids = tokens(2, 5)
+        same_output(model.generate(ids, **options), on_modules(model, ids, **options))
+        assert len(captures) == expected
+    with torch.inference_mode():
+        model.generate(ids, **options)
+    same_output(model.generate(ids, **options), on_modules(model, ids, **options))
+
+
+def test_a_kept_graph_holds_neither_old_weights_nor_the_model():
+    model = pair("granite")[1]
+    model.generate(tokens(1, 3), max_new_tokens=3)
+    storage, gone = weakref.ref(model.lm_head.weight.untyped_storage()), weakref.ref(model)
+    model.bfloat16()
+    assert storage() is None
+    del model
+    gc.collect()
+    assert gone() is None

@@ -7,7 +7,7 @@ otherwise would. And the threads stay awake for a whole replay, however many oth
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import Generic
 
@@ -66,6 +66,12 @@ class CpuGraph(Generic[Outputs]):
         # Python handles signals only between bytecodes, and this loop has none.
         list(map(operator.call, calls if then is None else [*calls, then]))
         return self._outputs
+
+    def disown(self, addresses: Set[int]) -> set[int]:
+        storages = [each for each in self._memory if isinstance(each, torch.UntypedStorage)]
+        others = [each for each in storages if each.data_ptr() not in addresses]
+        self._memory = [each for each in self._memory if not isinstance(each, torch.UntypedStorage)] + [*others]
+        return {each.data_ptr() for each in others}
 
 
 def graph_capture(device: torch.device) -> type[CpuGraph]:
