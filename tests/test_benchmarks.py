@@ -3,6 +3,7 @@
 import gguf
 import pytest
 import torch
+import transformers
 
 from benchmarks import hybrids, shapes, streaming
 from benchmarks.gguf_file import write_gguf
@@ -66,3 +67,17 @@ def test_every_row_runs_on_a_checkpoint(monkeypatch, tmp_path, capsys):
         "decode with an adapter",
         "8 requests",
     ]
+
+
+@pytest.mark.slow
+def test_every_interface_is_timed(monkeypatch, tmp_path, capsys):
+    from benchmarks import interfaces  # it imports lm-eval
+
+    small_granite(monkeypatch, vocab_size=320).save_pretrained(tmp_path / "small")
+    models = ["--shapes", "--checkpoint", tmp_path / "small", "--types", "int8", "--work", tmp_path / "work"]
+    sizes = ["--rounds", 1, "--new-tokens", 3, "--batches", 2, "--length", 64, "--context", 96]
+    options = ["--threads", torch.get_num_threads(), "--only", *interfaces.ROWS, "context"]
+    monkeypatch.setattr(transformers.logging, "set_verbosity_error", lambda: None)
+    interfaces.main(list(map(str, models + sizes + options)))
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| small in int8, ")]
+    assert len(rows) == 16 and all(float(row[3].split()[0]) >= 0 for row in rows)

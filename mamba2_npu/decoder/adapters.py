@@ -58,7 +58,7 @@ def active_adapters(
 
 def _scaled(up: Tensor, scale: float) -> Tensor:
     """A contiguous copy, in which each rank's outputs lie side by side."""
-    return (up.to(state_dtype(up)) * scale).contiguous()
+    return up.to(state_dtype(up), memory_format=torch.contiguous_format, copy=True).mul_(scale)
 
 
 def _weights(layer: "lora.Linear | lora.Embedding | lora.ParamWrapper", name: str) -> tuple[Tensor, Tensor]:
@@ -131,6 +131,7 @@ def parameter_factors(layer: "lora.ParamWrapper") -> list[tuple[Tensor, Tensor]]
     for name in active_adapters(layer, layer.lora_A):
         down, up = _weights(layer, name)
         down = down.unflatten(0, (layer.num_experts, -1))
-        up = up.unflatten(1, (-1, layer.num_experts)).permute(2, 1, 0)
+        up = up.unflatten(1, (-1, layer.num_experts)).transpose(0, 1)
+        up = (up.contiguous() if up.is_cpu else up).permute(2, 0, 1)  # in one step, each read would miss the cache
         factors.append((down.to(state_dtype(down)), _scaled(up, layer.scaling[name])))
     return factors
