@@ -11,7 +11,7 @@ from . import families
 from .batch import Batch
 from .bypass import foreign_code, refusal
 from .families import MTPHead, Stack
-from .layers import Output, Step
+from .layers import Attention, Output, Step
 from .mixed import MixedAdapters
 from .models import DROP_IN, OURS, model_type
 from .projections import Project
@@ -29,15 +29,24 @@ def run_stack(stack: Stack, x: Tensor, batch: Batch, cache: Sequence[Mapping[str
 
 
 def run_mtp_head(
-    head: MTPHead, embed: Project, hidden: Tensor, batch: Batch, cache: Sequence[Mapping[str, Tensor]]
+    head: MTPHead,
+    embed: Project,
+    hidden: Tensor,
+    batch: Batch,
+    cache: Sequence[Mapping[str, Tensor]],
+    only_pages: bool = False,
 ) -> Tensor:
     """hidden [T, d]: the final states at the batch's positions. Its tokens are those that follow each position.
 
     Returns the states [T, d] whose logits are for the token after those. They are also the `hidden` of a further draft.
+    only_pages: no states are wanted, so the layers after the last attention are left out.
     """
     embeddings = head.enorm(embed(batch.token_ids, batch.adapter_ids))[0]
     both = concat(embeddings, head.hnorm(hidden)[0], backend=head.hnorm.backend)
-    return run_stack(head.stack, head.eh_proj(both, batch.adapter_ids), batch, cache)
+    blocks = list(head.stack.blocks)
+    while only_pages and blocks and not isinstance(blocks[-1].layer, Attention):
+        blocks.pop()
+    return run_stack(head.stack._replace(blocks=blocks), head.eh_proj(both, batch.adapter_ids), batch, cache)
 
 
 class Decoder:

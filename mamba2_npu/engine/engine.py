@@ -4,6 +4,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
@@ -12,16 +13,18 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..backends import release_threads
+from ..backends.memory import DoesNotFit
 from ..decoder import models
 from ..hf.checkpoints.sources import checked_source, pinned
 from ..hf.loading import load_language_model
+from ..hf.mtp import read_mtp_head
 from .adapters import Sources, load_adapters, open_adapters
 from .answer_form import AnswerForm
 from .arguments import ANY_VOCABULARY, checked_integer, checked_number, checked_tokens
 from .grammar import CompiledSchema
 from .inbox import Inbox
 from .job import Job, owner_path
-from .memory import DEFAULT_MAX_BATCH, Limits
+from .memory import DEFAULT_MAX_BATCH, Limits, Plan
 from .params import SamplingParams, token_limit
 from .prefix_cache import partition_of
 from .processors import LogitsProcessor
@@ -35,6 +38,17 @@ from .worker import GRACE_SECONDS, Worker
 
 logger = logging.getLogger(__name__)
 _DEFAULT_NEW_TOKENS = 64
+
+
+def _plan(limits: Limits, model: nn.Module, speculate: bool) -> tuple[Plan, nn.Module | None]:
+    """With the checkpoint's head for multi-token prediction, if there is room for it and for its drafts."""
+    if speculate and (mtp := read_mtp_head(model)) is not None:
+        with suppress(DoesNotFit):
+            if (plan := limits.plan(model, mtp)).verified_rows:
+                return plan, mtp
+        del mtp
+        logger.warning("The device has no room for the checkpoint's mtp.* head, so that makes no drafts")
+    return limits.plan(model), None
 
 
 class Engine:
@@ -109,9 +123,9 @@ class Engine:
         self._adapter_ids = {} if mixed is None else mixed.ids
 
         def make_scheduler() -> Scheduler:
-            plan = limits.plan(language_model)
+            plan, mtp = _plan(limits, language_model, speculate)
             logger.info("The engine runs with %s", plan)
-            return Scheduler(Runner(language_model, plan.max_batch, graphs, mixed), inbox, plan, frozen, speculate)
+            return Scheduler(Runner(language_model, plan.max_batch, graphs, mixed, mtp), inbox, plan, frozen, speculate)
 
         release_threads()  # idle threads of the caller's would cost the worker up to half its speed
         self._worker = Worker(inbox, make_scheduler)

@@ -49,6 +49,7 @@ class Job:
     position: int = 0  # how many tokens of the prompt and the answer its slot has seen
     generated: list[int] = field(default_factory=list)
     lookup: Lookup | None = None
+    head_states: Tensor | None = None  # [T, d], of its last tokens, which the mtp.* head has yet to see
     cache_epoch: int = -1
     # Prompt positions where a chunk ends and the state is cached, because another prompt diverges there or may do so.
     forks: set[int] = field(default_factory=set)
@@ -78,6 +79,11 @@ class Job:
     @property
     def stop_string(self) -> str | None:
         return None if self.text is None else self.text.stop_string
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        """Of the prompt and the answer together."""
+        first, last = (max(each - len(self.prompt), 0) for each in (start, end))
+        return [*self.prompt[start:end].tolist(), *self.generated[first:last]]
 
     def next_chunk(self, limit: int) -> TokenIds:
         stops = [stop for stop in self.forks | self.likely_forks if stop > self.position]

@@ -59,9 +59,9 @@ class Limits(NamedTuple):
         """Raise `DoesNotFit` unless these fit in `free` bytes. The model may be on the meta device."""
         Footprint.of(model, Decoder(model)).plan(self, free)
 
-    def plan(self, model: nn.Module) -> "Plan":
-        """For a loaded model."""
-        decoder = Decoder(model)
+    def plan(self, model: nn.Module, mtp: nn.Module | None = None) -> "Plan":
+        """For a loaded model, and any head for multi-token prediction."""
+        decoder = Decoder(model, mtp=mtp)
         return Footprint.of(model, decoder).plan(self, free_bytes(decoder.device))
 
 

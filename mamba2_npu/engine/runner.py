@@ -19,6 +19,7 @@ from ..decoder.decoder import Decoder
 from ..decoder.mixed import MixedAdapters
 from ..decoder.models import vocab_size
 from .graphs import DecodeGraphs, Outputs
+from .head_runner import HeadRunner
 from .job import Job
 from .sampling_graphs import SamplingGraphs
 from .verifier import Verifier
@@ -36,21 +37,30 @@ class Runner:
     """It is made and used on the worker's thread, where gradients are off.
 
     max_positions: of a prompt and its answer together. hidden_bytes: of one token's final hidden state.
+    mtp: Nemotron's head for multi-token prediction, from `read_mtp_head`.
     """
 
-    def __init__(self, model: nn.Module, max_batch: int, graphs: bool, adapters: MixedAdapters | None = None) -> None:
-        self._adapters = adapters
+    def __init__(
+        self,
+        model: nn.Module,
+        max_batch: int,
+        graphs: bool,
+        adapters: MixedAdapters | None = None,
+        mtp: nn.Module | None = None,
+    ) -> None:
+        self._adapters, self.mtp = adapters, mtp
         self.model, self.max_batch, self._use_graphs = model, max_batch, graphs
         self.device = next(model.parameters()).device
         if self.device.type in ("npu", "cuda"):  # the current device is per thread
             torch.get_device_module(self.device).set_device(self.device)
-        self._decoder = decoder = Decoder(model, adapters)
+        self._decoder = decoder = Decoder(model, adapters, mtp)
         self.max_positions, self.hidden_bytes = decoder.max_positions, decoder.hidden_size * decoder.dtype.itemsize
         self.cache = Cache(decoder.specs, max_batch, self.device)
         self._graphs: DecodeGraphs | SamplingGraphs | None = None
         self._cpu_capture: Capture | None = None
         self._graph_pages = 0
         self._verifier: Verifier | None = None
+        self._head: HeadRunner | None = None
 
     @property
     def graph_batch_sizes(self) -> tuple[int, ...]:
@@ -72,10 +82,17 @@ class Runner:
             )
         return self._verifier
 
+    def head(self) -> HeadRunner:
+        """Of `mtp`, for the pages as they now are."""
+        if self._head is None or self._head.pages != self.cache.pages:
+            capture = None if self._graphs is None else graph_capture(self.device)
+            self._head = HeadRunner(self._decoder, self.cache, capture, self.max_batch)
+        return self._head
+
     def prepare(self) -> None:
         """Get ready for the model as it now is, and capture its decode step if that is possible."""
-        self._graphs = self._cpu_capture = self._verifier = None
-        self._decoder = decoder = Decoder(self.model, self._adapters)
+        self._graphs = self._cpu_capture = self._verifier = self._head = None
+        self._decoder = decoder = Decoder(self.model, self._adapters, self.mtp)
         if decoder.specs != self.cache.specs:
             raise ValueError("the model's layers have other sizes or dtypes than at the engine's start; make a new one")
         if not self._use_graphs or decoder.calls_modules:

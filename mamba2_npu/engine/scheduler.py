@@ -12,6 +12,7 @@ from ..backends.transfer import upload, wait_for
 from ..decoder.batch import Chunk
 from .choices import Choices, Row
 from .eval_mode import EvalMode
+from .head_drafts import HeadDrafts
 from .inbox import Inbox
 from .job import Job, fail, failing_only
 from .logprobs import Scores
@@ -47,7 +48,8 @@ class Scheduler:
         self._chunk_length, self._verified_rows = plan.piece_length, plan.verified_rows
         self.slots = Slots(runner.cache, self.tables, inbox, runner.max_batch)
         self._unread: list[tuple[Job, Scores, list[int]]] = []  # of prompts' tokens, on their way from the device
-        self._speculation = Speculation(self.tables) if speculate else None
+        self._head = None if runner.mtp is None else HeadDrafts(runner.head, self.tables)
+        self._speculation = Speculation(self.tables, self._head) if speculate else None
         self._frozen = frozen
         self._idle_periods = 0
         self._eval_mode = EvalMode(runner.model)
@@ -81,7 +83,7 @@ class Scheduler:
         self.prefixes.cache.clear()
         self._inbox.on_idle = None
         self._eval_mode.release()
-        del self.prefixes, self._runner, self._eval_mode, self.slots
+        del self.prefixes, self._runner, self._eval_mode, self.slots, self._head, self._speculation
 
     def _live(self) -> list[Job]:
         return [job for job in self.slots.running if job.request.finish_reason is None]
@@ -115,6 +117,8 @@ class Scheduler:
             counts.cached_tokens += job.position
             counts.cache_hits += found is not None
             counts.cache_misses += found is None
+        if found is not None and self._head is not None:
+            self._head.follow(job, found.hidden[None])
         if found is not None and not job.prefilling:
             self._answer({job: found.hidden})
 
@@ -154,8 +158,10 @@ class Scheduler:
         jobs = list(decodes)
         hidden, logits, *chosen = self._runner.step([*decodes.values(), *prompts.values()], len(jobs), jobs)
         self._count_graphs()
-        for job in jobs:
+        for row, job in enumerate(jobs):
             job.position += 1
+            if self._head is not None:
+                self._head.follow(job, hidden[row : row + 1])
         if not prompts:
             self._extend(jobs, hidden, logits, *chosen)
         else:
@@ -218,6 +224,8 @@ class Scheduler:
             self._inbox.counts.accepted_tokens += sum(accepted.values())
         for job, count in accepted.items():
             job.turn += count
+            if self._head is not None and job.request.finish_reason is None:
+                self._head.follow(job, hidden[starts[job] : starts[job] + count + 1])
             if job in reasons:
                 self._end_answer(job, reasons[job], hidden[starts[job] + count])
 
@@ -233,6 +241,8 @@ class Scheduler:
             with failing_only([job]):
                 self._score(job, rows)
                 job.position += len(rows)
+                if self._head is not None:
+                    self._head.follow(job, rows)
                 self.prefixes.after_chunk(job, rows[-1])
                 if not job.prefilling:
                     finished[job] = rows[-1]
@@ -309,6 +319,8 @@ class Scheduler:
     def _end_answer(self, job: Job, reason: str, hidden: Tensor) -> None:
         """hidden: [d], of the last token that the job's slot has seen."""
         with failing_only([job]):
+            if self._head is not None:
+                self._head.catch_up([job])
             self.prefixes.after_answer(job, hidden)
             self._finish(job, reason)
 

@@ -1,11 +1,14 @@
 """How many drafts a decode step verifies: as many as promise the most tokens for its time, which may be none."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection
+from functools import partial
 from itertools import accumulate
 from time import perf_counter
+from typing import NamedTuple
 
 from ..decoder.batch import Chunk
+from .head_drafts import MOST_HEAD_DRAFTS, HeadDrafts
 from .job import Job
 from .lookup import Lookup
 from .pages import BlockTables
@@ -19,9 +22,22 @@ _CAPTURE_STEPS = 2.0  # a size gets its graph once doing without has lost about 
 _CONTEXT_UNIT = 1024  # steps count as alike while their contexts add up to the same power of two of these
 
 
+Chances = dict[Job, list[float]]
+
+
+class _Option(NamedTuple):
+    """jobs: one for each draft on offer, the likeliest first. speeds: by the pass's rows, over a plain step's."""
+
+    jobs: list[Job]
+    by_head: Collection[Job]
+    speeds: dict[int, float]
+
+
 class Speculation:
-    def __init__(self, tables: BlockTables) -> None:
-        self._tables = tables
+    """A job's drafts come from its text, or from the checkpoint's head for multi-token prediction if it has one."""
+
+    def __init__(self, tables: BlockTables, head: HeadDrafts | None = None) -> None:
+        self._tables, self._head = tables, head
         self._all_times: dict[tuple[int, int], StepTimes] = {}
         self._times, self._started = StepTimes(0), 0.0
         self._lost_steps: defaultdict[int, float] = defaultdict(float)
@@ -38,45 +54,73 @@ class Speculation:
         self._times = self._all_times[kind]
         if self._times.plain is None:
             return None
-        offers = [(chance, job) for job in decodes for chance in self._chances(job)]
-        offers.sort(key=lambda offer: -offer[0])
-        if not (count := self._best_count([chance for chance, _ in offers], len(decodes), verifier)):
+        counts, by_head = self._choose(list(decodes), verifier)
+        if not counts or not all(self._tables.make_room(job.number, job.position + n) for job, n in counts.items()):
             return None
-        counts = Counter(job for _, job in offers[:count])
-        if not all(self._tables.make_room(job.number, job.position + count) for job, count in counts.items()):
-            return None
-        return {job: _with_drafts(job, chunk, counts[job]) for job, chunk in decodes.items()}
+        drafts = {job: job.lookup.drafts(n) for job, n in counts.items() if job.lookup and job not in by_head}
+        if self._head is not None and (wanted := {job: n for job, n in counts.items() if job in by_head}):
+            own, seconds = self._head.drafts(wanted)
+            drafts |= own
+            self._started += seconds  # they are timed apart, since the text's drafts take none
+        return {
+            job: chunk._replace(token_ids=[*chunk.token_ids, *drafts.get(job, ())]) for job, chunk in decodes.items()
+        }
 
     def end_step(self, rows: int) -> None:
         self._times.add(rows, perf_counter() - self._started)
+        if self._head is not None:
+            self._head.end_step()
 
-    def _chances(self, job: Job) -> Iterator[float]:
-        """That the job's first draft is accepted, that its first two are, and so on."""
-        if job.lookup is None:
-            job.lookup = Lookup(job.prompt)
-        job.lookup.follow(job.generated)
-        chance = 1.0
-        for depth in range(min(MOST_DRAFTS, job.max_new_tokens - len(job.generated) - 1)):
-            if (chance := chance * job.lookup.chance(depth)) < _LEAST_CHANCE:
-                return
-            yield chance
+    def _choose(self, jobs: list[Job], verifier: Verifier) -> tuple[Counter[Job], Collection[Job]]:
+        """How many drafts each job gets, and the jobs that get them from the head."""
+        from_text = {job: _chances(job, _lookup(job).chance, MOST_DRAFTS) for job in jobs}
+        options = [self._option(from_text, {}, 0, verifier)]
+        if (head := self._head) is not None and (plain := self._times.plain) is not None:
+            from_head = {job: _chances(job, partial(head.chance, job), MOST_HEAD_DRAFTS) for job in jobs}
+            for depth in range(1, 1 + max(map(len, from_head.values()))):
+                better = {
+                    job: each[:depth] for job, each in from_head.items() if sum(each[:depth]) > sum(from_text[job])
+                }
+                if better:
+                    options.append(self._option(from_text, better, depth * head.cost(len(better), plain), verifier))
+        best = max(options, key=lambda option: max(option.speeds.values()))
+        count = self._ready_rows(best.speeds, len(jobs), verifier) - len(jobs)
+        return Counter(best.jobs[:count]), best.by_head
 
-    def _best_count(self, chances: list[float], sequences: int, verifier: Verifier) -> int:
-        """How many drafts to take, of those with these chances, from the likeliest on."""
-        tokens = list(accumulate(chances, initial=float(sequences)))
-        speeds = {sequences: _LEAST_GAIN}  # by rows, over a plain step's
-        for rows in verifier.sizes_for(sequences, len(chances)):
-            speeds[rows] = tokens[min(rows - sequences, len(chances))] / sequences / self._times.cost(rows)
+    def _option(self, from_text: Chances, from_head: Chances, head_cost: float, verifier: Verifier) -> _Option:
+        """The head's drafts replace the text's. head_cost: in plain steps."""
+        offers = [(chance, job) for job, chances in (from_text | from_head).items() for chance in chances]
+        offers.sort(key=lambda offer: -offer[0])
+        sequences = len(from_text)
+        tokens = list(accumulate((chance for chance, _ in offers), initial=float(sequences)))
+        speeds = {sequences: _LEAST_GAIN}
+        for rows in verifier.sizes_for(sequences, len(offers)):
+            speeds[rows] = tokens[min(rows - sequences, len(offers))] / sequences / (self._times.cost(rows) + head_cost)
+        return _Option([job for _, job in offers], from_head.keys(), speeds)
+
+    def _ready_rows(self, speeds: dict[int, float], sequences: int, verifier: Verifier) -> int:
+        """The fastest number of rows that has its graph, or is now worth one."""
         best = max(speeds, key=speeds.__getitem__)
         ready = max((rows for rows in speeds if rows == sequences or verifier.has(rows)), key=speeds.__getitem__)
         if best != ready:
             self._lost_steps[best] += (1 - speeds[ready] / speeds[best]) * self._times.cost(ready)
             if self._lost_steps[best] >= _CAPTURE_STEPS:
                 ready, self._lost_steps[best] = best, 0
-        return min(ready - sequences, len(chances))
+        return ready
 
 
-def _with_drafts(job: Job, chunk: Chunk, count: int) -> Chunk:
-    if not count or job.lookup is None:
-        return chunk
-    return chunk._replace(token_ids=[*chunk.token_ids, *job.lookup.drafts(count)])
+def _lookup(job: Job) -> Lookup:
+    if job.lookup is None:
+        job.lookup = Lookup(job.prompt)
+    job.lookup.follow(job.generated)
+    return job.lookup
+
+
+def _chances(job: Job, chance_at: Callable[[int], float], most: int) -> list[float]:
+    """That the job's first draft is accepted, that its first two are, and so on."""
+    chances, chance = [], 1.0
+    for depth in range(min(most, job.max_new_tokens - len(job.generated) - 1)):
+        if (chance := chance * chance_at(depth)) < _LEAST_CHANCE:
+            break
+        chances.append(chance)
+    return chances

@@ -27,7 +27,7 @@ def model_and_head(often_right=False, **changes):
         model.model.embeddings.weight.normal_(generator=generator)
         for name, weight in (*model.named_parameters(), *head.named_parameters()):
             weight *= (
-                0.06 if name.endswith(("out_proj.weight", "o_proj.weight", "down_proj.weight", "down_proj")) else 1
+                0.01 if name.endswith(("out_proj.weight", "o_proj.weight", "down_proj.weight", "down_proj")) else 1
             )
         first = head.layers[0]
         first.enorm.weight.fill_(1)
@@ -59,15 +59,19 @@ def save_with_head(folder, often_right=False, **changes):
     return model, head
 
 
+def head_states(model, head, hidden, following):
+    first = head.layers[0]
+    x = first.eh_proj(torch.cat([first.enorm(model.model.embeddings(following)), first.hnorm(hidden)], -1))
+    for layer in head.layers:
+        x = layer(x)
+    return head.layers[-1].final_layernorm(x)
+
+
 @torch.no_grad()
 def expected_logits(model, head, text):
     """[T - 1, V]: row t is for the token at t + 2."""
-    ids, first = torch.tensor([text]), head.layers[0]
-    hidden = model.model(ids).last_hidden_state[:, :-1]
-    x = first.eh_proj(torch.cat([first.enorm(model.model.embeddings(ids[:, 1:])), first.hnorm(hidden)], -1))
-    for layer in head.layers:
-        x = layer(x)
-    return model.lm_head(head.layers[-1].final_layernorm(x))[0]
+    ids = torch.tensor([text])
+    return model.lm_head(head_states(model, head, model.model(ids).last_hidden_state[:, :-1], ids[:, 1:]))[0]
 
 
 @torch.no_grad()
@@ -88,3 +92,14 @@ def draft_logits(model, text, capture=None, decoded=3):
 
         rows.append((capture(draft).replay() if capture and start else draft()).float().cpu().clone())
     return torch.cat(rows)
+
+
+@torch.no_grad()
+def expected_drafts(model, head, text, count):
+    """The head's guesses after the text, each from its own state for the one before."""
+    ids = torch.tensor([text])
+    hidden = model.model(ids).last_hidden_state[:, :-1]
+    for _ in range(count):
+        state = head_states(model, head, hidden, ids[:, 1:])[:, -1:]
+        hidden, ids = torch.cat([hidden, state], 1), torch.cat([ids, model.lm_head(state).argmax(-1)], 1)
+    return ids[0, len(text) :].tolist()

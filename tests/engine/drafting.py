@@ -7,7 +7,7 @@ import torch
 
 from mamba2_npu import Engine
 from mamba2_npu.decoder.cache import PAGE_SIZE
-from mamba2_npu.engine import speculation
+from mamba2_npu.engine import head_drafts, speculation
 from mamba2_npu.engine.prefixes import Prefixes
 
 from .support import WAIT
@@ -71,6 +71,24 @@ def assert_changes_nothing(monkeypatch, model, prompts, settings, most=15, **opt
     assert 0 == before.draft_tokens < status.accepted_tokens < status.draft_tokens
     assert (status.generated_tokens, status.cache_bytes) == (before.generated_tokens, before.cache_bytes)
     return answers
+
+
+def only_the_head_drafts(monkeypatch):
+    """And its passes take no time."""
+    drafts_are_free(monkeypatch)
+    monkeypatch.setattr(head_drafts, "perf_counter", float)
+    monkeypatch.setattr(speculation.Lookup, "chance", lambda self, depth: 0.0)
+
+
+def assert_the_head_changes_nothing(monkeypatch, model, prompts, settings, **options):
+    """Bit for bit. Returns the engine's status."""
+    plain, plain_stored, _ = run(monkeypatch, model, prompts, settings, speculate=False, **options)
+    only_the_head_drafts(monkeypatch)
+    results, stored, status = run(monkeypatch, model, prompts, settings, **options)
+    assert results == plain
+    torch.testing.assert_close([each[:-2] for each in stored], plain_stored, rtol=0, atol=0)  # less the head's pages
+    assert 0 < status.accepted_tokens < status.draft_tokens
+    return status
 
 
 ACROSS_A_PAGE = PAGE_SIZE - 9  # a prompt's length
