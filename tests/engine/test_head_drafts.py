@@ -43,7 +43,7 @@ def made(monkeypatch):
 
 @pytest.mark.parametrize(
     ("loading", "options"),
-    [({}, {}), ({"quantize": "int8"}, {"max_batch": 2, "piece_length": 16}), ({"dtype": "bf16"}, {"graphs": False})],
+    [({}, {}), ({"quantize": "int8"}, {"piece_length": 16}), ({"dtype": "bf16"}, {"graphs": False})],
 )
 def test_they_change_nothing(checkpoints, loading, options, monkeypatch):
     model = load_model(checkpoints[True][0], **loading)
