@@ -72,7 +72,7 @@ def _on_decoder(model: nn.Module, prompts: Tensor, forced: Tensor | None) -> Nex
     rows = Lockstep(model, decoder, len(prompts))
 
     def next_logits(ids: Tensor) -> Tensor:
-        positions = rows.lengths[:, None] + np.arange(ids.shape[1], dtype=np.int32)
+        positions = np.add.outer(rows.lengths, np.arange(ids.shape[1]))
         return rows.advance(ids.cpu().numpy(), positions, np.ones(ids.shape, np.bool_))
 
     return next_logits

@@ -27,7 +27,7 @@ def _leaves(value: object, found: list[object]) -> list[object]:
     if value is None or type(value) in (str, float, int, bool):
         found.append(value)
     elif isinstance(value, Tensor):
-        found += stored(value)
+        found += value.shape, *stored(value)
     elif isinstance(value, tuple | list):
         found.append((type(value), len(parts := value)))
     elif isinstance(value, dict):

@@ -26,7 +26,7 @@ from .kept import Reading, Shelf
 from .models import known_type
 from .reader import Checked
 
-Integers = NDArray[np.int32]
+Integers = NDArray[np.signedinteger]
 
 _PASS_TOKENS = 1024  # of prompts in one pass, which bounds the activations' memory
 _SPARE_PAGES = 4  # for each row. More pages take a new graph
@@ -166,7 +166,7 @@ class Lockstep:
                 self._keep(self._reading, step)
         return step
 
-    def _batch(self, ids: Sequence[Sequence[int] | Integers], rows: Sequence[int]) -> Batch:
+    def _batch(self, ids: Sequence[Sequence[int]], rows: Sequence[int]) -> Batch:
         chunks = (
             Chunk(tokens, int(self.slots[row]), int(self.lengths[row]), self.tables[row].tolist())
             for tokens, row in zip(ids, rows, strict=True)

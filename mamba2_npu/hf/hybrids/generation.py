@@ -40,10 +40,10 @@ class Call:
     cache: Cache | None = None
 
     def forward(self, inputs: Arguments, on_modules: Callable[[Arguments], object]) -> object:
-        if self.cache is not None and inputs.get("cache") is self.cache:
-            if (logits := self.on_decoder.logits(inputs, self.cache)) is not None:
-                return CausalLMOutputWithPast(logits=logits[:, None], cache=self.cache)  # type: ignore[arg-type]
-            take_back(self.cache)
+        if (cache := inputs.get("cache")) is self.cache and cache is not None:
+            if (logits := self.on_decoder.logits(inputs, cache)) is not None:
+                return CausalLMOutputWithPast(logits=logits[:, None], cache=cache)
+            take_back(cache)
         return on_modules(inputs)
 
 

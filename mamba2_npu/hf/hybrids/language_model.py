@@ -97,7 +97,8 @@ class ConvertedLanguageModel(SamplesQuickly, Converted):
 
     def _stock_forward(self: Checked, **inputs: object) -> Checked:
         is_on_cpu = runs_eagerly() and self.device.type == "cpu"
-        return stock_class(type(self)).forward(_WithOurHead(self) if is_on_cpu else self, **inputs)
+        stock: Checked = stock_class(type(self))
+        return stock.forward(_WithOurHead(self) if is_on_cpu else self, **inputs)
 
     def _forward(self: Checked, inputs: Arguments) -> object:
         stock, last = self._stock_forward, inputs.pop("last_real", None)

@@ -69,7 +69,7 @@ class OnDecoder:
         if (positions := self._positions(ids, inputs.get("position_ids"), real)) is None:
             return None
         loan = loan or self._lend(cache, real[:, :past])
-        return loan and loan.advance(ids, positions, real)
+        return None if loan is None else loan.advance(ids, positions, real)
 
     def _real(self, ids: Integers, mask: object, past: int, loan: Loan | None) -> Mask | None:
         """[B, past + T], if the mask is valid and agrees with what the pages hold."""
