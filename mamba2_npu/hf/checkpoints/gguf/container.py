@@ -94,8 +94,8 @@ def _contents(path: str, header: _Header) -> Contents:
     if version not in _VERSIONS:
         found = "big-endian" if version >> 24 in _VERSIONS else f"of version {version}"
         raise ValueError(f"it is {found}; expected a little-endian one of version 2 or 3")
-    metadata = {header.strings(1)[0]: header.values(*header.unpack("I"), 1)[0] for _ in range(keys)}
-    listed = [
+    metadata = {header.strings(1)[0]: header.values(header.unpack("I")[0], 1)[0] for _ in range(keys)}
+    listed: list[tuple[Any, ...]] = [
         (header.strings(1)[0], header.unpack(f"{header.unpack('I')[0]}Q")[::-1], *header.unpack("IQ"))
         for _ in range(tensors)
     ]
