@@ -45,7 +45,7 @@ _TASKS: dict[str, tuple[Any, Any]] = {
     "SEQ_CLS": (Mamba2ForSequenceClassification, AutoModelForSequenceClassification),
     "FEATURE_EXTRACTION": (Mamba2Model, AutoModel),
 }
-_CLASSES = {
+_CLASSES: dict[type, Any] = {
     AutoModelForCausalLM: MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForSequenceClassification: MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModel: MODEL_MAPPING,
