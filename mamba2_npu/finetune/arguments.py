@@ -64,9 +64,9 @@ class RecipeArguments(TrainingArguments):
 
 
 class Devices(NamedTuple):
-    """What a run would have, which need not be on this machine. dtype: that of its GEMMs."""
+    """What a run would have, which need not be on this machine. kind: a device's type. dtype: that of its GEMMs."""
 
-    device: torch.device
+    kind: str
     number: int
     dtype: torch.dtype
     sharded: bool
@@ -97,10 +97,10 @@ def _sharding(recipe: Recipe, processes: int) -> dict[str, Any]:
     return {"sharded": sharded, "fsdp_config": None, **given}
 
 
-def _precision(recipe: Recipe, device: torch.device, has_bf16: bool) -> str:
+def _precision(recipe: Recipe, on_cpu: bool, has_bf16: bool) -> str:
     if recipe.precision == "auto":
-        return "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16"
-    if device.type == "cpu" and recipe.precision == "fp16":
+        return "fp32" if on_cpu else "bf16" if has_bf16 else "fp16"
+    if on_cpu and recipe.precision == "fp16":
         raise ValueError("precision fp16 needs an NPU or a GPU; use bf16 or fp32 on a CPU")
     if recipe.precision == "bf16" and not has_bf16:
         raise ValueError("precision is bf16, which this chip lacks; use fp16 or fp32")
@@ -123,17 +123,17 @@ def planned_devices(recipe: Recipe, number: int) -> Devices:
     """An NPU or GPU that this machine lacks is taken to have bf16."""
     _check_context_parallel(recipe.context_parallel, number)
     present = pick_device()
-    device = present if recipe.device == "auto" else torch.device(recipe.device)
-    precision = _precision(recipe, device, device != present or not lacks_bf16(device))
+    kind = present.type if recipe.device == "auto" else recipe.device
+    precision = _precision(recipe, kind == "cpu", kind != present.type or not lacks_bf16(present))
     sharding = _sharding(recipe, number)
     dtype = getattr(torch, torch_name(precision))
-    return Devices(device, number, dtype, sharding["sharded"], sharding.get("reshard_after_forward", True))
+    return Devices(kind, number, dtype, sharding["sharded"], sharding.get("reshard_after_forward", True))
 
 
 def training_arguments(recipe: Recipe) -> RecipeArguments:
     """Creating the arguments also joins the launcher's process group."""
     device = pick_device(None if recipe.device == "auto" else recipe.device)
-    on_cpu, precision = device.type == "cpu", _precision(recipe, device, not lacks_bf16(device))
+    on_cpu, precision = device.type == "cpu", _precision(recipe, device.type == "cpu", not lacks_bf16(device))
     same_names = {"learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "seed", "eval_steps"}
     fixed = recipe.model_dump(include=same_names | {"gradient_accumulation_steps", "activation_checkpointing"}) | {
         "output_dir": os.path.expanduser(recipe.output_dir),

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from ..backends.encoding import PLAIN
 from ..backends.packing import PANEL
+from ..families import HYBRIDS
 from ..hf.checkpoints.origin import plain_name
 from ..hf.fit import Outline, weight_bytes
+from ..hf.loading import pick_device
 from ..quantization import QuantizedWeight, bits_for
 from .arguments import Devices
 from .recipe import Recipe
@@ -36,7 +38,7 @@ class Plan(NamedTuple):
     def gaps(self) -> int:
         """What an allocator keeps between the tensors that come and go. The rule is fitted to runs on glibc."""
         passing = self.step + self.gathered
-        return max(min(passing, 320 * 2**20), passing // 4)
+        return max(min(passing, 256 * 2**20), passing // 4)
 
 
 def _stand_in(name: str, weight: Tensor, kind: str | None, rehearsal: Rehearsal) -> Tensor:
@@ -99,13 +101,25 @@ def _gathered_bytes(model: nn.Module, devices: Devices) -> int:
     return sum(map(_bytes, root)) + _trained_bytes(root) + weights + gradients
 
 
+def _beside_loaded_weights(stored: Outline) -> int:
+    """transformers reads a float hybrid: it keeps the 16-bit files mapped, and stacks copies of Nemotron's experts."""
+    if stored.quantize or getattr(stored.model.config, "model_type", None) not in HYBRIDS:
+        return 0
+    sizes = {name: weight.numel() for name, weight in stored.model.named_parameters()}
+    stacked = sum(size for name, size in sizes.items() if ".mixer.experts." in name)
+    return 2 * sum(sizes.values()) + stored.dtype.itemsize * stacked
+
+
 def plan_memory(stored: Outline, model: nn.Module, batch: dict[str, Tensor], recipe: Recipe, devices: Devices) -> Plan:
     """stored: the base. model: from `outlined_model`, which this uses up. batch: one device's largest."""
-    size = partial(weight_bytes, stored.model, stored.dtype, device=devices.device)
+    present = pick_device()  # without torch_npu there is no such device, and a CPU's codes are a little larger
+    device = present if present.type == devices.kind else torch.device("cpu")
+    size = partial(weight_bytes, stored.model, stored.dtype, device=device)
     base_bytes, kind, rehearsal = size(stored.quantize, packed=stored.packed), stored.quantize, Rehearsal()
     trained = _trained_bytes(set(model.parameters()))
     weights = trained + (0 if recipe.lora is None else base_bytes)
     moments = trained * _MOMENTS.get(recipe.trainer.get("optim", ""), 2)
+    loading = weights + (_beside_loaded_weights(stored) if recipe.model else 0)
     for module in cast_modules(model, devices.dtype) if devices.sharded else ():
         module.to(devices.dtype)
     if stored.packed is not None:  # whichever of our types is nearer in size stands for the publisher's
@@ -113,6 +127,6 @@ def plan_memory(stored: Outline, model: nn.Module, batch: dict[str, Tensor], rec
     _make_hollow(model, kind, rehearsal)
     step = _step_bytes(model, batch, recipe, devices, rehearsal)
     if not devices.sharded:
-        return Plan(weights, moments, step, 0, weights)
+        return Plan(weights, moments, step, 0, loading)
     shards = devices.number
-    return Plan(weights // shards, moments // shards, step, _gathered_bytes(model, devices), max(weights, moments))
+    return Plan(weights // shards, moments // shards, step, _gathered_bytes(model, devices), max(loading, moments))

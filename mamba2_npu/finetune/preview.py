@@ -42,7 +42,7 @@ def _print_memory(recipe: Recipe, inputs: Inputs, data: Data, devices: Devices) 
         print("The memory is not known before loading, since another library has quantised the model")
         return
     batch = collator(data.labels, 0, recipe.context_parallel)(data.train.longest(recipe.batch_size))
-    on_cpu = devices.device.type == "cpu"
+    on_cpu = devices.kind == "cpu"
     runtime = psutil.Process().memory_info().rss if on_cpu else RUNTIME_BYTES
     plan = plan_memory(stored, model, batch, recipe, devices)
     parts = {
@@ -53,14 +53,15 @@ def _print_memory(recipe: Recipe, inputs: Inputs, data: Data, devices: Devices) 
         "Python and its libraries" if on_cpu else "the device's runtime": runtime,
         "the allocator's gaps": plan.gaps,
     }
-    (rows, length), kind = batch["input_ids"].shape, devices.device.type.upper()
+    (rows, length), kind = batch["input_ids"].shape, {"cuda": "GPU"}.get(devices.kind, devices.kind.upper())
     where = f"the {kind}" if devices.number == 1 else f"each of {devices.number} {kind}s"
     precision = SHORT_NAMES[str(devices.dtype).removeprefix("torch.")]
     passes = f"{counted(rows, 'row')} of {counted(length, 'token')} in {precision}"
     print(f"\nMemory on {where}: {size_text(sum(parts.values()))}, for {passes}")
     print(*(f"{size_text(size):>12}  {name}" for name, size in parts.items() if size), sep="\n")
-    if devices.sharded or not on_cpu:
-        print(f"The first process also needs {size_text(plan.host)} of host memory, while it loads or saves")
+    host = plan.host + (runtime if on_cpu else 0)
+    if not on_cpu or host > sum(parts.values()):
+        print(f"While it loads or saves, the first process needs up to {size_text(host)} of the host's memory")
 
 
 def preview(recipe: Recipe, processes: int = 1) -> None:

@@ -17,9 +17,10 @@ def _sizes(pattern, text):
 
 
 def announced(arguments, processes):
-    """For each device, and what the first process needs besides."""
+    """For each device, and for the first process, which loads and saves."""
     shown = launch("mamba2_npu", "finetune", *arguments, "--preview", "--processes", processes)
-    return _sizes("Memory on .*:", shown)[0], sum(_sizes("also needs", shown))
+    (each,) = _sizes("Memory on .*:", shown)
+    return each, max([each, *_sizes("needs up to", shown)])
 
 
 def measured(arguments, processes):
