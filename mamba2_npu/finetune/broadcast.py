@@ -33,7 +33,8 @@ def broadcast_parameters(parameters: Iterable[Tensor], device: torch.device) -> 
             weight = _received(weight, device)
         else:
             codes = (weight.packed, weight.scales) if type(weight) is QuantizedWeight else outline[:2]
-            weight = QuantizedWeight(*(_received(part, device) for part in codes), *outline[2:])
+            packed, scales = (_received(part, device) for part in codes)
+            weight = QuantizedWeight(packed, scales, *outline[2:])
         torch.utils.swap_tensors(parameter, nn.Parameter(weight, parameter.requires_grad))
 
 

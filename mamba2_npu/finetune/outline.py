@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
+from ..decoder.reader import Checked
 from ..hf import Mamba2ForCausalLM, convert
 from ..hf.checkpoints.adapters import Adapter
 from ..hf.checkpoints.checkpoint import Checkpoint
@@ -69,7 +70,7 @@ def outlined_model(recipe: Recipe, inputs: Inputs, dtype: torch.dtype, say: Say)
     dtype = weights_dtype(recipe, dtype)
     if (stored := stored_outline(recipe, dtype, inputs.tokenizer)) is None:
         return None
-    model = stored.model if isinstance(stored.model, Mamba2ForCausalLM) else convert(stored.model)
+    model: Checked = stored.model if isinstance(stored.model, Mamba2ForCausalLM) else convert(stored.model)
     with torch.device("meta"):
         if len(inputs.tokenizer) > model.config.vocab_size:
             model.resize_token_embeddings(len(inputs.tokenizer), mean_resizing=False)

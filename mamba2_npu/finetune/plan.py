@@ -1,5 +1,6 @@
 """The memory that each device will need, from a rehearsal of the run's largest step on a model without weights."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ..backends.encoding import PLAIN
 from ..backends.packing import PANEL
+from ..decoder.reader import Checked
 from ..families import HYBRIDS
 from ..hf.checkpoints.origin import plain_name
 from ..hf.fit import Outline, weight_bytes
@@ -47,7 +49,8 @@ def _stand_in(name: str, weight: Tensor, kind: str | None, rehearsal: Rehearsal)
     *stack, outputs, inputs = weight.shape
     forms, panels = (PLAIN[bits].words(inputs), PLAIN[bits].lines(inputs)), -(-outputs // PANEL)
     parts = (torch.empty(*stack, panels, size, PANEL, dtype=dtype, device="meta") for size, dtype in forms)
-    return QuantizedWeight(*map(rehearsal.hollow, parts), outputs, weight.dtype)
+    packed, scales = map(rehearsal.hollow, parts)
+    return QuantizedWeight(packed, scales, outputs, weight.dtype)
 
 
 def _make_hollow(model: nn.Module, kind: str | None, rehearsal: Rehearsal) -> None:
@@ -63,12 +66,12 @@ def _bytes(weight: Tensor) -> int:
     return weight.packed.nbytes + weight.scales.nbytes if type(weight) is QuantizedWeight else weight.nbytes
 
 
-def _trained_bytes(weights: set[Tensor]) -> int:
+def _trained_bytes(weights: Iterable[Tensor]) -> int:
     return sum(4 * weight.numel() for weight in weights if weight.requires_grad)
 
 
 def _step_bytes(
-    model: nn.Module, batch: dict[str, Tensor], recipe: Recipe, devices: Devices, rehearsal: Rehearsal
+    model: Checked, batch: dict[str, Tensor], recipe: Recipe, devices: Devices, rehearsal: Rehearsal
 ) -> int:
     """A gradient takes its memory during the backward, unless it has it from an earlier pass or in DDP's buckets."""
     shards = devices.number if devices.sharded else 1

@@ -73,9 +73,9 @@ def shard(model: nn.Module, args: Any) -> None:
     broadcast_buffers(model, args.device)
     quantized: set[Any] = set()
     for module in units(model):
-        own = [p for p in module.parameters() if not isinstance(p, DTensor) and p not in quantized]
+        own: list[Tensor] = [p for p in module.parameters() if not isinstance(p, DTensor) and p not in quantized]
         broadcast_parameters(own, args.device)
-        if weights := [p for p in own if type(p) is QuantizedWeight]:
+        if weights := [p for p in own if isinstance(p, QuantizedWeight)]:
             quantized.update(weights)
             module.add_module("codes", nn.ModuleList(codes := list(map(_Codes, weights))))
             for each in codes:
