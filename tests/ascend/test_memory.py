@@ -156,7 +156,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_reads_or_writes(leave_free, 
     for free, options, advice in (
         (3 * weights, base, r"optimiser state .* --fsdp on at least 3 devices, or lora \(.*lora and --quantize int8"),
         (weights * 2 // 3, base | {"lora": {"r": 2}}, r"frozen weights .* 2 devices, or --quantize int8"),
-        (weights // 9, base | {"lora": {"r": 2}, "quantize": "int4"}, "No smaller type"),
+        (weights // 9, base | {"lora": {"r": 2}, "quantize": "int4"}, r"--fsdp on at least \d+ devices$"),
         (9000, {}, r"optimiser state .* --fsdp on at least \d+ devices$"),
     ):
         leave_free(free)
