@@ -175,14 +175,16 @@ class VarlenScan {
 
   void by_tokens(int threads, const std::vector<Index>& chosen) const {
     const Index P = x_.size[2], N = B_.size[2], per_group = heads_ / B_.size[1], items = chosen.size() * heads_;
+    Index tokens = 0;
     for (const Index s : chosen) {
+      tokens += sequences_.length(s);
       for (Index i = sequences_.start(s) * pitch_; i < sequences_.start(s + 1) * pitch_; i += kLanes) {
         store(decays_ + i, exp(load(sizes_ + i) * load(rates_ + i % pitch_)));
       }
     }
     const Floats head_skips = read_parameter(D_.rank == 1 ? D_ : Tensor{}, heads_);
     const bool is_fp32 = state_.dtype == Dtype::kFloat32;
-    threads = threads_for(items * P * N / 4, threads);
+    threads = threads_for(tokens * heads_ * P * N / 4, threads);
     parallel_ranges(items, threads, threads, [&](Index, Index first, Index last) {
       const Floats scratch(3 * padded(P) + 2 * padded(N) + padded(P * N), Floats::kUninitialised);
       float *const output = scratch, *const skip = output + padded(P), *const x_row = skip + padded(P),

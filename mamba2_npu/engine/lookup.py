@@ -9,10 +9,12 @@ import numpy as np
 from .arguments import TokenIds
 
 # The least length of each class of matches, and how often such a match goes on until the answer shows otherwise.
-_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 32)
-_PRIOR_CHANCES = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9, 0.95)
+_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 32, 64)
+_PRIOR_CHANCES = (0.2, 0.4, 0.55, 0.65, 0.78, 0.88, 0.94, 0.97, 0.985)
 _PRIOR_WEIGHT = 6  # in tokens
-_MEMORY = 0.97  # how much of a class's record outlasts its next trial
+_MEMORY = 0.99  # how much of a class's record outlasts its next trial
+# Where a match of the first length breaks off, one token may have been replaced. That counts as a match of the second.
+_QUOTATION, _RESUMED = 6, 3
 _CHARACTERS = sys.maxunicode + 1
 
 
@@ -37,18 +39,21 @@ class Lookup:
                 kind = bisect_right(_LENGTHS, self._length) - 1
                 self._hits[kind] = self._hits[kind] * _MEMORY + is_hit
                 self._trials[kind] = self._trials[kind] * _MEMORY + 1
-            if is_hit:
-                self._source, self._length = self._source + 1, self._length + 1
-            else:
-                self._search()
+            source, length = self._source + 1, self._length + 1
+            if not is_hit:
+                found, matched = self._search()
+                source, length = (
+                    (source, _RESUMED) if self._length >= _QUOTATION and matched < _RESUMED else (found, matched)
+                )
+            self._source, self._length = source, length
 
-    def _search(self) -> None:
-        """For the longest end of the text that it has earlier too, and of those the latest."""
+    def _search(self) -> tuple[int, int]:
+        """The longest end of the text that it has earlier too: where that was last followed, and its length."""
         text, end, length = self._text, len(self._text) - 1, 0
         while length < _LENGTHS[-1] and (start := text.rfind(text[-length - 1 :], 0, end)) >= 0:
             length += 1
             end = start + length
-        self._source, self._length = end, length
+        return end, length
 
     def chance(self, depth: int) -> float:
         """That the draft with this index is right, if those before it are."""

@@ -71,6 +71,7 @@ class Scheduler:
             with failing_only([*decodes, *prompts]):
                 if (
                     prompts
+                    or self.slots.awaits_neighbours
                     or self._speculation is None
                     or (verifier := self._runner.verifier(self._verified_rows)) is None
                 ):

@@ -26,6 +26,11 @@ class Slots:
         self._cache, self._tables, self._inbox, self._max_batch = cache, tables, inbox, max_batch
         self._most_swapped = max(SWAP_BYTES // max(cache.slot_bytes, 1), 1)
 
+    @property
+    def awaits_neighbours(self) -> bool:
+        """Whether a waiting job will join others that run. Its prefill then changes how their step rounds."""
+        return self._max_batch > 1 and bool(self._swapped or self._inbox.first_jobs())
+
     def release_ended(self) -> None:
         """Free the slots and the pages of the requests that have ended."""
         for jobs in (self.running, self._swapped):

@@ -16,7 +16,7 @@ from .sampling import MOST_DRAFTS
 from .step_times import StepTimes
 from .verifier import Verifier
 
-_LEAST_CHANCE = 0.1
+_LEAST_CHANCE = 0.15
 _LEAST_GAIN = 1.05  # the estimates are rough
 _CAPTURE_STEPS = 2.0  # a size gets its graph once doing without has lost about the time that capturing takes
 _CONTEXT_UNIT = 1024  # steps count as alike while their contexts add up to the same power of two of these
@@ -74,6 +74,8 @@ class Speculation:
     def _choose(self, jobs: list[Job], verifier: Verifier) -> tuple[Counter[Job], Collection[Job]]:
         """How many drafts each job gets, and the jobs that get them from the head."""
         from_text = {job: _chances(job, _lookup(job).chance, MOST_DRAFTS) for job in jobs}
+        if self._head is None and not any(from_text.values()):  # most steps of free prose
+            return Counter(), ()
         options = [self._option(from_text, {}, 0, verifier)]
         if (head := self._head) is not None and (plain := self._times.plain) is not None:
             from_head = {job: _chances(job, partial(head.chance, job), MOST_HEAD_DRAFTS) for job in jobs}

@@ -89,6 +89,12 @@ def test_mixed_adapters(same, kinds, tmp_path):
     same(base, PROMPTS, settings, adapters=sources)
 
 
+@pytest.mark.parametrize("max_batch", [1, 2])
+def test_requests_that_queue_meet_the_same_neighbours(same, max_batch):
+    prompts = [prompt(30 + seed, seed) for seed in range(4)]
+    same(hybrid("falcon_h1").bfloat16(), prompts, [*SETTINGS, SETTINGS[0]], max_batch=max_batch, piece_length=40)
+
+
 def test_without_graphs(same, model):
     same(model, PROMPTS, SETTINGS, graphs=False)
 
