@@ -16,7 +16,8 @@ from .sampling import MOST_DRAFTS
 from .step_times import StepTimes
 from .verifier import Verifier
 
-_LEAST_CHANCE = 0.15
+# Of a draft that is considered. The text's is higher, since free prose has a weak match at most tokens.
+_LEAST_HEAD_CHANCE, _LEAST_TEXT_CHANCE = 0.1, 0.15
 _LEAST_GAIN = 1.05  # the estimates are rough
 _CAPTURE_STEPS = 2.0  # a size gets its graph once doing without has lost about the time that capturing takes
 _CONTEXT_UNIT = 1024  # steps count as alike while their contexts add up to the same power of two of these
@@ -73,12 +74,14 @@ class Speculation:
 
     def _choose(self, jobs: list[Job], verifier: Verifier) -> tuple[Counter[Job], Collection[Job]]:
         """How many drafts each job gets, and the jobs that get them from the head."""
-        from_text = {job: _chances(job, _lookup(job).chance, MOST_DRAFTS) for job in jobs}
+        from_text = {job: _chances(job, _lookup(job).chance, MOST_DRAFTS, _LEAST_TEXT_CHANCE) for job in jobs}
         if self._head is None and not any(from_text.values()):  # most steps of free prose
             return Counter(), ()
         options = [self._option(from_text, {}, 0, verifier)]
         if (head := self._head) is not None and (plain := self._times.plain) is not None:
-            from_head = {job: _chances(job, partial(head.chance, job), MOST_HEAD_DRAFTS) for job in jobs}
+            from_head = {
+                job: _chances(job, partial(head.chance, job), MOST_HEAD_DRAFTS, _LEAST_HEAD_CHANCE) for job in jobs
+            }
             for depth in range(1, 1 + max(map(len, from_head.values()))):
                 better = {
                     job: each[:depth] for job, each in from_head.items() if sum(each[:depth]) > sum(from_text[job])
@@ -118,11 +121,11 @@ def _lookup(job: Job) -> Lookup:
     return job.lookup
 
 
-def _chances(job: Job, chance_at: Callable[[int], float], most: int) -> list[float]:
+def _chances(job: Job, chance_at: Callable[[int], float], most: int, least: float) -> list[float]:
     """That the job's first draft is accepted, that its first two are, and so on."""
     chances, chance = [], 1.0
     for depth in range(min(most, job.max_new_tokens - len(job.generated) - 1)):
-        if (chance := chance * chance_at(depth)) < _LEAST_CHANCE:
+        if (chance := chance * chance_at(depth)) < least:
             break
         chances.append(chance)
     return chances
