@@ -17,6 +17,7 @@ def model_and_head(often_right=False, **changes):
     """often_right: the layers only nudge the embeddings, so that the last token mostly decides the next. The head,
     whose layers are as weak, then guesses many, but not all, of the greedy tokens.
     """
+    torch.manual_seed(0)  # a fixture of a whole module comes before each test's own seed
     model = float_model("nemotron_h", num_nextn_predict_layers=1, tie_word_embeddings=False, **changes)
     head, generator = empty_head(model.config).eval(), torch.Generator().manual_seed(1)
     head.layers[0].config._attn_implementation = "sdpa"
