@@ -1,42 +1,42 @@
 """Routed experts: the choice of them, and their MLPs."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import checked_name, portable
+from ..backends import checked_name, load, portable
 from ..backends.packing import COLUMN_BLOCK, GROUP, PANEL, ROW_BLOCK, encoding_of, is_in_columns, is_in_panels
-from ..backends.portable.experts import inner_width
+from ..backends.portable.experts import Stack, inner_width
 from ..backends.precision import state_dtype
 from . import quantized_linear
 from .activation import activate, activation_number
 from .checks import check_positive, check_tensor
 from .dispatch import Combine, Dispatch
-from .library import define_inference_kernel, needs_gradients, runs_eagerly
+from .library import (
+    Context,
+    Gradients,
+    define_inference_kernel,
+    is_backward_differentiated,
+    needs_gradients,
+    runs_eagerly,
+)
 from .linear import autocast_dtype, linear
 from .low_rank import Origin, with_low_rank
 
 # Up to this many, a device copies each token's experts, which a graph can hold, rather than tell the host of them.
 _FEW_TOKENS = 16
+_Options = tuple[int, bool, int, int]
 _WORDS = (torch.int32, torch.uint8, torch.bfloat16, torch.float16)
 _SCALES = (torch.float16, torch.bfloat16, torch.float32, torch.uint8)
 
 
-class ExpertWeights(NamedTuple):
-    """One projection of all experts.
+class ExpertWeights(Stack):
+    """One projection of all experts, with the fields of `Stack`."""
 
-    weight: [E, O, I], or with `scales` the packed form of that, as a `QuantizedWeight` holds them.
-    lora_down [E, rank, I] and lora_up [E, rank, O]: each expert's adapter, as in `lora`.
-    encoding: the `number` of a `QuantizedWeight`'s encoding. lora_owners: int32 [rank], if adapters are mixed.
-    """
-
-    weight: Tensor
-    scales: Tensor | None = None
-    lora_down: Tensor | None = None
-    lora_up: Tensor | None = None
-    encoding: int = 0
-    lora_owners: Tensor | None = None
+    __slots__ = ()
 
     @property
     def in_features(self) -> int:
@@ -82,6 +82,11 @@ class ExpertWeights(NamedTuple):
             check_tensor(f"{name}.lora_up", self.lora_up, (count, rank, outputs), (dtype,), x.device)
             if self.lora_owners is not None:
                 check_tensor(f"{name}.lora_owners", self.lora_owners, (rank,), (torch.int32,), x.device)
+
+    def under_autocast(self) -> "ExpertWeights":
+        """With the adapter in the dtype that it is multiplied in."""
+        down, up = (None if each is None else each.to(autocast_dtype(each)) for each in (self.lora_down, self.lora_up))
+        return self._replace(lora_down=down, lora_up=up)
 
     def apart(self) -> list["ExpertWeights"]:
         """Each expert's own. The backward of indexing would fill a whole stack of zeros for each."""
@@ -137,6 +142,73 @@ def _one_expert_at_a_time(
         hidden = (activate(gate, value, kind, 1.0, backend) * shares).to(hidden.dtype)
         outputs.append(downs[expert].project(hidden, adapters, x.shape[1], backend))
     return Combine.apply(tokens, len(x), *outputs).to(x.dtype)
+
+
+class _Grouped(torch.autograd.Function):
+    """On an NPU, all experts at once. It keeps its inputs, and the first projection's result.
+
+    options: the activation's kind, `gated`, and the stacks' encodings. tensors: x, weights, and four for each stack.
+    """
+
+    @staticmethod
+    def forward(ctx: Context[_Options], ids: Tensor, options: _Options, *tensors: Tensor) -> Tensor:
+        x, weights, *rest = _grouped_arguments(tensors, options)
+        with torch.autocast("npu", enabled=False):
+            y, kept = load("ascend").experts_fwd(x, weights, ids, *rest, None)
+        ctx.save_for_backward(ids, *tensors, *kept)
+        ctx.options = options
+        return y
+
+    @staticmethod
+    def backward(ctx: Context[_Options], dy: Tensor) -> Gradients:
+        (ids, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        tensors, kept = saved[: len(needs)], saved[len(needs) :]
+        if not is_backward_differentiated():
+            with torch.autocast("npu", enabled=False):
+                return (
+                    None,
+                    None,
+                    *load("ascend").experts_bwd(dy, *_grouped_arguments(tensors, ctx.options), kept, needs),
+                )
+        # Through views, since the weights come from x, whose gradient must not take that path here as well.
+        tensors = [each.view_as(each) if needed else each for each, needed in zip(tensors, needs, strict=True)]
+        x, weights, up, down, kind, gated = _grouped_arguments(tensors, ctx.options)
+        up, down = (
+            each._replace(weight=each.weight.to(x.dtype)) if each.scales is None else each for each in (up, down)
+        )
+        y = _one_expert_at_a_time(x, weights, ids, up, down, kind, gated, None, "auto")
+        found = iter(torch.autograd.grad(y, list(compress(tensors, needs)), dy, create_graph=True))
+        return None, None, *(next(found) if needed else None for needed in needs)
+
+
+def _grouped_arguments(
+    tensors: Sequence[Tensor], options: _Options
+) -> tuple[Tensor, Tensor, ExpertWeights, ExpertWeights, int, bool]:
+    kind, gated, up_encoding, down_encoding = options
+    up, down = (
+        ExpertWeights._make((*tensors[2:6], up_encoding, None)),
+        ExpertWeights._make((*tensors[6:], down_encoding, None)),
+    )
+    return tensors[0], tensors[1], up, down, kind, gated
+
+
+def _with_gradients(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    up: ExpertWeights,
+    down: ExpertWeights,
+    kind: int,
+    gated: bool,
+    adapter_ids: Tensor | None,
+    backend: str,
+) -> Tensor:
+    if x.device.type == "npu" and backend in ("auto", "ascend") and len(x) and runs_eagerly():
+        rows, first, second = x.to(autocast_dtype(x)), up.under_autocast(), down.under_autocast()
+        if load("ascend").trains_experts(rows, weights, ids, first, second):
+            options = kind, gated, up.encoding, down.encoding
+            return _Grouped.apply(ids, options, rows, weights, *first[:4], *second[:4]).to(x.dtype)
+    return _one_expert_at_a_time(x, weights, ids, up, down, kind, gated, adapter_ids, backend)
 
 
 def _composed(x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
@@ -222,8 +294,8 @@ def experts(
     up: [E, 2 * F, d], the gate and then the value; or [E, F, d] if not `gated`.
     activation: a kind of `ops.activation`. adapter_ids: int32 [T], for weights with `lora_owners`, as in `lora`.
 
-    Returns y [T, d]. Only a CPU checks the values of `ids`. They go to the host when gradients are needed, and for
-    more than 16 tokens on a device without kernels for this op.
+    Returns y [T, d]. Only a CPU checks the values of `ids`. On a device without kernels for this op, they go to the
+    host when gradients are needed, and for more than 16 tokens.
     """
     check_tensor("x", x, ("tokens", "channels"))
     check_tensor("ids", ids, (x.shape[0], "top_k"), (torch.int32,), x.device)
@@ -244,5 +316,5 @@ def experts(
         check_tensor("adapter_ids", adapter_ids, (x.shape[0],), (torch.int32,), x.device)
     options = activation_number(activation), gated, adapter_ids, checked_name(backend)
     if needs_gradients((x, weights, *up, *down)):
-        return _one_expert_at_a_time(x, weights, ids, up, down, *options)
+        return _with_gradients(x, weights, ids, up, down, *options)
     return _experts(x, weights, ids, *up, *down, *options)

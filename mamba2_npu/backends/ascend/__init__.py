@@ -5,6 +5,8 @@ from . import runtime
 from .chunk_cumsum import chunk_cumsum_bwd, chunk_cumsum_fwd
 from .command import build_and_check
 from .decoder import offered
+from .decoder.experts import experts_fwd
+from .decoder.experts_backward import experts_bwd, trains_experts
 from .fused_scan import new_kept
 from .gated_norm import gated_norm_bwd
 from .graph import graph_capture
@@ -35,6 +37,8 @@ __all__ = [
     "chunk_cumsum_bwd",
     "chunk_cumsum_fwd",
     "describe",
+    "experts_bwd",
+    "experts_fwd",
     "fastest",
     "fused_scan_bwd",
     "fused_scan_fwd",
@@ -56,5 +60,6 @@ __all__ = [
     "selective_scan_fwd",
     "speeds_up_linear",
     "step",
+    "trains_experts",
     "unavailable",
 ]

@@ -11,6 +11,7 @@ from .. import packing
 DTYPES = (torch.float16, torch.bfloat16)
 MOST_CHANNELS = 65535
 _OUTPUTS_PER_CALL = 65280
+_LOW_SIGNS = 0x08080808  # in columns, the lower half of each byte of int8 is signed too
 
 
 class Operands(NamedTuple):
@@ -58,6 +59,26 @@ def operands(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Operands:
         return Operands(weight, scales, zeros)
     scales = (scales[..., None] * constant((1, 16), torch.Size([2]), dtype, scales.device)).flatten(-2)
     return Operands(weight, scales, constant((8, 0), scales.shape, dtype, scales.device), is_halved=True)
+
+
+def widened(packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """A weight in columns, or of int8 in rows, as CANN's GEMMs round it: [..., O, I], with O filled up.
+
+    Unlike `packing.dequantize`, it makes nothing as large as the result beside it.
+    """
+    if packing.is_in_rows(scales):
+        return packed[..., 0].view(torch.int8).to(dtype).mul_(scales[..., 0].to(dtype))
+    words, lines = packed[..., 0, :, :], scales.to(dtype)[..., None, :]
+    if packing.bits_of(packed, scales) == 8:
+        values = (words ^ _LOW_SIGNS).view(torch.int8).to(dtype)
+    else:
+        one = constant((1,), torch.Size([1]), torch.float32, packed.device)
+        values = torch.ops.npu.npu_anti_quant(from_start(words).contiguous(), one, dst_dtype=dtype)
+    groups = values.unflatten(-2, (scales.shape[-2], -1))
+    if packing.has_zeros(scales):
+        groups += lines[..., 1, :, :, :]
+    groups *= lines[..., 0, :, :, :]
+    return values.mT
 
 
 def form(packed: Tensor, scales: Tensor) -> str:

@@ -1,5 +1,7 @@
 """The experts' MLPs for a few tokens, on copies of the weights that they chose. The host never learns which."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,22 @@ from .activation import activation
 from .linear import own_ranks
 
 _COPIED_ELEMENTS = 1 << 25
+
+
+class Stack(NamedTuple):
+    """One projection of all experts.
+
+    weight: [E, O, I], or with `scales` the packed form of that, as a `QuantizedWeight` holds them.
+    lora_down [E, rank, I] and lora_up [E, rank, O]: each expert's adapter, as in `lora`.
+    encoding: the `number` of a `QuantizedWeight`'s encoding. lora_owners: int32 [rank], if adapters are mixed.
+    """
+
+    weight: Tensor
+    scales: Tensor | None = None
+    lora_down: Tensor | None = None
+    lora_up: Tensor | None = None
+    encoding: int = 0
+    lora_owners: Tensor | None = None
 
 
 def _project(

@@ -86,6 +86,7 @@ def launcher_calls(sizes, dtype, new=torch.rand, packed=False):
         "add_rms_norm": lambda: gated_norm.add_two_rms_norm(rows, 0.5, rows, 2.0, rows, norm[2], 1e-5, False, False),
         "scaled_add": lambda: pointwise.scaled_add(rows, 0.5, norm[2], rows, dtype),
         "activation": lambda: pointwise.activation(rows, rows, 0, 0.5),
+        "activation_bwd": lambda: pointwise.activation_bwd(rows, rows, rows, 0, 0.5),
         "padding": lambda: padding.Chunks(sequences, chunk_length).take(rows),
         "varlen_conv": lambda: convolve(
             xBC.flatten(0, 1), weight, None, True, sequences._replace(state=conv_state), new(len(rows), len(weight))

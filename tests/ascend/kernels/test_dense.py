@@ -42,3 +42,14 @@ def test_activations_and_sums(chip, rows, width, cores, dtype):
     gains = torch.randn(width)
     assert_near(pointwise.scaled_add(x, 0.7, gains, other, dtype), 0.7 * x.double() * gains + other)
     assert_near(pointwise.scaled_add(x, 1.0, None, gains.expand(x.shape), torch.float32), x.double() + gains)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "width", "cores"), SHAPES)
+def test_the_activations_gradients(chip, rows, width, cores, dtype):
+    chip.cores = cores
+    dy, x, other = (column_slice(rows, width, dtype=dtype) for _ in range(3))
+    x[0, :3], dy[1:2, 0] = torch.tensor([0, -200, 20]), torch.nan
+    for kind in pointwise.KINDS:
+        check(pointwise.activation_bwd, dy, x, other, kind, 0.7)
+        check(pointwise.activation_bwd, dy[:1].expand(x.shape), x, None, kind, 1.0)

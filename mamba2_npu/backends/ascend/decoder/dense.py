@@ -103,6 +103,10 @@ def _activation_sample(samples: Samples, kind: int) -> tuple:
     return x, samples.optional(other), kind, 0.7
 
 
+def _activation_bwd_sample(samples: Samples, kind: int) -> tuple:
+    return samples.activation(samples.rows, samples.inner), *_activation_sample(samples, kind)
+
+
 def _sum_sample(samples: Samples) -> tuple:
     x, bias = samples.activation(samples.rows, samples.inner), samples.random(samples.inner, dtype=samples.dtype)
     if samples.sizes.extras:
@@ -231,6 +235,16 @@ OFFERS = {
             lambda x, other, kind, scale: kind in pointwise.KINDS,
             sizes=(RAGGED, WIDE_ROWS, REAL),
         ),
+    ],
+    "activation_bwd": [
+        Offer(
+            "activation_bwd",
+            pointwise.activation_bwd,
+            portable.activation_bwd,
+            [partial(_activation_bwd_sample, kind=kind) for kind in pointwise.KINDS],
+            lambda dy, x, other, kind, scale: kind in pointwise.KINDS and _has_our_dtypes(x),
+            sizes=(RAGGED, WIDE_ROWS, REAL),
+        )
     ],
     "scaled_add": [
         Offer(

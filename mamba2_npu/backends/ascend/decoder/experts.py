@@ -3,14 +3,16 @@
 No size depends on the routing, so the host does not wait, and a graph can hold all of it.
 """
 
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import packing, portable, select
 from ...portable.activation import ACTIVATIONS
-from ...portable.experts import inner_width
+from ...portable.experts import Stack, inner_width
 from ...portable.linear import own_ranks
 from .. import weight_quant
 from ..offers import FLOATS, Offer
@@ -19,18 +21,36 @@ from ..samples import REAL, Samples
 _MOST_EXPERTS = 1024
 _MOST_CHOSEN = 512
 _COUNTS, _UNQUANTIZED = 1, -1
+BY_COUNTS = {"group_list_type": _COUNTS, "split_item": 2}
+# Each `weight_quant.form` that the grouped GEMM takes, with its bits and the groups that are checked.
+FORMS: Sequence[tuple[str, int, Sequence[int | None]]] = (
+    ("int8_channels", 8, [None]),
+    ("int8_columns", 8, [32]),
+    ("int4_columns", 4, [32, 128]),
+    ("int4_zeros", 4, [32, 128]),
+)
 
 
-def _grouped(x: Tensor, counts: Tensor, weight: Tensor, **quantized: list[Tensor]) -> Tensor:
+class Kept(NamedTuple):
+    """What a backward needs. Its R = T * top_k rows are sorted by expert.
+
+    hidden: [R, F], or [R, 2 * F] if gated, before the activation. places: int32 [R], each choice's row. counts: [E].
+    """
+
+    hidden: Tensor
+    places: Tensor
+    counts: Tensor
+
+
+def grouped(x: Tensor, counts: Tensor, weight: Tensor, **quantized: list[Tensor]) -> Tensor:
     """x: [R, I], with counts [E] rows for each expert in turn. weight: [E, I, O]."""
-    options = {"group_list": counts, "group_list_type": _COUNTS, "group_type": 0, "split_item": 2}
-    return torch.ops.npu.npu_grouped_matmul([x], [weight], **options, **quantized)[0]
+    return torch.ops.npu.npu_grouped_matmul([x], [weight], group_list=counts, group_type=0, **BY_COUNTS, **quantized)[0]
 
 
 def _quantized_product(x: Tensor, counts: Tensor, packed: Tensor, scales: Tensor, outputs: int) -> Tensor:
     parts = weight_quant.operands(packed, scales, x.dtype)
     weight, scales, offsets = parts.for_grouped()
-    y = _grouped(x, counts, weight, antiquant_scale=[scales], antiquant_offset=[offsets])
+    y = grouped(x, counts, weight, antiquant_scale=[scales], antiquant_offset=[offsets])
     return parts.finished(y, outputs)
 
 
@@ -39,7 +59,9 @@ def _expert_by_expert(x: Tensor, counts: Tensor, packed: Tensor, scales: Tensor,
     return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts.tolist()), weights, strict=True)])
 
 
-def _product_sample(bits: int, group: int | None, zeros: bool, samples: Samples) -> tuple[object, ...]:
+def product_sample(
+    bits: int, group: int | None, zeros: bool, samples: Samples
+) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
     """A stack that starts inside its storage, with an idle expert and a busy one."""
     counts = [2, 0, samples.rows // 4, 1]
     inputs, outputs = (256, 96) if samples.sizes.extras else (384, 1024)  # CANN has a kernel of its own for wide int8
@@ -55,122 +77,80 @@ _PRODUCTS = {
         f"grouped_{form}",
         _quantized_product,
         _expert_by_expert,
-        [partial(_product_sample, bits, group, form == "int4_zeros") for group in groups],
+        [partial(product_sample, bits, group, form == "int4_zeros") for group in groups],
         dtypes=weight_quant.DTYPES,
     )
-    for form, bits, groups in (
-        ("int8_channels", 8, [None]),
-        ("int8_columns", 8, [32]),
-        ("int4_columns", 4, [32, 128]),
-        ("int4_zeros", 4, [32, 128]),
-    )
+    for form, bits, groups in FORMS
 }
 
 
-def _project(
-    x: Tensor,
-    counts: Tensor,
-    outputs: int,
-    weight: Tensor,
-    scales: Tensor | None,
-    lora_down: Tensor | None,
-    lora_up: Tensor | None,
-    lora_owners: Tensor | None,
-    adapter_ids: Tensor | None,
-) -> Tensor:
-    y = _grouped(x, counts, weight.mT) if scales is None else _quantized_product(x, counts, weight, scales, outputs)
-    if lora_down is not None and lora_up is not None:
-        thin = _grouped(x.to(lora_down.dtype), counts, lora_down.mT)
-        y += _grouped(own_ranks(thin, adapter_ids, lora_owners), counts, lora_up)
+def _project(x: Tensor, counts: Tensor, outputs: int, stack: Stack, adapter_ids: Tensor | None) -> Tensor:
+    if stack.scales is None:
+        y = grouped(x, counts, stack.weight.to(x.dtype).mT)
+    else:
+        y = _quantized_product(x, counts, stack.weight, stack.scales, outputs)
+    if stack.lora_down is not None and stack.lora_up is not None:
+        thin = grouped(x.to(stack.lora_down.dtype), counts, stack.lora_down.mT)
+        y += grouped(own_ranks(thin, adapter_ids, stack.lora_owners), counts, stack.lora_up)
     return y
 
 
-def _takes_projection(x: Tensor, weight: Tensor, scales: Tensor | None, lora_down: Tensor | None) -> bool:
-    if lora_down is not None and not _EXPERTS.passed(lora_down.dtype):
+def _takes_stack(x: Tensor, stack: Stack) -> bool:
+    if stack.lora_down is not None and not EXPERTS.passed(stack.lora_down.dtype):
         return False
-    if scales is None:
+    if stack.scales is None:
         return True
-    product = _PRODUCTS.get(weight_quant.form(weight, scales))
-    return product is not None and weight_quant.fits(x, weight, scales) and product.passed(x.dtype)
+    product = _PRODUCTS.get(weight_quant.form(stack.weight, stack.scales))
+    return product is not None and weight_quant.fits(x, stack.weight, stack.scales) and product.passed(x.dtype)
 
 
-def _experts(
-    x: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    up: Tensor,
-    up_scales: Tensor | None,
-    up_lora_down: Tensor | None,
-    up_lora_up: Tensor | None,
-    up_encoding: int,
-    up_lora_owners: Tensor | None,
-    down: Tensor,
-    down_scales: Tensor | None,
-    down_lora_down: Tensor | None,
-    down_lora_up: Tensor | None,
-    down_encoding: int,
-    down_lora_owners: Tensor | None,
-    kind: int,
-    gated: bool,
-    adapter_ids: Tensor | None,
-) -> Tensor:
+def halves(hidden: Tensor, gated: bool) -> tuple[Tensor, Tensor | None]:
+    inner = hidden.shape[1] // 2
+    return (hidden[:, :inner], hidden[:, inner:]) if gated else (hidden, None)
+
+
+def activated(hidden: Tensor, kind: int, gated: bool) -> Tensor:
+    args = *halves(hidden, gated), kind, 1.0
+    return select("activation", args, "npu", "auto")(*args)
+
+
+def experts_fwd(
+    x: Tensor, weights: Tensor, ids: Tensor, up: Stack, down: Stack, kind: int, gated: bool, adapter_ids: Tensor | None
+) -> tuple[Tensor, Kept]:
+    """The op `experts`. Under autocast, a float stack may have another dtype than x."""
     rows, places, counts, _ = torch.ops.npu.npu_moe_init_routing_v2(
         x.contiguous(),
         ids.contiguous(),
         active_num=ids.numel(),
-        expert_num=len(up),
+        expert_num=len(up.weight),
         expert_tokens_num_type=_COUNTS,
         expert_tokens_num_flag=True,
         quant_mode=_UNQUANTIZED,
-        active_expert_range=[0, len(up)],
+        active_expert_range=[0, len(up.weight)],
     )
     counts = counts.long()  # older releases give int32 for 128 experts of width 2,048
-    inner = inner_width(down, down_scales, down_encoding)
+    inner = inner_width(down.weight, down.scales, down.encoding)
     if adapter_ids is not None:  # in the order of the rows
         by_pair = adapter_ids[:, None].expand(ids.shape).flatten()
         adapter_ids = by_pair.scatter(0, places.long(), by_pair)
-    hidden = _project(
-        rows,
-        counts,
-        2 * inner if gated else inner,
-        up,
-        up_scales,
-        up_lora_down,
-        up_lora_up,
-        up_lora_owners,
-        adapter_ids,
-    )
-    args = hidden[:, :inner], hidden[:, inner:] if gated else None, kind, 1.0
-    hidden = select("activation", args, "npu", "auto")(*args)
-    y = _project(
-        hidden, counts, x.shape[1], down, down_scales, down_lora_down, down_lora_up, down_lora_owners, adapter_ids
-    )
-    return torch.ops.npu.npu_moe_token_unpermute(y.contiguous(), places, weights.contiguous())
+    hidden = _project(rows, counts, 2 * inner if gated else inner, up, adapter_ids)
+    y = _project(activated(hidden, kind, gated), counts, x.shape[1], down, adapter_ids)
+    y = torch.ops.npu.npu_moe_token_unpermute(y.contiguous(), places, weights.contiguous())
+    return y, Kept(hidden, places, counts)
 
 
-def _takes(
-    x: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    up: Tensor,
-    up_scales: Tensor | None,
-    up_lora_down: Tensor | None,
-    up_lora_up: Tensor | None,
-    up_encoding: int,
-    up_lora_owners: Tensor | None,
-    down: Tensor,
-    down_scales: Tensor | None,
-    down_lora_down: Tensor | None,
-    down_lora_up: Tensor | None,
-    down_encoding: int,
-    *_: object,
-) -> bool:
+def _experts(x: Tensor, weights: Tensor, ids: Tensor, *rest: object) -> Tensor:
+    return experts_fwd(x, weights, ids, Stack._make(rest[:6]), Stack._make(rest[6:12]), *rest[12:])[0]  # type: ignore[arg-type]
+
+
+def _takes(x: Tensor, weights: Tensor, ids: Tensor, *rest: object) -> bool:
+    up, down = Stack._make(rest[:6]), Stack._make(rest[6:12])
     return (
-        len(up) <= _MOST_EXPERTS
+        len(up.weight) <= _MOST_EXPERTS
         and ids.shape[1] <= _MOST_CHOSEN
-        and max(x.shape[1], 2 * inner_width(down, down_scales, down_encoding)) <= weight_quant.MOST_CHANNELS
-        and _takes_projection(x, up, up_scales, up_lora_down)
-        and _takes_projection(x, down, down_scales, down_lora_down)
+        and max(x.shape[1], 2 * inner_width(down.weight, down.scales, down.encoding)) <= weight_quant.MOST_CHANNELS
+        and _takes_stack(x, up)
+        and _takes_stack(x, down)
     )
 
 
@@ -205,7 +185,7 @@ def _sample(gated: bool, samples: Samples) -> tuple[object, ...]:
     )
 
 
-_EXPERTS = Offer(
+EXPERTS = Offer(
     "grouped_experts", _experts, portable.experts, [partial(_sample, True), partial(_sample, False)], _takes, FLOATS
 )
-OFFERS = {"experts": [_EXPERTS], "grouped_product": list(_PRODUCTS.values())}
+OFFERS = {"experts": [EXPERTS], "grouped_product": list(_PRODUCTS.values())}
