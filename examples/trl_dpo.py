@@ -1,14 +1,25 @@
-"""Train LoRA adapters on preference pairs with TRL's DPOTrainer. Needs `pip install trl`."""
+"""Train LoRA adapters on preference pairs with TRL's DPOTrainer. Needs `pip install trl`.
+
+python examples/trl_dpo.py [MODEL]
+
+MODEL is a folder or a Hub id, of Mamba2 or any hybrid. Without one, a small random model stands in.
+"""
+
+import sys
 
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
+from mamba2_npu import load_model
 from mamba2_npu.hf.loading import byte_tokenizer, new_model, pick_device
 
-# A random model stands in for load_model(...) and that model's tokenizer.
-tokenizer = byte_tokenizer()
-model = new_model({"hidden_size": 32, "num_hidden_layers": 2, "state_size": 16}, vocab_size=len(tokenizer))
+if len(sys.argv) > 1:
+    model, tokenizer = load_model(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
+else:
+    tokenizer = byte_tokenizer()
+    model = new_model({"hidden_size": 32, "num_hidden_layers": 2, "state_size": 16}, vocab_size=len(tokenizer))
 
 # For a file of your own: datasets.load_dataset("json", data_files="pairs.jsonl", split="train")
 pairs = [{"prompt": f"Is {n} a number?", "chosen": " Yes.", "rejected": " No idea."} for n in range(100)]

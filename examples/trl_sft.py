@@ -1,14 +1,25 @@
-"""Train LoRA adapters under TRL's SFTTrainer, with packing. Needs `pip install trl`."""
+"""Train LoRA adapters under TRL's SFTTrainer, with packing. Needs `pip install trl`.
+
+python examples/trl_sft.py [MODEL]
+
+MODEL is a folder or a Hub id, of Mamba2 or any hybrid. Without one, a small random model stands in.
+"""
+
+import sys
 
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
+from mamba2_npu import load_model
 from mamba2_npu.hf.loading import byte_tokenizer, new_model, pick_device
 
-# A random model stands in for Mamba2ForCausalLM.from_pretrained(...) and that model's tokenizer.
-tokenizer = byte_tokenizer()
-model = new_model({"hidden_size": 64, "num_hidden_layers": 2, "state_size": 16}, vocab_size=len(tokenizer))
+if len(sys.argv) > 1:
+    model, tokenizer = load_model(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
+else:
+    tokenizer = byte_tokenizer()
+    model = new_model({"hidden_size": 64, "num_hidden_layers": 2, "state_size": 16}, vocab_size=len(tokenizer))
 
 sums = [{"prompt": f"{a} + {b} =", "completion": f" {a + b}"} for a in range(20) for b in range(20)]
 data = Dataset.from_list(sums).train_test_split(0.1, seed=0)

@@ -254,6 +254,15 @@ def has_added_adapter(model: nn.Module) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
+def peft_refuses(config: object, model: nn.Module, name: str) -> bool:
+    """Whether PEFT refuses this kind of adapter on the modules of this name, for the model's type."""
+    try:
+        import_module("peft.tuners.tuners_utils")._check_lora_target_modules_mamba(config, model, name)
+    except ValueError:
+        return True
+    return False
+
+
 def save_under_original_names(model: nn.Module) -> None:
     """transformers undoes only the renamings that its loading used. Have it undo all that the family has."""
     vars(model).pop("_weight_conversions", None)

@@ -319,6 +319,12 @@ def test_an_added_adapter_is_told_from_a_peft_model_s():
     assert upstream.has_added_adapter(added) and not upstream.has_added_adapter(wrapped)
 
 
+def test_peft_says_what_it_refuses():
+    config, falcon = peft.LoraConfig(), tiny_hybrid("falcon_h1")
+    assert upstream.peft_refuses(config, falcon, "out_proj") and not upstream.peft_refuses(config, falcon, "in_proj")
+    assert not upstream.peft_refuses(config, tiny_hybrid("bamba"), "out_proj")
+
+
 def test_a_model_that_was_loaded_under_new_names_saves_under_the_original_ones(tmp_path):
     tiny_hybrid("nemotron_h").save_pretrained(tmp_path, save_original_format=False)
     upstream.save_under_original_names(model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path))

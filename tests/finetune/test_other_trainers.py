@@ -2,6 +2,7 @@
 
 import math
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,21 @@ from transformers import Trainer, TrainingArguments
 
 from mamba2_npu import Engine, load_model, parameter_groups
 
-from .hybrids import save_hybrid
+from .hybrids import HYBRIDS, save_hybrid
+
+
+def run_example(name, family, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "argv", [name] if family is None else [name, str(save_hybrid(family, folder / "base"))])
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["own_trainer", "trl_sft"])
-def test_the_example_learns_and_its_packed_batches_keep_documents_apart(example, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    script = runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{example}.py"))
+@pytest.mark.parametrize(
+    ("example", "family"), [("own_trainer", None), *(("trl_sft", each) for each in (None, *HYBRIDS))]
+)
+def test_the_example_learns_and_its_packed_batches_keep_documents_apart(example, family, tmp_path, monkeypatch):
+    script = run_example(example, family, tmp_path, monkeypatch)
     assert script["after"] < script["before"] - 0.3
 
     trainer = script["trainer"]
@@ -42,8 +50,8 @@ def test_a_trainer_given_parameter_groups_decays_only_matrices_and_filters(train
 
 
 @pytest.mark.slow
-def test_the_preference_example_learns(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    script = runpy.run_path(str(Path(__file__).parents[2] / "examples/trl_dpo.py"))
+@pytest.mark.parametrize("family", [None, *HYBRIDS])
+def test_the_preference_example_learns(family, tmp_path, monkeypatch):
+    script = run_example("trl_dpo", family, tmp_path, monkeypatch)
     assert script["before"] == pytest.approx(math.log(2), rel=1e-4)  # the model starts as its own reference
     assert script["after"] < script["before"] - 0.1

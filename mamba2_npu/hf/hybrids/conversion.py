@@ -17,6 +17,7 @@ from ...upstream import instance_forward, rebind_forward
 from ..checkpoints.published import recover_published
 from ..checkpoints.saving import save_pretrained
 from ..model.layer import Mamba2Mixer
+from .all_linear import watch_tuners
 from .blocks import BLOCKS
 from .documents import add_layout, add_layout_as_mask
 from .language_model import ConvertedLanguageModel
@@ -148,6 +149,7 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
     _convert_surroundings(model, set(stock.values()), name_of_backend)
     prevent_repacking(model)
     recover_published(model)
+    watch_tuners()
     if backend is not None:
         set_backend(model, backend)
     return model
