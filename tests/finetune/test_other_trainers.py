@@ -14,6 +14,10 @@ from mamba2_npu import Engine, load_model, parameter_groups
 from .hybrids import HYBRIDS, save_hybrid
 
 
+# TRL adds the routers' loss times 0.001. Where every token takes both of two experts, that loss is 2.
+BALANCE = {"granite": 0.002}
+
+
 def run_example(name, family, folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "argv", [name] if family is None else [name, str(save_hybrid(family, folder / "base"))])
@@ -35,7 +39,7 @@ def test_the_example_learns_and_its_packed_batches_keep_documents_apart(example,
     assert len(starts) > len(batch["input_ids"])
     logits = torch.cat([model(document[None]).logits[0] for document in ids.tensor_split(starts)])
     alone = torch.nn.functional.cross_entropy(logits[:-1], labels[1:])
-    torch.testing.assert_close(trainer.compute_loss(model, batch), alone)
+    torch.testing.assert_close(trainer.compute_loss(model, batch), alone + BALANCE.get(family, 0))
     with Engine(model) as engine:  # whatever the trainer has left on the model
         assert engine.submit(ids[:3], max_new_tokens=1).result() == [model(ids[None, :3]).logits[0, -1].argmax()]
 
@@ -53,5 +57,6 @@ def test_a_trainer_given_parameter_groups_decays_only_matrices_and_filters(train
 @pytest.mark.parametrize("family", [None, *HYBRIDS])
 def test_the_preference_example_learns(family, tmp_path, monkeypatch):
     script = run_example("trl_dpo", family, tmp_path, monkeypatch)
-    assert script["before"] == pytest.approx(math.log(2), rel=1e-4)  # the model starts as its own reference
+    # The model starts as its own reference.
+    assert script["before"] == pytest.approx(math.log(2) + BALANCE.get(family, 0), rel=1e-4)
     assert script["after"] < script["before"] - 0.1

@@ -55,8 +55,8 @@ def test_peft_still_refuses_out_proj_by_name_and_in_other_models():
             peft.get_peft_model(model, config)
 
 
-def losses(model, batches):
-    optimizer, found = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 3e-3), []
+def losses(model, batches, rate):
+    optimizer, found = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], rate), []
     for ids in batches:
         loss = model.train()(ids, labels=ids, use_cache=False).loss
         loss.backward()
@@ -73,10 +73,15 @@ def test_the_losses_follow_transformers_over_50_steps(name, lora):
     (stock, converted), batches = pair(name), list(tokens(2, 2, 12)) * 25
     if lora:
         stacks = [key for key, _ in stock.named_parameters() if ".experts." in key]
-        config = all_linear(target_parameters=stacks or None, exclude_modules=["dt_proj"])
+        config = all_linear(
+            target_parameters=stacks or None,
+            exclude_modules=["dt_proj"] if name in test_convert_mamba1.FAMILIES else None,
+        )
         converted = peft.get_peft_model(converted, config)
         stock = peft.get_peft_model(stock, copy.deepcopy(config))
         stock.load_state_dict(converted.state_dict())
-    expected = losses(stock, batches)
-    assert expected[-2:].mean() < 0.8 * expected[:2].mean()
-    torch.testing.assert_close(losses(converted, batches), expected, rtol=1e-3, atol=0)
+    # At higher rates, a change in the last bit of these scrambled weights sends transformers' own run elsewhere.
+    rate = 1e-3 if lora else 1e-4 if name == "granite" else 3e-4
+    expected = losses(stock, batches, rate)
+    assert expected[-2:].mean() < 0.98 * expected[:2].mean()
+    torch.testing.assert_close(losses(converted, batches, rate), expected, rtol=1e-4, atol=0)
