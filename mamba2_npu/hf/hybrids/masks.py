@@ -74,7 +74,7 @@ _DESCRIPTIONS = (
 def _attend_document(parts: Sequence[Tensor], real: Tensor | None, options: Mapping[str, object]) -> Tensor:
     """parts: the query, key and value, [1, heads, T, D]. real: bool [T]. The outputs at the padding mean nothing."""
     if real is None or not (real[1:] > real[:-1]).any():  # padding after the last token is never seen by a real one
-        return F.scaled_dot_product_attention(*parts, is_causal=True, **options)  # type: ignore[arg-type]
+        return F.scaled_dot_product_attention(*parts, is_causal=True, **options)  # type: ignore[arg-type,misc]
     kept = real.nonzero()[:, 0].to(parts[0].device)
     output = _attend_document([each.index_select(2, kept) for each in parts], None, options)
     return output.new_zeros(*output.shape[:2], len(real), output.shape[3]).index_copy(2, kept, output)
