@@ -13,7 +13,6 @@ from mamba2_npu import Engine, load_model, parameter_groups
 
 from .hybrids import HYBRIDS, save_hybrid
 
-
 # TRL adds the routers' loss times 0.001. Where every token takes both of two experts, that loss is 2.
 BALANCE = {"granite": 0.002}
 
