@@ -7,6 +7,7 @@ line, and they guess types, so that the answer "NA" would be missing and "007" w
 import itertools
 import json
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..utils.errors import DataError
 from .delimited import delimited_records
 from .files import PYTHON_DOCS, ROW_FORMATS, file_format, read_decoded
 from .rows import TEXT_BLOCK, Record, Row, RowParser, Text, json_value, text_blocks
+from .tables import refuse_table
 from .workbooks import workbook_records
 
 
@@ -83,7 +85,8 @@ def _parquet_records(path: Path, parser: RowParser) -> Iterator[Record]:
 def _naming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile) as error:
+    # Each of openpyxl's XML parsers raises its own kind of SyntaxError.
+    except (OSError, EOFError, SyntaxError, pa.ArrowException, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(path, str(error)) from error
 
 
@@ -99,13 +102,6 @@ def read_records(path: Path, encoding: str, parser: RowParser) -> Iterator[Recor
                 yield from _parquet_records(path, parser)
             case _:
                 yield from _json_records(path, encoding, parser)
-
-
-def _refuse_table(path: Path, encoding: str, parser: RowParser) -> None:
-    """Excel names a table with tabs .txt."""
-    first = next(read_decoded(path, encoding, TEXT_BLOCK), "").lstrip().partition("\n")[0]
-    if sum(parser.knows(cell.strip('"')) for cell in first.split("\t")) > 1:
-        parser.refuse(str(path), "this starts with a table's header, but would be read as one text; name the file .tsv")
 
 
 def python_docs() -> Iterator[Text]:
@@ -128,7 +124,7 @@ def read_files(files: Sequence[Path], parser: RowParser, encoding: str = "utf-8"
         parser.check_task(False, str(path))
         with _naming(path):
             if file_format(path) == ".txt":
-                _refuse_table(path, encoding, parser)
+                refuse_table(next(read_decoded(path, encoding, TEXT_BLOCK), ""), str(path), parser)
             yield from python_docs() if str(path) == PYTHON_DOCS else _document(path, encoding)
 
 

@@ -44,6 +44,13 @@ def _check_cells(header: list[str], line: Line, parser: RowParser) -> None:
             )
 
 
+def refuse_table(text: str, where: str, parser: RowParser) -> None:
+    """For the start of a text file. Excel names a table with tabs .txt."""
+    first = text.lstrip().partition("\n")[0]
+    if sum(parser.knows(cell.strip('"')) for cell in first.split("\t")) > 1:
+        parser.refuse(where, "this starts with a table's header, but would be read as plain text; name the file .tsv")
+
+
 def under_header(lines: Iterable[Line], parser: RowParser, advice: str) -> Iterator[Record]:
     """`advice` is for a row with the wrong number of cells."""
     filled = ((where, cells) for where, cells in lines if "".join(cells).strip())

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO
+from xml.etree.ElementTree import Element
 
 from openpyxl.cell import Cell
 from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.cell.text import Text
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils import get_column_letter
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.worksheet.worksheet import Worksheet
-from openpyxl.xml.constants import SHEET_MAIN_NS
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
 from ..chat.messages import normalize
@@ -23,6 +25,35 @@ from .rows import Record, RowParser
 from .tables import Line, UnknownHeader, under_header
 
 _EXACT_DIGITS = 15  # Excel drops the rest
+
+
+def _elements(xml: IO[bytes], tag: str) -> Iterator[Element]:
+    for _, element in iterparse(xml):
+        if element.tag == f"{{{SHEET_MAIN_NS}}}{tag}":
+            yield element
+            element.clear()
+        elif element.tag == f"{{{SHEET_MAIN_NS}}}row":
+            element.clear()
+
+
+class _Reader(ExcelReader):
+    def read_strings(self) -> None:
+        """With their escapes. openpyxl deletes each "x005F_", after which a text's own "_x0020_" reads as a space."""
+        if (part := self.package.find(SHARED_STRINGS)) is not None:
+            with self.archive.open(part.PartName.removeprefix("/")) as xml:
+                self.shared_strings = [Text.from_tree(element).content for element in _elements(xml, "si")]
+
+
+def _is_calculated(book: ExcelReader) -> bool:
+    """XlsxWriter, and so pandas, stores 0 for every formula, and asks the spreadsheet to work them out."""
+    with book.archive.open(book.parser.workbook_part_name) as xml:  # openpyxl takes a missing flag for true
+        return not any(element.get("fullCalcOnLoad") in ("1", "true") for element in _elements(xml, "calcPr"))
+
+
+def _lacks_result(cell: Cell, is_calculated: bool) -> bool:
+    if cell.value is None:
+        return cell.data_type != "str"  # that is an empty result
+    return cell.value == 0 and not is_calculated
 
 
 def _is_shown_as_stored(cell: Cell, is_label: bool) -> bool:
@@ -35,14 +66,8 @@ def _is_shown_as_stored(cell: Cell, is_label: bool) -> bool:
     return not is_rounded and "e" not in f"{value:.{_EXACT_DIGITS}g}"
 
 
-def _cell_text(cell: Cell, formula: Cell, what: str, name: str, where: str, parser: RowParser) -> str:
+def _cell_text(cell: Cell, what: str, name: str, where: str, parser: RowParser) -> str:
     """A date or a formatted number is shown differently in each locale, so its text is not guessed."""
-    if formula.data_type == "f" and cell.value is None and cell.data_type != "str":  # "str" is an empty result
-        raise DataError(
-            where,
-            f"{what} holds a formula with no stored result; save the file from a spreadsheet program, or make the cell"
-            " text",
-        )
     if cell.value is None:
         return ""
     is_plain = cell.data_type != "e" and not cell.is_date and cell.number_format in ("General", "@", "0")
@@ -58,11 +83,7 @@ def _cell_text(cell: Cell, formula: Cell, what: str, name: str, where: str, pars
 
 def _merged_ranges(sheet_xml: IO[bytes]) -> list[CellRange]:
     """From the bottom up. openpyxl shows them only in a book that it loads whole."""
-    ranges = []
-    for _, element in iterparse(sheet_xml):
-        if element.tag == f"{{{SHEET_MAIN_NS}}}mergeCell":
-            ranges.append(CellRange(element.get("ref")))
-        element.clear()
+    ranges = (CellRange(element.get("ref")) for element in _elements(sheet_xml, "mergeCell"))
     return sorted(ranges, key=lambda cells: -cells.min_row)
 
 
@@ -72,7 +93,12 @@ def _is_covered(ranges: list[CellRange], row: int, column: int) -> bool:
 
 
 def _sheet_lines(
-    sheet: Worksheet, formulas: Worksheet, merged_below: list[CellRange], path: Path, parser: RowParser
+    sheet: Worksheet,
+    formulas: Worksheet,
+    merged_below: list[CellRange],
+    is_calculated: bool,
+    path: Path,
+    parser: RowParser,
 ) -> Iterator[Line]:
     header: list[str] = []
     merged: list[CellRange] = []
@@ -91,7 +117,10 @@ def _sheet_lines(
                 if _is_covered(merged, number, column):
                     advice = "unmerge them, and fill in each"
                     parser.refuse(where, f"{what} is merged with another, so it is stored empty; {advice}")
-                texts.append(_cell_text(cell, formula, what, name, where, parser))
+                if formula.data_type == "f" and _lacks_result(cell, is_calculated):
+                    advice = "recalculate and save the file in a spreadsheet program, or make the cell text"
+                    raise DataError(where, f"{what} holds a formula with no stored result; {advice}")
+                texts.append(_cell_text(cell, what, name, where, parser))
             else:
                 texts.append("" if cell.value is None else str(cell.value))
         while len(texts) > len(header) and not texts[-1].strip():  # cells that have only a format
@@ -105,13 +134,18 @@ def workbook_records(path: Path, parser: RowParser) -> Iterator[Record]:
     with ExitStack() as stack:
 
         def opened(data_only: bool) -> ExcelReader:
-            reader = ExcelReader(stack.enter_context(open_file(path, "rb")), read_only=True, data_only=data_only)
-            reader.read()
+            kind = ExcelReader if parser.lenient else _Reader
+            reader = kind(stack.enter_context(open_file(path, "rb")), read_only=True, data_only=data_only)
+            try:
+                reader.read()
+            except KeyError as error:
+                raise DataError(path, f"this is not a whole Excel workbook: {error.args[0]}") from None
             stack.enter_context(closing(reader.wb))
             return reader
 
         refusal, has_rows = None, False
         results, written = opened(True), opened(False)  # openpyxl shows either the formulas or their results
+        is_calculated = parser.lenient or _is_calculated(results)
         parts = {sheet.name: part.target for sheet, part in results.parser.find_sheets()}
         for sheet, formulas in zip(results.wb.worksheets, written.wb.worksheets, strict=True):
             if sheet.sheet_state != "visible":
@@ -119,7 +153,7 @@ def workbook_records(path: Path, parser: RowParser) -> Iterator[Record]:
                 continue
             with results.archive.open(parts[sheet.title]) as sheet_xml:
                 merged = _merged_ranges(sheet_xml)
-            lines = _sheet_lines(sheet, formulas, merged, path, parser)
+            lines = _sheet_lines(sheet, formulas, merged, is_calculated, path, parser)
             try:
                 for record in under_header(lines, parser, "give every column a name"):
                     has_rows = True

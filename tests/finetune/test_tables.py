@@ -1,12 +1,15 @@
 """What spreadsheets, editors and scripts do to a table gives its cells, or an error that names the row."""
 
 import csv
+import gzip
 import io
+import zipfile
 
 import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from mamba2_npu.finetune.readers import read_files, read_records
 from mamba2_npu.finetune.rows import RowParser
@@ -152,3 +155,43 @@ def test_a_table_under_a_title_is_not_taken_for_notes(tmp_path):
         more.append(cells)
     with pytest.raises(DataError, match="sheet more: there are rows above the header"):
         list(read_records(saved(sheet, tmp_path), "utf-8", RowParser()))
+
+
+SHEET = "xl/worksheets/sheet1.xml"
+
+
+def edited(path, changes):
+    """changes: for parts of the workbook, the old and the new text."""
+    with zipfile.ZipFile(path) as book:
+        parts = {name: book.read(name).decode() for name in book.namelist()}
+    for name, (old, new) in changes.items():
+        assert old in parts.get(name, "")
+        parts[name] = parts.get(name, "").replace(old, new)
+    with zipfile.ZipFile(path, "w") as book:
+        for name, text in parts.items():
+            book.writestr(name, text)
+    return path
+
+
+def test_a_formulas_zero_counts_only_if_a_spreadsheet_worked_it_out(tmp_path):
+    path = saved(sheet_with(["prompt", "completion"], ["q", 0]), tmp_path)
+    with pytest.raises(DataError, match="row 2: cell B2 holds a formula with no stored result"):
+        read(edited(path, {SHEET: ("<v>0</v>", "<f>SUM(A1:A9)</f><v>0</v>")}))
+    assert read(edited(path, {"xl/workbook.xml": ('fullCalcOnLoad="1"', "")})) == [("q", "0")]
+
+
+def test_a_text_that_looks_like_an_escape_stays(tmp_path):
+    path = saved(sheet_with(["prompt", "completion"], ["q", 0]), tmp_path)
+    strings = f'<sst xmlns="{SHEET_MAIN_NS}"><si><t>First_x005F_x0020_Name_x000D_x005F_</t></si></sst>'
+    part = f'<Override PartName="/xl/strings.xml" ContentType="{SHARED_STRINGS}"/><Default Extension="xml"'
+    changes = {"xl/strings.xml": ("", strings), "[Content_Types].xml": ('<Default Extension="xml"', part)}
+    assert read(edited(path, changes | {SHEET: ('t="n"', 't="s"')})) == [("q", "First_x0020_Name\nx005F_")]
+
+
+def test_a_damaged_archive_is_named(tmp_path):
+    edited(saved(sheet_with(["text"], ["a"]), tmp_path), {SHEET: ("</sheetData>", "")})
+    zipfile.ZipFile(tmp_path / "empty.xlsx", "w").close()
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"text")[:10] + b"\xff" * 20)
+    for name in ("a.xlsx", "empty.xlsx", "a.csv.gz"):
+        with pytest.raises(DataError, match=f"{name}: "):
+            read(tmp_path / name)
