@@ -1,6 +1,7 @@
 """Continue a prompt. The text goes to standard output as it is made, and the speed to standard error."""
 
 import argparse
+import os
 import sys
 import time
 from pathlib import Path
@@ -25,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--prompts", type=Path, help="a file of many prompts, with or without their answers")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, in the chat template")
     parser.add_argument("--system", help="the system message of every prompt; it implies --chat")
+    parser.add_argument("--columns", metavar="YAML", help="with --prompts, the rows' own column names, as in finetune")
+    parser.add_argument("--encoding", help="with --prompts, the file's encoding (default: utf-8)")
     parser.add_argument("--echo", action="store_true", help="print the prompt before its continuation")
     parser.add_argument("--max-batch", type=number(int, 1), help="with --prompts, how many run at once (default: 8)")
     parser.add_argument(
@@ -43,19 +46,29 @@ def _read_prompt(args: argparse.Namespace) -> str:
     return read_text(args.file or "-").removesuffix("\n")
 
 
+def _read_prompts(args: argparse.Namespace) -> list[Prompt]:
+    columns = None
+    if args.columns is not None:
+        from ..finetune.recipe import load_recipe, parse_yaml  # it needs the packages for fine-tuning
+
+        keys = {"model": args.model, "data": str(args.prompts), "output_dir": os.devnull}
+        columns = load_recipe(None, keys | {"columns": parse_yaml(args.columns)}).columns
+    return read_prompts(args.prompts, columns, args.encoding or "utf-8")
+
+
 def _write(text: str) -> None:
     print(text, end="", flush=True)
 
 
 def run(args: argparse.Namespace) -> None:
-    for flag, value in (("--max-batch", args.max_batch), ("--logprobs", args.logprobs)):
-        if args.prompts is None and value is not None:
-            raise ValueError(f"{flag} needs --prompts")
+    for name in ("max_batch", "logprobs", "columns", "encoding"):
+        if args.prompts is None and getattr(args, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} needs --prompts")
     if args.prompts is not None and args.echo:
         raise ValueError("--echo is for a single prompt; each row of --prompts already holds its prompt")
     args.chat = args.chat or args.system is not None
     # The input is read before the model, which can take minutes to load.
-    given: Any = _read_prompt(args) if args.prompts is None else read_prompts(args.prompts)
+    given: Any = _read_prompt(args) if args.prompts is None else _read_prompts(args)
     has_chats = args.chat or (args.prompts is not None and any(row.messages for row in given))
     if args.chat_template is not None and not has_chats:
         raise ValueError("--chat-template needs --chat, or rows with messages")

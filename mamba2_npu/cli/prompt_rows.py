@@ -3,22 +3,24 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..chat.messages import Chat, Message, Tool, from_json, normalize, read_messages
+from ..chat.messages import Chat, Message, Tool, from_json, read_messages
 from ..finetune.rows import ANSWERS, Completion, Record, RowParser, json_value
+from ..finetune.tables import refuse_table
 from ..utils.errors import DataError
-from .inputs import read_text
+from .inputs import open_text
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 _OTHER_FORMATS = (".docx", ".xls", ".ods", ".gz")
 _EXPECTED_ROW = 'expected one JSON object a line, such as {"prompt": "Hello"}'
-_CHATS = ("messages", "conversations", "conversation")
+_EXPECTED_KEYS = "expected prompt, instruction or messages (other names can be given with --columns)"
+_CHATS = ("messages", "conversations")
 _QUESTIONS = ("prompt", "instruction", "input")
-_CONTEXT = ("context", "history", "system", "tools", "functions")
+_CONTEXT = ("context", "history", "system", "tools")
 _STAND_IN = {"role": "assistant", "content": "?"}  # `RowParser` takes only rows that have an answer
 _REFERENCE_KEYS = {
     "content": "reference",
@@ -51,10 +53,9 @@ def _without_answer(value: object, where: str) -> tuple[list[Message], dict[str,
 
 def _prompt(number: int, record: Record, parser: RowParser) -> Prompt:
     where, pairs = record[0], list(record[1])
-    wanted = [(normalize(name), value) for name, value in pairs if parser.knows(name)]
-    if len(columns := dict(wanted)) < len(wanted):
-        raise DataError(where, f"two columns have the same name: {[name for name, _ in pairs]}")
-    filled = {name: value for name, value in wanted if value not in (None, "", [])}
+    columns = parser.known_columns(where, pairs)
+    parser.unused.update(name for name, value in pairs if value not in (None, "", []) and not parser.knows(name))
+    filled = {name: value for name, value in columns.items() if value not in (None, "", [])}
     values = {name: filled[name] for name in (*_QUESTIONS, *_CONTEXT) if name in filled}
     answers = [filled[name] for name in ANSWERS if name in filled]
     reference: dict[str, object] | None = {"reference": answers[0]} if answers else None
@@ -73,13 +74,13 @@ def _prompt(number: int, record: Record, parser: RowParser) -> Prompt:
             turns, reference = _without_answer(answers[0], where)
             answer = [*turns, _STAND_IN]
         values["completion" if "prompt" in values else "output"] = answer
-    elif columns.get("prompt") == "" and not values:
-        return Prompt(number, "", filled.get("id"), reference=reference)
+    elif columns.get("prompt") == "" and not values and not answers:
+        return Prompt(number, "", filled.get("id"))
     elif "prompt" in columns:
         raise DataError(where, f"the prompt is {json.dumps(columns['prompt'])}; expected text")
     else:
-        raise DataError(where, f"the keys are {[name for name, _ in pairs]}; expected prompt, instruction or messages")
-    (row,) = parser((where, values.items()))
+        raise DataError(where, f"the keys are {[name for name, _ in pairs]}; {_EXPECTED_KEYS}")
+    (row,) = RowParser(max_length=sys.maxsize)((where, values.items()))  # the engine limits a prompt's length
     if isinstance(row, Completion):
         return Prompt(number, row.prompt, filled.get("id"), reference=reference)
     assert isinstance(row, Chat)
@@ -102,25 +103,28 @@ def _text_line(line: str, where: str) -> Record:
     return where, [("prompt", line)]
 
 
-def _records(path: Path, parser: RowParser) -> Iterable[Record]:
+def _records(path: Path, encoding: str, parser: RowParser) -> Iterable[Record]:
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise ValueError(
             f"{path} is a {suffix} file; expected text with one prompt a line, or {', '.join(_JSON + _TABLES)}"
         )
-    text = "" if suffix in _TABLES else read_text(str(path))
+    text = ""
+    if suffix not in _TABLES:
+        with open_text(str(path), encoding) as blocks:
+            text = "".join(blocks)
     if suffix in _TABLES or (suffix in _JSON and text.lstrip().startswith("[")):
         from ..finetune.readers import read_records  # it needs the packages for fine-tuning
 
-        return read_records(path, "utf-8", parser)
+        return read_records(path, encoding, parser)
+    if suffix not in _JSON:
+        refuse_table(text, str(path), parser)
     parse = _json_line if suffix in _JSON else _text_line
     return (parse(line, f"{path}, line {number}") for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _prompts(path: Path) -> Iterator[Prompt]:
-    parser = RowParser()
-    parser.names["id"], parser.limit = "id", sys.maxsize  # the engine limits a prompt's length
-    for where, pairs in _records(path, parser):
+def _prompts(path: Path, encoding: str, parser: RowParser) -> Iterator[Prompt]:
+    for where, pairs in _records(path, encoding, parser):
         prompt = _prompt(int(where.rpartition(" ")[2]), (where, pairs), parser)  # a place ends in its line or row
         try:
             json.dumps(prompt, ensure_ascii=False, allow_nan=False).encode()  # it will be written back
@@ -129,8 +133,15 @@ def _prompts(path: Path) -> Iterator[Prompt]:
         yield prompt
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path, columns: Mapping[Any, str] | None = None, encoding: str = "utf-8") -> list[Prompt]:
     """One prompt for each row of a table or of JSON, or else for each line that is not blank."""
-    if not (prompts := list(_prompts(path))):
+    if columns and path.suffix.lower() not in _JSON + _TABLES:
+        raise ValueError(f"--columns is for a file of rows ({', '.join(_JSON + _TABLES)}), and {path} is text")
+    parser = RowParser(columns)
+    parser.names.setdefault("id", "id")
+    if not (prompts := list(_prompts(path, encoding, parser))):
         raise ValueError(f"{path} holds no prompts")
+    parser.check_named_columns()
+    if parser.unused:
+        print(f"not used: {', '.join(sorted(parser.unused))}", file=sys.stderr)
     return prompts

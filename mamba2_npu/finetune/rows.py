@@ -156,23 +156,27 @@ class RowParser:
                 " row, and --columns '{text: text}' trains a language model on the texts",
             )
 
-    def __call__(self, record: Record) -> Iterator[Row]:
-        where, pairs = record[0], list(record[1])
+    def known_columns(self, where: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """A record's values in the columns that are read, by our names for them."""
         known = [(self.names[normalize(name)], value) for name, value in pairs if self.knows(name)]
         if len(dict(known)) < len(known):
             raise DataError(where, f"two columns have the same name: {[name for name, _ in pairs]}")
-        values = {name: value for name, value in known if value not in (None, "", [])}
+        self._unseen -= {normalize(name) for name, _ in pairs}
+        return dict(known)
+
+    def __call__(self, record: Record) -> Iterator[Row]:
+        where, pairs = record[0], list(record[1])
+        names, columns = [name for name, _ in pairs], self.known_columns(where, pairs)
+        values = {name: value for name, value in columns.items() if value not in (None, "", [])}
         size = sum(
             len(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str)) for v in values.values()
         )
-        names, columns = [name for name, _ in pairs], dict(known)
-        self._unseen -= set(map(normalize, names))
         if self._needs_label and "label" not in columns:
             label = next(theirs for theirs, ours in self.names.items() if ours == "label")
             raise DataError(where, f"--columns names {label!r}, but the columns are {names}")
         _refuse_preferences(values, list(map(normalize, names)), where)
         row = self._take_row(values, columns, where)
-        if row is None and (values or not known):
+        if row is None and (values or not columns):
             raise DataError(where, f"the columns are {names}; {EXPECTED_COLUMNS}")
         if row is None or isinstance(row, Empty):
             yield Empty(where)

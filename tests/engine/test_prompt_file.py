@@ -129,6 +129,17 @@ def test_a_table_of_prompts(tmp_path):
     assert read_prompts(tmp_path / "p.csv") == [first, Prompt(4, "Hi", "q2")]
 
 
+def test_a_table_with_its_own_names_and_encoding(checkpoint, tmp_path, capsys):
+    (path := tmp_path / "p.csv").write_text("id;Question;answer;notes\n7;é;à;old\n", encoding="cp1252")
+    command = ["generate", str(checkpoint), f"--prompts={path}", "--max-new-tokens=1", "--encoding=cp1252"]
+    assert cli.main([*command, "--columns={prompt: question, completion: answer}"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out).items() >= {"id": "7", "prompt": "é", "reference": "à"}.items()
+    assert "not used: notes\n" in err
+    assert cli.main([*command, "--columns={prompt: question, completion: answr}"]) == 1
+    assert "--columns names 'answr', but no row has that column" in capsys.readouterr().err
+
+
 def test_a_system_message_goes_before_every_prompt(generate, checkpoint, capsys):
     _, (expected,), _ = generate([json.dumps({"messages": [SYSTEM, QUESTION]})], name="p.jsonl")
     _, rows, _ = generate(['"Hi"', json.dumps({"messages": [QUESTION]})], "--system=Be brief.", name="p.jsonl")
@@ -191,6 +202,8 @@ def test_files_as_people_save_them_give_the_same_prompts(tmp_path, name, content
         ("p.txt", "ok\né".encode("cp1252"), "line 2: this is not UTF-8"),
         ("p.txt", "ok".encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("p.txt", b'{"prompt": "a"}', "line 1: this looks like JSON Lines"),
+        ("p.txt", b"prompt\tcompletion\nq\ta", "starts with a table's header"),
+        ("p.csv", b"prompt,completion\nq,a\n,b", 'line 3: the prompt is ""'),
         ("p.docx", b"PK", "is a .docx file"),
         ("p.csv", b"prompt,completion\na,b,c", "line 2: 3 cells under 2 columns"),
         ("p.jsonl", b'{"prompt": "a", "Prompt": "b"}', "line 1: two columns have the same name"),
