@@ -48,6 +48,12 @@ def is_functionalized() -> bool:
     return any(layer.key() == torch._C._functorch.TransformType.Functionalize for layer in layers)
 
 
+def keeps_op_results() -> bool:
+    """Whether selective checkpointing is at work. It may keep any op's result, which must then not be overwritten."""
+    modes = [] if torch.compiler.is_compiling() else torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
 def is_observed() -> bool:
     """Whether the profiler or a dispatch mode, such as `FlopCounterMode`, expects to see each op."""
     return torch.autograd.profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack() > 0

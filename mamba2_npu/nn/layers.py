@@ -89,6 +89,10 @@ def linear(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = No
     return ops.linear(x, weight, bias, backend=backend)
 
 
+def scaled(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier
+
+
 class OnOurGemm(TorchFunctionMode):
     """Within it, `F.linear` and `F.scaled_dot_product_attention` run on the back end's kernels."""
 

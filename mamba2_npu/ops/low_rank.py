@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..backends import load
 from ..backends.precision import state_dtype
+from ..upstream import keeps_op_results
 from .library import Context, Gradients, is_backward_differentiated
 from .linear import autocast_dtype
 
@@ -61,7 +62,7 @@ class _Up(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context[None], y: Tensor, thin: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(thin, up)
-        return _add_product(y.detach(), thin, up.T)
+        return _add_product(y.clone() if keeps_op_results() else y.detach(), thin, up.T)
 
     @staticmethod
     def backward(ctx: Context[None], dy: Tensor) -> Gradients:

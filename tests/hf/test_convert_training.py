@@ -1,6 +1,7 @@
 """What `convert` does beyond the mixers: the loss, the experts' adapters, packed attention, casts and caches."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from mamba2_npu import convert, quantize
 from mamba2_npu.hf.hybrids import mamba2_mixers
@@ -103,6 +105,24 @@ def test_a_family_s_further_losses_are_added(name, changes):
     expected = stock(ids, labels=ids, num_items_in_batch=5).loss
     close(converted(ids, labels=ids, num_items_in_batch=5, skip_logits=True).loss, expected)
     close(converted(ids, labels=ids, num_items_in_batch=5, return_dict=False)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["granite", "falcon_h1"])
+@pytest.mark.parametrize("option", [{"skip_logits": True}, {"logits_to_keep": 2}])
+def test_the_loss_without_all_logits_is_that_of_the_models_own_logits(name, option):
+    def doubled(module, args, output):
+        output.last_hidden_state = output.last_hidden_state * 2
+
+    (stock, converted), ids = pair(name), tokens(2, 7)
+    for model in (stock, converted):
+        model.model.register_forward_hook(doubled)
+        model.lm_head.register_forward_hook(lambda _, args, output: output.tanh() * 3)
+    expected = stock(ids, labels=ids, output_hidden_states=[1])
+    found = converted(ids, labels=ids, output_hidden_states=[1], **option)
+    close(found.loss, expected.loss)
+    same_gradients(gradients(converted, found.loss), gradients(stock, expected.loss))
+    torch.testing.assert_close(found.logits, None if "skip_logits" in option else expected.logits[:, -2:])
+    assert [each is None for each in found.hidden_states] == [each is None for each in expected.hidden_states]
 
 
 def adapted(model):
@@ -235,6 +255,16 @@ def test_lora_on_long_rows_runs_on_our_attention(name, lengths):
     close(loss, expected)
     same_gradients(found, lora_gradients(stock, expected))
     assert torch.ops.mamba2_npu.causal_attention_bwd.default in shapes.ops
+
+
+def test_lora_leaves_the_products_that_selective_checkpointing_keeps():
+    ids, found = tokens(1, 9), []
+    products = [torch.ops.aten.mm.default, torch.ops.mamba2_npu.linear_fwd.default]
+    options = {"use_reentrant": False, "context_fn": partial(create_selective_checkpoint_contexts, products)}
+    for model in map(all_linear, pair("falcon_h1")):
+        model.activation_checkpointing_enable(options)
+        found.append(lora_gradients(model, model(ids, labels=ids, use_cache=False).loss))
+    same_gradients(*found[::-1])
 
 
 @pytest.mark.parametrize("name", ["falcon_h1", "granite"])

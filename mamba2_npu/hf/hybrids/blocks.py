@@ -11,13 +11,13 @@ from ...backends.precision import state_dtype
 from ...decoder import adapters
 from ...decoder.bypass import MODEL_CODE, is_class
 from ...decoder.reader import ACTIVATIONS, Checked, Factors, expert_weights, is_dense
-from ...nn.layers import OnOurGemm, Projection, is_plain
+from ...nn.layers import OnOurGemm, Projection, is_plain, scaled
 from ...ops.library import runs_eagerly
 from ...ops.low_rank import Origin
 from ...ops.rotation import Rotation
 from ...quantization import QuantizedWeight
 from ...upstream import attention_implementation, has_own_experts_function
-from .modules import Converted, scaled
+from .modules import Converted
 
 _ONLY_FOR_ATTENTION = ("attention_mask", "position_ids", "use_cache", "position_embeddings")
 

@@ -5,8 +5,9 @@ from functools import wraps
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import ModelOutput
 
 from ...decoder.reader import Checked
@@ -14,6 +15,7 @@ from ...nn.layers import Projection
 from ...nn.layout import SeqLayout
 from ...nn.parallel import all_gather
 from ...ops.library import runs_eagerly
+from ...ops.low_rank import Origin
 from ..cache import pop_cache, restored_on_failure
 from ..model.loss import IGNORED, causal_lm_loss, next_token_targets
 from ..seen_tokens import can_note, extended
@@ -46,16 +48,33 @@ def _z_loss(logits: Tensor, layout: SeqLayout, group: dist.ProcessGroup | None) 
 
 
 class _Head(Projection):
+    """On a CPU, torch's GEMM would take several times as long over a 16-bit head."""
+
     @property
     def weight(self) -> Tensor:
         return self.module.weight
 
+    def __call__(self, x: Tensor, origin: Origin | None = None) -> Tensor:
+        return super().__call__(x, origin) if x.is_cpu and runs_eagerly() else self.module(x)
 
-class _WithOurHead:
-    """The model as its own forward sees it. torch's GEMM would take several times as long over a 16-bit head."""
 
-    def __init__(self, model: Checked) -> None:
-        self._model, self.lm_head = model, _Head(model.lm_head, model.backend)
+class _HeadBeforeLoss(_Head):
+    """It keeps its input for the loss, and gives only the logits that are `kept`: none for None."""
+
+    def __init__(self, module: nn.Module, backend: str, kept: int | Tensor | None) -> None:
+        super().__init__(module, backend)
+        self.kept = kept
+
+    def __call__(self, x: Tensor, origin: Origin | None = None) -> Tensor:
+        self.hidden = x
+        return x[:, :0] if self.kept is None else super().__call__(slice_logits_to_keep(x, self.kept))
+
+
+class _WithHead:
+    """The model as its own forward sees it."""
+
+    def __init__(self, model: Checked, head: _Head) -> None:
+        self._model, self.lm_head = model, head
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
@@ -95,10 +114,9 @@ class ConvertedLanguageModel(SamplesQuickly, Converted):
 
         cls.forward, cls.prepare_inputs_for_generation = forward, prepare  # type: ignore[attr-defined]
 
-    def _stock_forward(self: Checked, **inputs: object) -> Checked:
-        is_on_cpu = runs_eagerly() and self.device.type == "cpu"
+    def _stock_forward(self: Checked, head: _Head | None = None, /, **inputs: object) -> Checked:
         stock: Checked = stock_class(type(self))
-        return stock.forward(_WithOurHead(self) if is_on_cpu else self, **inputs)
+        return stock.forward(_WithHead(self, head or _Head(self.lm_head, self.backend)), **inputs)
 
     def _forward(self: Checked, inputs: Arguments) -> object:
         stock, last = self._stock_forward, inputs.pop("last_real", None)
@@ -142,17 +160,11 @@ class ConvertedLanguageModel(SamplesQuickly, Converted):
             outputs = self._stock_forward(**inputs | {"logits_to_keep": 0})
             hidden = logits = outputs.logits
         else:
-            options = {"output_hidden_states": True} | ({"logits_to_keep": 1} if skips_logits else {})
-            outputs = self._stock_forward(**inputs | options)
-            hidden, logits = outputs.hidden_states[-1].to(self.get_output_embeddings().weight.dtype), None
-            wanted = inputs.get("output_hidden_states")
-            if not (self.config.output_hidden_states if wanted is None else wanted):
-                outputs = type(outputs)(**dict(outputs) | {"hidden_states": None})
-        head = Projection(self.get_output_embeddings(), self.backend)
-        scale = 1 if logits is not None else _logits_scale(self)
-        loss = causal_lm_loss(
-            hidden if scale == 1 else hidden * scale, head, targets.to(hidden.device), logits, count, group
-        )
+            before = _HeadBeforeLoss(self.lm_head, self.backend, None if skips_logits else kept)
+            outputs = self._stock_forward(before, **inputs | {"logits_to_keep": 0})
+            hidden, logits = before.hidden, None
+        head = Projection(self.lm_head, self.backend)
+        loss = causal_lm_loss(hidden, head, targets.to(hidden.device), logits, count, group, _logits_scale(self))
         # With a divisor the ranks' losses add up to the whole, so each takes a share of what is a mean over all.
         share = 1 if group is None or count is None else 1 / dist.get_world_size(group)
         self._balance_over_ranks(outputs, mask)

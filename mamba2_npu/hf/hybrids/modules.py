@@ -10,11 +10,11 @@ from transformers import Cache, PreTrainedModel
 from ... import ops
 from ...backends.precision import cast
 from ...nn import parallel
-from ...nn.layers import HasBackend, Projection, is_plain
+from ...nn.layers import HasBackend, Projection, is_plain, scaled
 from ...nn.layout import SeqLayout
 from ...nn.mamba1 import Mamba1Parts, mix
 from ...nn.mixer import RECURRENCE_PARAMETERS, MixerParts, joined, prefill, segments
-from ...upstream import KeepsInFp32
+from ...upstream import KeepsInFp32, keeps_op_results
 from ..cache import pop_cache
 from ..inputs import model_layout
 from ..stock_cache import mix_on_stock_cache, read_state, state_ids, states_to_keep, write_states
@@ -43,10 +43,6 @@ def _new_converted(mixin: type, original: type) -> object:
     return object.__new__(converted_class(mixin, original))
 
 
-def scaled(x: Tensor, multiplier: float) -> Tensor:
-    return x if multiplier == 1 else x * multiplier
-
-
 class ConvertedNorm(Converted):
     def forward(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
         return ops.gated_norm(
@@ -68,7 +64,7 @@ class ConvertedMixer(Converted, KeepsInFp32):
         in_proj = self.in_proj
         projected = Projection(in_proj, self.backend)(scaled(x, getattr(self, self.family.input_scale)))
         scale = cast(getattr(self, self.family.output_scale).view(-1), projected.dtype)
-        untouched = is_plain(in_proj, nn.Linear) and not projected.requires_grad
+        untouched = is_plain(in_proj, nn.Linear) and not projected.requires_grad and not keeps_op_results()
         return projected.mul_(scale) if untouched else projected * scale  # this is the layer's largest tensor
 
     def parts(self: Any) -> MixerParts:

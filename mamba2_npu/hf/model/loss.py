@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import register_flop_formula
 
 from ...backends.precision import state_dtype
-from ...nn.layers import Projection, is_plain
+from ...nn.layers import Projection, is_plain, scaled
 from ...nn.layout import SeqLayout
 from ...nn.parallel import all_gather, last_known
 from ...ops.checks import INTEGERS, check_tensor, check_values
@@ -148,11 +148,11 @@ def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.to(state_dtype(logits)), targets, reduction="sum")
 
 
-def _loss_through_module(hidden: Tensor, head: Projection, targets: Tensor) -> Tensor:
+def _loss_through_module(hidden: Tensor, head: Projection, targets: Tensor, scale: float) -> Tensor:
     """The summed loss for any head: each chunk's logits are dropped, and computed again in the backward."""
 
     def summed(x: Tensor, target: Tensor) -> Tensor:
-        return summed_cross_entropy(head(x), target)
+        return summed_cross_entropy(scaled(head(x), scale), target)
 
     chunks = _chunks(targets, _vocabulary(head.module))
     if len(chunks) == 1 or _gathers_its_weight(head.module):
@@ -168,10 +168,11 @@ def causal_lm_loss(
     logits: Tensor | None = None,
     num_items_in_batch: Tensor | int | None = None,
     group: Any = None,
+    scale: float = 1,
 ) -> Tensor:
-    """The mean cross entropy of `head(hidden)`, for hidden [B, T, d], against `next_token_targets` [B, T].
+    """The mean cross entropy of `head(hidden) * scale`, for hidden [B, T, d], against `next_token_targets` [B, T].
 
-    logits: `head(hidden)`, if it exists already. num_items_in_batch: the divisor, in place of the number of targets.
+    logits: those, if they exist already. num_items_in_batch: the divisor, in place of the number of targets.
     With no target at all the loss is 0.
     group: the ranks that the rows are split over. Without a divisor, each then gets the mean over the whole rows.
     """
@@ -180,14 +181,16 @@ def causal_lm_loss(
     valid = (targets == IGNORED) | ((targets >= 0) & (targets < size))
     check_values("labels", targets, valid, f"token ids below {size}, or {IGNORED}")
     if logits is None and (is_transformed() or torch.jit.is_tracing()):  # the chunks depend on the labels' values
-        logits = head(hidden)[None]
+        logits = scaled(head(hidden), scale)[None]
     if logits is not None:
         total = summed_cross_entropy(logits.flatten(0, 1), targets.to(logits.device))
     elif not _is_only_a_gemm(head.module) or (dtype := autocast_dtype(weight := head.module.weight)) == torch.float16:
-        total = _loss_through_module(hidden, head, targets)  # fp16 needs the loss scale, which only the backward knows
+        total = _loss_through_module(hidden, head, targets, scale)  # only the backward knows fp16's loss scale
     else:
         needs = (torch.is_grad_enabled() and value.requires_grad for value in (hidden, weight))
-        total = _linear_cross_entropy(hidden.to(dtype), weight.to(dtype), targets, *needs, head.backend)[0]
+        total = _linear_cross_entropy(scaled(hidden, scale).to(dtype), weight.to(dtype), targets, *needs, head.backend)[
+            0
+        ]
 
     count = (targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
     count = torch.as_tensor(count, device=total.device).reshape(())
