@@ -107,8 +107,8 @@ class ConvertedAttention(ConvertedBlock):
     def forward(self: Checked, *args: object, **kwargs: object) -> object:
         angles = cast(tuple[Tensor, ...], kwargs.get("position_embeddings") or ())
         attend = ALL_ATTENTION_FUNCTIONS.get(attention_implementation(self.config))  # "eager" is the family's own
-        is_usual = attend is not None and not args and "hidden_states" in kwargs
-        if _has_cache(kwargs) or not is_usual or not runs_eagerly() or any(each.requires_grad for each in angles):
+        is_usual = not args and "hidden_states" in kwargs and not _has_cache(kwargs)
+        if attend is None or not is_usual or not runs_eagerly() or any(each.requires_grad for each in angles):
             return super().forward(*args, **kwargs)
 
         x, mask = cast(Tensor, kwargs.pop("hidden_states")), kwargs.pop("attention_mask", None)
