@@ -49,7 +49,10 @@ def stand_in(model: nn.Module) -> Decoder | None:
         decoder = Decoder(model)
     except CannotBypass:
         return None
-    return decoder if decoder.on_cpu_kernels and not decoder.calls_modules else None
+    if not decoder.on_cpu_kernels or decoder.calls_modules:
+        return None
+    head: Checked = model.lm_head  # transformers' Mamba2 takes an fp32 head on 16-bit layers
+    return decoder if head.weight.dtype == decoder.dtype else None
 
 
 def _adapter_choice(layer: Checked) -> object:

@@ -225,6 +225,26 @@ def test_what_only_the_modules_do_is_left_to_them(steps):
     assert not steps
 
 
+def test_a_wider_head_runs_as_in_transformers():
+    models, ids = pair("mamba2"), tokens(1, 6)
+    for model in models:
+        model.bfloat16().lm_head.weight = torch.nn.Parameter(model.lm_head.weight.float())
+    forced = {"prefix_allowed_tokens_fn": lambda row, text: [len(text)], "max_new_tokens": 3, **FULL}
+    same_output(*(model.generate(ids, **forced) for model in models), 0.1)
+
+
+def test_a_cache_that_cannot_be_written_fails_before_the_first_token(steps):
+    model, ids = pair("granite")[1], tokens(1, 6)
+    with torch.inference_mode():
+        cache = filled_cache(model, ids[:, :3])
+    with pytest.raises(RuntimeError, match="InferenceMode"):
+        model.generate(ids, cache=cache, max_new_tokens=3)
+    assert not steps
+    with torch.inference_mode():
+        model.generate(ids, cache=cache, max_new_tokens=3)
+    assert steps
+
+
 def test_dynamic_rope_changes_beyond_its_limit(steps):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     stock, converted = pair("falcon_h1", max_position_embeddings=8, rope_parameters=rope)
