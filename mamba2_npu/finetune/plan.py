@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ..backends.encoding import PLAIN
 from ..backends.packing import PANEL
 from ..decoder.reader import Checked
-from ..families import HYBRIDS
 from ..hf.checkpoints.origin import plain_name
 from ..hf.fit import Outline, weight_bytes
 from ..hf.loading import pick_device
@@ -104,15 +103,6 @@ def _gathered_bytes(model: nn.Module, devices: Devices) -> int:
     return sum(map(_bytes, root)) + _trained_bytes(root) + weights + gradients
 
 
-def _beside_loaded_weights(stored: Outline) -> int:
-    """transformers reads a float hybrid: it keeps the 16-bit files mapped, and stacks copies of Nemotron's experts."""
-    if stored.quantize or getattr(stored.model.config, "model_type", None) not in HYBRIDS:
-        return 0
-    sizes = {name: weight.numel() for name, weight in stored.model.named_parameters()}
-    stacked = sum(size for name, size in sizes.items() if ".mixer.experts." in name)
-    return 2 * sum(sizes.values()) + stored.dtype.itemsize * stacked
-
-
 def plan_memory(stored: Outline, model: nn.Module, batch: dict[str, Tensor], recipe: Recipe, devices: Devices) -> Plan:
     """stored: the base. model: from `outlined_model`, which this uses up. batch: one device's largest."""
     present = pick_device()  # without torch_npu there is no such device, and a CPU's codes are a little larger
@@ -122,7 +112,6 @@ def plan_memory(stored: Outline, model: nn.Module, batch: dict[str, Tensor], rec
     trained = _trained_bytes(set(model.parameters()))
     weights = trained + (0 if recipe.lora is None else base_bytes)
     moments = trained * _MOMENTS.get(recipe.trainer.get("optim", ""), 2)
-    loading = weights + (_beside_loaded_weights(stored) if recipe.model else 0)
     for module in cast_modules(model, devices.dtype) if devices.sharded else ():
         module.to(devices.dtype)
     if stored.packed is not None:  # whichever of our types is nearer in size stands for the publisher's
@@ -130,6 +119,6 @@ def plan_memory(stored: Outline, model: nn.Module, batch: dict[str, Tensor], rec
     _make_hollow(model, kind, rehearsal)
     step = _step_bytes(model, batch, recipe, devices, rehearsal)
     if not devices.sharded:
-        return Plan(weights, moments, step, 0, loading)
+        return Plan(weights, moments, step, 0, weights)
     shards = devices.number
-    return Plan(weights // shards, moments // shards, step, _gathered_bytes(model, devices), max(loading, moments))
+    return Plan(weights // shards, moments // shards, step, _gathered_bytes(model, devices), max(weights, moments))

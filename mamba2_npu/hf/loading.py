@@ -84,9 +84,12 @@ def _dtype_on(device: torch.device, dtype: torch.dtype | str | None) -> torch.dt
 
 
 def _read_hybrid(auto_class: Any, checkpoint: Checkpoint, quantize: str | None, **options: Any) -> tuple[Any, Any]:
-    """The model and transformers' report on loading it. We read the weights that it cannot, or that we quantise."""
+    """The model and transformers' report on loading it.
+
+    It reads only other libraries' quantised weights itself. Floats it would leave mapped, to change with their file.
+    """
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
-    if not checkpoint.needs_our_reader and (checkpoint.quantization or not quantize):
+    if checkpoint.quantization and not checkpoint.needs_our_reader:
         # With a hub id, the Auto classes ask the hub for an adapter's config even under local_files_only.
         source = checkpoint.path if checkpoint.options.get("local_files_only") else checkpoint.source
         return auto_class.from_pretrained(source, trust_remote_code=False, **checkpoint.options, **options)
@@ -95,10 +98,12 @@ def _read_hybrid(auto_class: Any, checkpoint: Checkpoint, quantize: str | None, 
         config.num_labels = options.pop("num_labels")
     if (kind := _CLASSES[auto_class].get(type(config), None)) is None:
         raise ValueError(f"transformers has no {auto_class.__name__} for the model type {config.model_type}")
-    if kind.can_generate():
-        options["generation_config"] = checkpoint.generation_config(config)
+    settings = checkpoint.generation_config(config) if kind.can_generate() else None
     tensors = checkpoint.tensors(options["dtype"], quantize)
-    return kind.from_pretrained(None, config=config, state_dict=tensors, **options)
+    model, info = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
+    if settings is not None:  # from_pretrained would make a copy, which is not saved if transformers warns of it
+        model.generation_config = settings
+    return model, info
 
 
 def _load_hybrid(auto_class: Any, checkpoint: Checkpoint, quantize: str | None, **options: Any) -> Any:

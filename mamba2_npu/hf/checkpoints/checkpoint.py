@@ -19,7 +19,7 @@ from .hub import hub_options
 from .multimodal import text_config
 from .reading import Tensors, read_tensors
 from .sources import first_file, pinned, read_config
-from .weights import weight_files
+from .weights import open_weights, weight_files
 
 
 class Checkpoint:
@@ -73,12 +73,18 @@ class Checkpoint:
             return GenerationConfig(**generation_config(read_contents(self.path)))
         if first_file(self.source, (GENERATION_CONFIG_NAME,), self.options):
             return GenerationConfig.from_pretrained(self.source, **self.options)
-        return GenerationConfig.from_model_config(config)
+        # A config object drops settings such as do_sample, which older checkpoints keep in config.json.
+        return GenerationConfig.from_model_config({**self.text, **config.to_dict()})
+
+    def _stored_dtype(self) -> torch.dtype:
+        tensors = () if self.quantization or self.is_gguf else open_weights(self.files).values()
+        largest = max(tensors, key=lambda tensor: tensor.shape.numel(), default=None)
+        return torch.float32 if largest is None else largest.dtype
 
     def chosen_dtype(self, dtype: torch.dtype | str | None) -> torch.dtype:
-        """None and "auto" stand for the one in the config."""
+        """None and "auto" stand for the one in the config, or else for that of a float checkpoint's weights."""
         if dtype in (None, "auto"):
-            dtype = self.text.get("dtype") or self.text.get("torch_dtype") or torch.float32
+            dtype = self.text.get("dtype") or self.text.get("torch_dtype") or self._stored_dtype()
         if not isinstance(chosen := getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype):
             raise ValueError(f"dtype is {dtype!r}; expected a torch dtype, its name, or 'auto'")
         return chosen

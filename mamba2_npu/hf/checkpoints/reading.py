@@ -57,7 +57,7 @@ def _as_it_runs(name: str, stored: Mapping[str, Stored], dtype: torch.dtype, kin
     return tensor
 
 
-def _with_stacks(tensors: Tensors, stays_unread: bool, for_transformers: bool = True) -> Tensors:
+def _with_stacks(tensors: Tensors) -> Tensors:
     """Stacks the experts as they are read. transformers stacks only Nemotron's, and holds those twice meanwhile."""
     experts: defaultdict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for name in tensors:
@@ -66,10 +66,6 @@ def _with_stacks(tensors: Tensors, stays_unread: bool, for_transformers: bool = 
     rest: dict[str, Any] = dict(tensors)
     stacks = {}
     for (path, projection), names in experts.items():
-        will_be_packed = stays_unread and any(bits_for(name, rest[name].shape, "int8") for name in names.values())
-        is_packed = will_be_packed or any(encoding_of(rest[name]) for name in names.values())
-        if for_transformers and path.endswith("mixer") and not is_packed:
-            continue  # so that transformers knows to save them one by one
         if absent := set(range(max(names))) - names.keys():
             raise ValueError(f"the checkpoint lacks {path}.experts.{min(absent)}.{projection}_proj.weight")
         stacks[path, projection] = stacked([rest.pop(names[index]) for index in sorted(names)])
@@ -112,7 +108,7 @@ def head_tensors(stored: Mapping[str, Stored], dtype: torch.dtype, kind: str | N
     """`read_tensors` for the `stored_tensors` of Nemotron's head, under the names of its parameters."""
     stored = with_single_experts(stored)
     tensors: Tensors = {name: _as_it_runs(name, stored, dtype, kind, None) for name in stored}
-    return _cast_while_reading(_with_stacks(tensors, False, for_transformers=False), dtype)
+    return _cast_while_reading(_with_stacks(tensors), dtype)
 
 
 def read_tensors(
@@ -129,7 +125,7 @@ def read_tensors(
         maker = "us" if is_ours(stated) else "publisher"
     stored = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Tensor)}
     tensors |= {name: _as_it_runs(name, stored, dtype, kind, maker) for name in stored}
-    tensors = _with_stacks(tensors, kind == UNREAD)
+    tensors = _with_stacks(tensors)
     for name, tensor in tensors.items():
         is_float = not isinstance(tensor, Tensor) and not encoding_of(tensor) and tensor.dtype.is_floating_point
         if kind == UNREAD and is_float and bits_for(name, tensor.shape, "int8"):
