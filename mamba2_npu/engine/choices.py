@@ -30,10 +30,13 @@ class Choices:
         self.rows, self._logits = rows, logits
         if chosen is None and (chosen := self._choose()) is None:
             return
-        tops = {at: row.job.params.logprobs for at, row in enumerate(self.rows) if row.job.params.logprobs is not None}
-        if tops:
-            wanted = torch.stack([logits[self.rows[at].place] for at in tops]), torch.stack([chosen[at] for at in tops])
-            self._scores, self._scored = Scores(*wanted, max(tops.values())), [self.rows[at].place for at in tops]
+        self._scores: dict[int, tuple[Scores, int]] = {}  # by place, each with its row there
+        # Each number by itself: which of equally likely tokens are the top ones depends on how many are asked for.
+        for top in {top for row in self.rows if (top := row.job.params.logprobs) is not None}:
+            places = {at: row.place for at, row in enumerate(self.rows) if row.job.params.logprobs == top}
+            tokens = torch.stack([chosen[at] for at in places])
+            scores = Scores(torch.stack([logits[place] for place in places.values()]), tokens, top)
+            self._scores |= {place: (scores, at) for at, place in enumerate(places.values())}
         self._tokens = dict(zip((row.place for row in self.rows), read_tokens(chosen), strict=True))
 
     def _choose(self) -> Tensor | None:
@@ -57,6 +60,7 @@ class Choices:
             is_finite = self._logits[row.place].max().isfinite()
             cause = " after the request's biases, bans and processors" if is_finite else ""
             raise FloatingPointError(f"the logits for new token {len(row.job.generated) + 1} are not finite{cause}")
-        if (top := row.job.params.logprobs) is None:
+        if row.place not in self._scores:
             return token, None
-        return token, self._scores.logprobs(self._scored.index(row.place), token, top)
+        scores, at = self._scores[row.place]
+        return token, scores.logprobs(at, token)

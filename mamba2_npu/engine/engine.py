@@ -4,7 +4,6 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..backends import release_threads
-from ..backends.memory import DoesNotFit
 from ..decoder import models
 from ..hf.checkpoints.sources import checked_source, pinned
 from ..hf.loading import load_language_model
@@ -42,13 +40,15 @@ _DEFAULT_NEW_TOKENS = 64
 
 def _plan(limits: Limits, model: nn.Module, speculate: bool) -> tuple[Plan, nn.Module | None]:
     """With the checkpoint's head for multi-token prediction, if there is room for it and for its drafts."""
+    plain = limits.plan(model)
     if speculate and (mtp := read_mtp_head(model)) is not None:
-        with suppress(DoesNotFit):
-            if (plan := limits.plan(model, mtp)).verified_rows:
-                return plan, mtp
-        del mtp
-        logger.warning("The device has no room for the checkpoint's mtp.* head, so that makes no drafts")
-    return limits.plan(model), None
+        if (plan := limits.plan_with_head(model, mtp, plain)) is not None:
+            return plan, mtp
+        logger.warning(
+            "The device or kv_cache_bytes has no room for the checkpoint's mtp.* head beside the longest request, "
+            "so the head makes no drafts"
+        )
+    return plain, None
 
 
 class Engine:

@@ -12,6 +12,7 @@ from ..decoder.batch import Batch, Chunk
 from ..decoder.cache import Cache
 from ..decoder.decoder import Decoder
 from .graphs import DecodeGraphs, Outputs
+from .verifier import can_verify
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class HeadRunner:
 
     def __init__(self, decoder: Decoder, cache: Cache, capture: Capture | None, max_batch: int) -> None:
         self.pages, self._device = cache.pages, cache.device
+        self._has_drafts = can_verify(decoder)
         self._hidden = torch.zeros(max_batch, decoder.hidden_size, dtype=decoder.dtype, device=cache.device)
         self._passes = {drafts: partial(_pass, decoder, cache, drafts) for drafts in (False, True)}
         self._graphs = {
@@ -39,8 +41,9 @@ class HeadRunner:
         }
 
     def write_pages(self, chunks: Sequence[Chunk], hidden: Tensor) -> None:
-        """Only as much of the head as later drafts need."""
-        self._run(False, chunks, hidden)
+        """Only as much of the head as later drafts need. Where there can be none, a hook must not see it."""
+        if self._has_drafts:
+            self._run(False, chunks, hidden)
 
     def draft(self, chunks: Sequence[Chunk], hidden: Tensor) -> tuple[list[int], Tensor]:
         """For chunks of one token: the likeliest token after each, and the states [S, d] that a further draft takes."""

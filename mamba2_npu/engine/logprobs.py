@@ -27,9 +27,8 @@ class Scores:
         self._chosen = download(chosen)
         self._top = [download(each) for each in scores.topk(top)] if top else []
 
-    def logprobs(self, row: int, token: int, top: int) -> Logprobs:
-        """top: at most that of the whole."""
+    def logprobs(self, row: int, token: int) -> Logprobs:
         if math.isnan(logprob := self._chosen[row].item()):
             raise FloatingPointError("the logits are not finite, so they give no logprobs")
-        values, ids = [each[row, :top].tolist() for each in self._top] or ([], [])
+        values, ids = [each[row].tolist() for each in self._top] or ([], [])
         return Logprobs(token, logprob, dict(zip(ids, values, strict=True)))

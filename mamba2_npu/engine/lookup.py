@@ -15,7 +15,12 @@ _PRIOR_WEIGHT = 6  # in tokens
 _MEMORY = 0.99  # how much of a class's record outlasts its next trial
 # Where a match of the first length breaks off, one token may have been replaced. That counts as a match of the second.
 _QUOTATION, _RESUMED = 6, 3
+_MOST_SCORED = 64  # of the tokens that came while no drafts were asked for. Each may take a search of the whole text
 _CHARACTERS = sys.maxunicode + 1
+
+
+def _as_text(tokens: TokenIds | Sequence[int]) -> str:
+    return (np.asarray(tokens, "<u4") % _CHARACTERS).tobytes().decode("utf-32-le", "surrogatepass")
 
 
 class Lookup:
@@ -25,14 +30,17 @@ class Lookup:
     """
 
     def __init__(self, prompt: TokenIds) -> None:
-        self._text = (np.asarray(prompt, "<u4") % _CHARACTERS).tobytes().decode("utf-32-le", "surrogatepass")
+        self._text = _as_text(prompt)
         self._prompt_length = len(prompt)
         self._source = self._length = 0  # the text ends with the `_length` tokens that stand before `_source`
         self._hits, self._trials = [0.0] * len(_LENGTHS), [0.0] * len(_LENGTHS)
 
     def follow(self, generated: Sequence[int]) -> None:
         """Catch up with the answer."""
-        for token in generated[len(self._text) - self._prompt_length :]:
+        new = generated[len(self._text) - self._prompt_length :]
+        if len(new) > _MOST_SCORED:
+            self._text, self._length = self._text + _as_text(new[:-_MOST_SCORED]), 0
+        for token in new[-_MOST_SCORED:]:
             self._text += chr(token % _CHARACTERS)
             is_hit = self._length > 0 and self._text[self._source] == self._text[-1]
             if self._length:

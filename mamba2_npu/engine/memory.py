@@ -17,7 +17,6 @@ from ..decoder.decoder import Decoder
 from ..quantization import is_vocabulary
 from .graphs import device_width
 from .prefixes import entry_bytes
-from .sampling import MOST_DRAFTS
 from .verifier import CPU_SIZES, DEVICE_SIZES
 
 DEFAULT_MAX_BATCH = 8
@@ -59,10 +58,25 @@ class Limits(NamedTuple):
         """Raise `DoesNotFit` unless these fit in `free` bytes. The model may be on the meta device."""
         Footprint.of(model, Decoder(model)).plan(self, free)
 
-    def plan(self, model: nn.Module, mtp: nn.Module | None = None) -> "Plan":
-        """For a loaded model, and any head for multi-token prediction."""
-        decoder = Decoder(model, mtp=mtp)
+    def plan(self, model: nn.Module) -> "Plan":
+        """For a loaded model."""
+        decoder = Decoder(model)
         return Footprint.of(model, decoder).plan(self, free_bytes(decoder.device))
+
+    def plan_with_head(self, model: nn.Module, mtp: nn.Module, plain: "Plan") -> "Plan | None":
+        """With a head for multi-token prediction. None unless requests keep `plain`'s pieces and longest length."""
+        decoder = Decoder(model, mtp=mtp)
+        own, both = Footprint.of(model, Decoder(model)), Footprint.of(model, decoder)
+        if (longest := own.max_length(plain)) is None:
+            return None
+        limits, free = self._replace(piece_length=plain.piece_length), free_bytes(decoder.device)
+        if free is None and self.kv_cache_bytes is None:
+            limits = limits._replace(kv_cache_bytes=plain.kv_cache_bytes // own.page * both.page)
+        try:
+            plan = both.plan(limits, free)
+        except DoesNotFit:
+            return None
+        return plan if plan.verified_rows and both.max_length(plan) == longest else None
 
 
 def _gathers(decoder: Decoder) -> bool:
@@ -143,11 +157,15 @@ class Footprint:
         scoring = min(chunk_length, MOST_SCORED_ROWS) * _SCORING_BYTES * self.vocab_size
         return SCRATCH_BYTES + 2 * max_batch * row + max(chunk_length * token, scoring)
 
+    def max_length(self, plan: Plan) -> int | None:
+        """Of a prompt and its answer together. None without attention."""
+        if not self.page:
+            return None
+        tokens = plan.kv_cache_bytes // self.page * PAGE_SIZE
+        return min(tokens, self.max_positions or tokens)
+
     def _widest_table(self, plan: Plan) -> int:
-        pages = plan.kv_cache_bytes // self.page
-        if self.max_positions is not None:
-            pages = min(pages, -(-self.max_positions // PAGE_SIZE))
-        return device_width(pages)
+        return device_width(-(-(self.max_length(plan) or 0) // PAGE_SIZE))
 
     def _gathered_pages(self, plan: Plan) -> int:
         width = self._widest_table(plan)
@@ -174,8 +192,6 @@ class Footprint:
         total = plan.verified_rows * (kept + _LAYER_BYTES * self.width + _SAMPLING_BYTES * self.vocab_size)
         if not total or not self.page:
             return total
-        if self.gathering_heads:
-            return total + _GRAPH_COPIES * self._gathered_bytes(plan, self.gathering_heads * (1 + MOST_DRAFTS))
         return total + _GRAPH_COPIES * self.attention_bytes(plan._replace(max_batch=plan.verified_rows))
 
     def bytes(self, plan: Plan) -> int:

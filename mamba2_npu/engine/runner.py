@@ -22,7 +22,7 @@ from .graphs import DecodeGraphs, Outputs
 from .head_runner import HeadRunner
 from .job import Job
 from .sampling_graphs import SamplingGraphs
-from .verifier import Verifier
+from .verifier import Verifier, can_verify
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -71,9 +71,8 @@ class Runner:
         return self._decoder.calls_modules
 
     def verifier(self, most_rows: int) -> Verifier | None:
-        """For the pages as they now are. None where drafts would show: to a module's hooks, or in torch's rounding."""
-        decoder = self._decoder
-        if decoder.calls_modules or (self.device.type == "cpu" and not decoder.on_cpu_kernels):
+        """For the pages as they now are. None where there can be no drafts."""
+        if not can_verify(decoder := self._decoder):
             return None
         if self._verifier is None or self._verifier.pages != self.cache.pages:
             capture = None if self._graphs is None else graph_capture(self.device)

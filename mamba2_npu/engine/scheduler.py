@@ -267,8 +267,7 @@ class Scheduler:
         unread, self._unread = self._unread, []
         for job, scores, tokens in unread:
             with failing_only([job]):
-                top = job.params.prompt_logprobs or 0
-                job.request.prompt_logprobs.extend([scores.logprobs(*each, top) for each in enumerate(tokens)])
+                job.request.prompt_logprobs.extend([scores.logprobs(*each) for each in enumerate(tokens)])
 
     def _answer(self, last_hidden: dict[Job, Tensor], decoded: _Rows | None = None) -> None:
         """Start the answers to whole prompts, from the hidden states [d] of their last tokens.

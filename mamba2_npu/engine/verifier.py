@@ -16,6 +16,7 @@ from ..backends.graphs import CannotCapture, Capture, Graph
 from ..backends.transfer import upload
 from ..decoder.batch import IDLE, Batch, Chunk, Tentative
 from ..decoder.cache import Cache
+from ..decoder.decoder import Decoder
 from .graphs import Outputs, copy_in, table_width
 from .sampling import MOST_DRAFTS
 
@@ -23,6 +24,11 @@ logger = logging.getLogger(__name__)
 # The rows of a pass. Beyond 24, a CPU's float GEMM adds up in another order than for one row.
 CPU_SIZES = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24)
 DEVICE_SIZES = (4, 8, 16, 32)
+
+
+def can_verify(decoder: Decoder) -> bool:
+    """Not where drafts would show: to a module's hooks, or in the rounding of torch's ops on a CPU."""
+    return not decoder.calls_modules and (decoder.device.type != "cpu" or decoder.on_cpu_kernels)
 
 
 @dataclass
@@ -64,6 +70,7 @@ class Verifier:
         self.sizes = [size for size in (CPU_SIZES if self._on_cpu else DEVICE_SIZES) if size <= most_rows]
         self._passes: dict[int, _Passes] = {}
         self._is_exact: dict[tuple[int, int], bool] = {}  # by `_pair`
+        self._most_alike = 0  # plain steps of up to so many sequences are known to round alike
         self._last: tuple[int, Sequence[Chunk]] = 0, ()
 
     def has(self, rows: int) -> bool:
@@ -115,22 +122,31 @@ class Verifier:
         return passes.verify.replay()
 
     def _run_compared(self, plain_step: Callable[[Sequence[Chunk]], Outputs]) -> Outputs | None:
-        """A vendor's GEMM may round differently for other numbers of rows. So the first such pass is run both ways."""
+        """A vendor's GEMM may round differently for other numbers of rows. So the first such pass is run both ways.
+
+        Smaller plain steps must round alike too, since drafts change how many tokens an answer has when others end.
+        """
         (rows, chunks), cache = self._last, self._cache
         states = {chunk.slot: cache.save_slot(chunk.slot).cpu() for chunk in chunks}
 
-        def restore() -> None:
-            for slot, state in states.items():
-                cache.restore_slot(slot, state)
+        def restore(count: int) -> None:
+            for chunk in chunks[:count]:
+                cache.restore_slot(chunk.slot, states[chunk.slot])
 
         firsts = [chunk._replace(token_ids=chunk.token_ids[:1]) for chunk in chunks]
-        expected = [each.cpu() for each in plain_step(firsts)[:2]]
-        restore()
-        outputs, starts = self._run(), _starts(chunks)[:-1]
-        if all(torch.equal(each.cpu()[starts], plain) for each, plain in zip(outputs, expected, strict=True)):
+        counts = range(len(chunks) if len(chunks) <= self._most_alike else 1, len(chunks) + 1)
+        expected = []
+        for count in {self._pair(count, rows): count for count in counts}.values():
+            expected.append([each.to("cpu", copy=True) for each in plain_step(firsts[:count])[:2]])
+            restore(count)
+        outputs = self._run()
+        found = [each.cpu()[_starts(chunks)[:-1]] for each in outputs]
+        pairs = (pair for step in expected for pair in zip(found, step, strict=True))
+        if all(torch.equal(each[: len(plain)], plain) for each, plain in pairs):
+            self._most_alike = max(self._most_alike, len(chunks))
             return outputs
-        restore()
-        logger.info("A pass of %d rows rounds unlike a step of %d, so it verifies no drafts for one", rows, len(chunks))
+        restore(len(chunks))
+        logger.info("A pass of %d rows rounds unlike a step of up to %d, so it is not used for one", rows, len(chunks))
         return None
 
     def _sequences(self, rows: int) -> int:

@@ -44,7 +44,7 @@ def test_they_change_nothing_and_come_from_graphs(tmp_path, monkeypatch):
 def test_an_engine_starts_without_a_head_that_leaves_it_no_room(tmp_path, monkeypatch, caplog):
     save_with_head(tmp_path, hybrid_override_pattern="M*")
     model = load_model(tmp_path, device="npu", dtype=torch.float16)
-    rooms = iter([0, 2**30])  # with the head, and without it
+    rooms = iter([2**30, 0])  # without the head, and with it
     monkeypatch.setattr(memory, "free_bytes", lambda device: next(rooms))
     with Engine(model, max_batch=1) as engine:
         assert len(engine.submit([1, 2], max_new_tokens=2, stop_tokens=()).result(WAIT)) == 2

@@ -75,3 +75,26 @@ def test_a_gemm_that_rounds_by_its_rows_turns_drafts_off(monkeypatch):
     results, states, status = run(monkeypatch, model, PROMPTS[1:], settings, max_batch=1)
     assert (results, status.draft_tokens) == (plain, 0)
     torch.testing.assert_close(states, stored, rtol=0, atol=0)
+
+
+def test_a_gemm_that_rounds_a_lone_row_otherwise_turns_drafts_off_for_two_answers_too(monkeypatch):
+    """Or the longer answer would go on alone from another token."""
+    model, logits, settings = MODELS["mamba2"](), Decoder.logits, [SAMPLED | {"max_new_tokens": 9}, SAMPLED]
+    monkeypatch.setattr(Decoder, "logits", lambda *call: logits(*call) * (1 + (len(call[1]) > 1) / 128))
+    prompts = [prompt(2), prompt(3, 1)]
+    plain, *_ = run(monkeypatch, model, prompts, settings, speculate=False, max_batch=2)
+    foresee(monkeypatch, prompts, [tokens for tokens, *_ in plain], most=4)
+    results, _, status = run(monkeypatch, model, prompts, settings, max_batch=2)
+    assert (results, status.draft_tokens) == (plain, 0)
+
+
+def test_the_portable_attention_keeps_a_wrong_drafts_nan_from_the_tokens_before_it(monkeypatch):
+    """fp32 has no kernel. Torch's own ops may round by their rows, so the comparison is taken as passed."""
+    model, settings = hybrid("falcon_h1", num_hidden_layers=1), [SAMPLED | {"logit_bias": {63: -torch.inf}}]
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    model.get_input_embeddings().weight.data[63] = torch.nan
+    ((plain, *_),), *_ = run(monkeypatch, model.npu(), [[1, 2]], settings, speculate=False, max_batch=1)
+    foresee(monkeypatch, [[1, 2]], [plain], most=4, wrong=0.4, mistake=lambda _: 63)
+    monkeypatch.setattr(Verifier, "_run_compared", lambda self, _: self._run())
+    ((tokens, *_),), _, status = run(monkeypatch, model, [[1, 2]], settings, max_batch=1)
+    assert tokens == plain and 0 < status.accepted_tokens < status.draft_tokens

@@ -6,10 +6,11 @@ import torch
 from mamba2_npu import Engine, load_model
 from mamba2_npu.decoder import cache
 from mamba2_npu.engine import engine as engine_module
-from mamba2_npu.engine import head_drafts, speculation
+from mamba2_npu.engine import head_drafts, memory, speculation
 from mamba2_npu.engine.head_drafts import HeadDrafts
 from mamba2_npu.engine.head_runner import HeadRunner
 from mamba2_npu.engine.lookup import Lookup
+from mamba2_npu.engine.runner import Runner
 from tests.decoder.mtp import expected_drafts, save_with_head
 
 from .drafting import ACROSS_A_PAGE, assert_the_head_changes_nothing, only_the_head_drafts
@@ -107,3 +108,24 @@ def test_without_speculation_the_head_is_not_read(checkpoints, monkeypatch):
     monkeypatch.setattr(engine_module, "read_mtp_head", None)
     with Engine(checkpoints[True][0], speculate=False) as engine:
         assert len(engine.submit(torch.tensor([1]), max_new_tokens=3, stop_tokens=()).result(WAIT)) == 3
+
+
+def test_a_hook_sees_no_pass_of_the_head(checkpoints):
+    model, calls = load_model(checkpoints[True][0]), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: calls.append(ids[0].tolist()))
+    for speculate in (False, True):
+        with Engine(model, speculate=speculate) as engine:
+            engine.submit(PROMPTS[2], max_new_tokens=3, stop_tokens=()).result(WAIT)
+    assert len(calls) == 6 and calls[:3] == calls[3:]
+
+
+@pytest.mark.parametrize(("pages", "is_given", "has_head"), [(1, True, False), (3, True, False), (3, False, True)])
+def test_the_head_never_shortens_the_longest_request(checkpoints, pages, is_given, has_head, made, monkeypatch, caplog):
+    only_the_head_drafts(monkeypatch)
+    model = load_model(checkpoints[True][0])
+    size = pages * Runner(model, 1, False).cache.page_bytes
+    monkeypatch.setattr(memory, "DEFAULT_KV_CACHE_BYTES", size)
+    with Engine(model, kv_cache_bytes=size if is_given else None) as engine:
+        assert engine.max_length == pages * cache.PAGE_SIZE
+        assert len(engine.submit(prompt(engine.max_length - 12), max_new_tokens=12, stop_tokens=()).result(WAIT)) == 12
+    assert bool(made) == has_head == ("no room for the checkpoint's mtp.* head" not in caplog.text)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from .support import WAIT, prompt, submit_together
+from .support import WAIT, prompt, submit_together, tiny_model
 
 
 def expected_logprobs(model, tokens):
@@ -62,3 +62,15 @@ def test_a_prompt_whose_logits_are_not_finite_fails_alone(engine, model):
     bad, good = submit_together(engine, [[1, 9, 2], [1, 3, 2]], max_new_tokens=0, prompt_logprobs=0)
     assert isinstance(bad.exception(WAIT), FloatingPointError)
     assert good.result(WAIT) == [] and len(good.prompt_logprobs) == 3
+
+
+def test_a_neighbour_does_not_change_which_of_equally_likely_tokens_are_listed(start):
+    model = tiny_model(torch.float32)
+    model.lm_head.weight.data[:] = model.lm_head.weight[:4].repeat(16, 1)
+    engine = start(model)
+    engine.pause()
+    requests = [engine.submit(prompt(3), max_new_tokens=6, logprobs=top) for top in (2, 20)]
+    engine.resume()
+    assert all(request.result(WAIT) for request in requests)
+    (lone := engine.submit(prompt(3), max_new_tokens=6, logprobs=2)).result(WAIT)
+    assert [list(each.top) for each in requests[0].logprobs] == [list(each.top) for each in lone.logprobs]

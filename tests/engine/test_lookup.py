@@ -42,3 +42,11 @@ def test_chances_follow_the_answer_so_far():
     steady = following(prompt, [*(token for first in range(39, 0, -1) for token in (first, 100 + first)), 0])
     fickle = following(prompt, [*(token for first in range(39, 0, -1) for token in (first, 200 + first)), 0])
     assert fickle.chance(0) < 0.1 < 0.5 < steady.chance(0)
+
+
+def test_catching_up_with_a_long_answer_takes_few_searches(monkeypatch):
+    searches, search = [], Lookup._search
+    monkeypatch.setattr(Lookup, "_search", lambda self: searches.append(1) or search(self))
+    lookup = Lookup([0])
+    lookup.follow([*range(1, 5000), 7, 8, 9])
+    assert lookup.drafts(3) == [10, 11, 12] and len(searches) <= 64

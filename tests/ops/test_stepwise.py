@@ -29,6 +29,10 @@ def test_attention_across_pages_and_spans(sharing, head_dim, dtype):
     check_attention(cpu.paged_attention, [4, 16, 0, 1, 7], [62, 505, 3, 0, 1020], dtype, sharing, head_dim)
 
 
+def test_the_portable_attention():
+    check_attention(portable.paged_attention, [4, 5, 0, 1], [62, 70, 3, 0], torch.float32)
+
+
 @pytest.mark.parametrize("rank", [3, 32])
 def test_lora(rank):
     x, down, up, base = (torch.randn(shape) for shape in ((24, 200), (rank, 200), (rank, 1100), (24, 1100)))

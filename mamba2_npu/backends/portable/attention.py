@@ -28,6 +28,12 @@ def grouped_attention(
     return torch.cat([attend(head, *shared) for heads, *shared in groups for head in heads.split(1, 1)], dim=1)
 
 
+def _positions(tokens: Tensor, context_lens: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor]:
+    """For some indices of tokens: the sequence of each, and its position there."""
+    sequences = (tokens[:, None] >= cu_seqlens[1:-1]).sum(1)
+    return sequences, tokens + (context_lens - cu_seqlens[:-1])[sequences]
+
+
 def _write(
     key: Tensor,
     value: Tensor,
@@ -41,8 +47,8 @@ def _write(
     page_size, has_tokens = key_cache.shape[2], cu_seqlens[-1:] > 0
     tokens = torch.arange(len(key), dtype=torch.int32, device=key.device)
     tokens = tokens * (tokens < cu_seqlens[-1:])
-    sequences = (tokens[:, None] >= cu_seqlens[1:-1]).sum(1)
-    positions = (tokens + (context_lens - cu_seqlens[:-1])[sequences]) * has_tokens
+    sequences, positions = _positions(tokens, context_lens, cu_seqlens)
+    positions = positions * has_tokens
     pages = block_tables[sequences, (positions // page_size).long()] * has_tokens
     places = pages.long(), (positions % page_size).long()
     for cache, new in ((key_cache.transpose(1, 2), key), (value_cache.transpose(1, 2), value)):
@@ -79,6 +85,15 @@ def _attend(
     return F.scaled_dot_product_attention(by_group, keys, values, visible, scale=scale).reshape(queries.shape)
 
 
+def _singly(
+    count: int, block_tables: Tensor, context_lens: Tensor, cu_seqlens: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same three with each of `count` tokens as a decoded one, which reads no later token's key or value."""
+    bounds = torch.arange(count + 1, dtype=torch.int32, device=cu_seqlens.device)
+    sequences, positions = _positions(bounds[:-1], context_lens, cu_seqlens)
+    return block_tables[sequences], positions * (bounds[:-1] < cu_seqlens[-1:]), torch.minimum(bounds, cu_seqlens[-1:])
+
+
 def paged_attention(
     query: Tensor,
     key: Tensor,
@@ -93,10 +108,12 @@ def paged_attention(
     max_seqlen: int,
     stepwise: bool = False,
 ) -> Tensor:
-    """torch's attention promises nothing about its rounding, so `stepwise` has nothing to change."""
     y = query.new_zeros(len(query) + 1, *query.shape[1:])
     if len(query):
         _write(key, value, key_cache, value_cache, block_tables, context_lens, cu_seqlens)
+        if stepwise:
+            block_tables, context_lens, cu_seqlens = _singly(len(query), block_tables, context_lens, cu_seqlens)
+            num_decodes = len(query)
         most_rows = max(MOST_GATHERED // (block_tables.shape[1] * key_cache.shape[2]), 1)
         for rows in padded_rows(cu_seqlens, num_decodes, max_seqlen, most_rows):
             rows.put(y, _attend(rows, query, key_cache, value_cache, block_tables, context_lens, scale))
