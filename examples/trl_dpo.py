@@ -9,14 +9,13 @@ import sys
 
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-from mamba2_npu import load_model
+from mamba2_npu import load_model, load_tokenizer
 from mamba2_npu.hf.loading import byte_tokenizer, new_model, pick_device
 
 if len(sys.argv) > 1:
-    model, tokenizer = load_model(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
+    model, tokenizer = load_model(sys.argv[1]), load_tokenizer(sys.argv[1])
 else:
     tokenizer = byte_tokenizer()
     model = new_model({"hidden_size": 32, "num_hidden_layers": 2, "state_size": 16}, vocab_size=len(tokenizer))

@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from transformers import Trainer, TrainingArguments
@@ -13,6 +14,7 @@ from mamba2_npu import Engine, load_model, parameter_groups
 
 from .hybrids import HYBRIDS, save_hybrid
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 # TRL adds the routers' loss times 0.001. Where every token takes both of two experts, that loss is 2.
 BALANCE = {"granite": 0.002}
 
@@ -20,7 +22,7 @@ BALANCE = {"granite": 0.002}
 def run_example(name, family, folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "argv", [name] if family is None else [name, str(save_hybrid(family, folder / "base"))])
-    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
 @pytest.mark.slow
@@ -59,3 +61,14 @@ def test_the_preference_example_learns(family, tmp_path, monkeypatch):
     # The model starts as its own reference.
     assert script["before"] == pytest.approx(math.log(2) + BALANCE.get(family, 0), rel=1e-4)
     assert script["after"] < script["before"] - 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["trl_sft", "trl_dpo"])
+def test_an_example_takes_a_checkpoint_that_ships_no_tokenizer(example, tmp_path, monkeypatch):
+    base = load_model(save_hybrid("nemotron_h", tmp_path / "base"))
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["in_proj"])).save_pretrained(tmp_path / "adapter")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [example, "adapter"])
+    script = runpy.run_path(str(EXAMPLES / f"{example}.py"))
+    assert len(script["tokenizer"]) == 257 and script["after"] < script["before"]
