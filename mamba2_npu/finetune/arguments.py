@@ -94,6 +94,8 @@ def _sharding(recipe: Recipe, processes: int) -> dict[str, Any]:
         if launched and os.environ.get(option.upper(), "false").lower() != "false":
             raise ValueError(f"accelerate's {option} is unsupported; to save memory, use --activation-checkpointing")
     sharded = (recipe.fsdp or launched) and processes > 1
+    if sharded and recipe.trainer.get("optim") == "adafactor":
+        raise ValueError("trainer.optim is adafactor, which cannot update sharded weights; leave out that or fsdp")
     return {"sharded": sharded, "fsdp_config": None, **given}
 
 

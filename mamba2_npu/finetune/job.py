@@ -32,7 +32,7 @@ from .processes import on_main, say
 from .recipe import Recipe
 from .report import bigram_loss, plot_losses, print_results
 from .sequences import counted
-from .sharding import ShardedTrainer
+from .sharding import ShardedTrainer, refuse_mixed_dtypes
 from .tokenizer import build_tokenizer, end_of_turn, set_default_thinking, stop_at
 from .trainer import RecipeTrainer
 
@@ -136,15 +136,12 @@ def _train(
     checkpoint = on_main(folder.checkpoint_to_resume)
     steps = _set_intervals(args, recipe, data, resuming=checkpoint is not None)
     inputs = Inputs(tokenizer, new_tokens, data.labels)
-    group = torch.distributed.new_subgroups(args.context_parallel)[0] if args.context_parallel > 1 else None
-    # What cannot be adapted or split is refused here, before the weights are read.
-    if (outlined := outlined_model(recipe, inputs, args.dtype, lambda text: None)) is not None and group is not None:
-        context_parallel(outlined, group)
+    outlined_model(recipe, inputs, args.dtype, lambda text: None)  # refuses what cannot be adapted or split
     model = build_model(recipe, inputs, checkpoint, args)
     if has_chats and adapts_to_chats:
         stop_at(model, end_of_turn(tokenizer))
-    if group is not None:
-        context_parallel(model, group)
+    if args.context_parallel > 1:
+        context_parallel(model, torch.distributed.new_subgroups(args.context_parallel)[0])
     _describe(model, args, data, steps)
     trainer = (ShardedTrainer if args.sharded else RecipeTrainer)(
         model,
@@ -200,6 +197,7 @@ def finetune(recipe: Recipe) -> dict[str, Any]:
     tokenizer, new_tokens = migration.original_tokenizer(recipe) if is_old else build_tokenizer(recipe)
     if on_main(lambda: (folder.manifest() or {}).get("status")) != "finished":
         refuse_quantized(recipe, args.sharded)
+        refuse_mixed_dtypes(recipe, args, tokenizer)
         refuse_too_large(recipe, args, tokenizer)
     with ExitStack() as cleanup:
         if logging.is_progress_bar_enabled():  # transformers' own bars would break up ours

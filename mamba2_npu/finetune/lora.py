@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..families import FAMILIES
+from ..quantization import QuantizedWeight
 from .recipe import Recipe, check_arguments
 
 Say = Callable[[str], object]
@@ -146,8 +147,8 @@ def add_adapters(model: PreTrainedModel, recipe: Recipe, new_tokens: list[int], 
             raise ValueError(f"lora.modules_to_save cannot hold {name}; fine-tune without LoRA to train it")
     adapted: Any = peft.get_peft_model(model, config, revision=recipe.revision)
     for parameter in adapted.parameters():
-        if parameter.requires_grad:  # PEFT leaves `modules_to_save` in the base model's dtype
-            parameter.data = parameter.data.float()
+        if parameter.requires_grad:  # PEFT leaves `modules_to_save` in the base model's dtype, or quantised
+            parameter.data = (parameter.dequantize() if type(parameter) is QuantizedWeight else parameter.data).float()
     config.base_model_name_or_path = base_name(recipe)
     _describe(adapted, config, say)
     return adapted

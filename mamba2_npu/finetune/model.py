@@ -127,12 +127,21 @@ def _base_model(
     return classifier(model, inputs.labels, recipe.lora is not None) if inputs.labels else model
 
 
-def _meta_model(kind: type, config: Any, dtypes: dict[str, torch.dtype]) -> Any:
+def _meta_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Under all their names. A config may call weights tied that its files hold apart, so the ties come from here."""
+    blank = {p: nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta")) for p in model.parameters()}
+    return {name: blank[p] for name, p in model.named_parameters(remove_duplicate=False)}
+
+
+def _meta_model(kind: type, config: Any, parameters: dict[str, nn.Parameter], buffers: dict[str, torch.dtype]) -> Any:
+    config.name_or_path = ""  # or `convert` would take it for a model that transformers has read from those files
     with init_empty_weights():
         model = kind(config)
-    model.tie_weights()
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        tensor.data = tensor.data.to(dtypes[name])
+    for name, parameter in parameters.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, parameter)
+    for name, buffer in model.named_buffers():
+        buffer.data = buffer.data.to(buffers[name])
     return model if isinstance(model, _OURS) else convert(model)
 
 
@@ -147,10 +156,9 @@ def build_model(
     if is_foreign and not is_main:
         model = _base_model(recipe, inputs, checkpoint, dtype, args.device)
     elif not is_foreign and args.world_size > 1:
-        dtypes = on_main(lambda: {name: p.dtype for name, p in model.named_parameters()})
-        kind, config = on_main(lambda: (stock_class(type(model)), model.config))
+        kind, config, parameters = on_main(lambda: (stock_class(type(model)), model.config, _meta_parameters(model)))
         buffers = on_main(lambda: {name: buffer.dtype for name, buffer in model.named_buffers()})
-        model = model if is_main else _meta_model(kind, config, dtypes | buffers)
+        model = model if is_main else _meta_model(kind, config, parameters, buffers)
     if recipe.lora is not None:
         model = add_adapters(model, recipe, inputs.new_tokens, say)
         if checkpoint is not None and is_main:

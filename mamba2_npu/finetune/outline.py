@@ -12,6 +12,7 @@ from ..hf.checkpoints.sources import checked_source
 from ..hf.checkpoints.streamed import encoding_of
 from ..hf.fit import Outline, outline
 from ..nn.mixer import RECURRENCE_PARAMETERS
+from ..nn.parallel import check_splittable
 from .lora import Say, add_adapters
 from .model import Inputs, classifier, new_trained_model, weights_dtype
 from .recipe import Recipe
@@ -80,4 +81,6 @@ def outlined_model(recipe: Recipe, inputs: Inputs, dtype: torch.dtype, say: Say)
             weight.data = weight.data.to(torch.float32 if name.endswith(RECURRENCE_PARAMETERS) else dtype)
         if recipe.lora is not None:
             model = add_adapters(model, recipe, inputs.new_tokens, say)
+    if recipe.context_parallel > 1:
+        check_splittable(model)
     return model

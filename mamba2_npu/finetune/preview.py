@@ -41,7 +41,8 @@ def _print_memory(recipe: Recipe, inputs: Inputs, data: Data, devices: Devices) 
     if stored is None or (model := outlined_model(recipe, inputs, devices.dtype, print)) is None:
         print("The memory is not known before loading, since another library has quantised the model")
         return
-    batch = collator(data.labels, 0, recipe.context_parallel)(data.train.longest(recipe.batch_size))
+    slices = recipe.context_parallel  # the last of them has a chat's answer, and so the loss's memory
+    batch = collator(data.labels, slices - 1, slices)(data.train.longest(recipe.batch_size))
     on_cpu = devices.kind == "cpu"
     runtime = psutil.Process().memory_info().rss if on_cpu else RUNTIME_BYTES
     plan = plan_memory(stored, model, batch, recipe, devices)

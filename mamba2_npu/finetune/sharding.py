@@ -12,15 +12,30 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from ..hf.checkpoints.base_record import remember_rounding
 from ..quantization import QuantizedWeight
+from .arguments import RecipeArguments
 from .broadcast import broadcast_buffers, broadcast_parameters
 from .lora import tied_parameters
+from .outline import stored_outline
 from .processes import gathered, on_main
+from .recipe import Recipe
 from .trainer import RecipeTrainer
+
+
+def refuse_mixed_dtypes(recipe: Recipe, args: RecipeArguments, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Before torch 2.8, all weights that FSDP2 gathers together need one dtype, even the frozen ones."""
+    if not args.sharded or recipe.lora is None or torch.__version__ >= "2.8":
+        return
+    stored = stored_outline(recipe, args.dtype, tokenizer)
+    if args.dtype != torch.float32 or (stored is not None and stored.quantize):
+        raise ValueError(
+            f"LoRA on a 16-bit or quantized base needs torch 2.8 or later for fsdp, and this is {torch.__version__};"
+            " upgrade it, leave out fsdp, or train on a float base with --precision fp32"
+        )
 
 
 def units(model: nn.Module) -> list[nn.Module]:

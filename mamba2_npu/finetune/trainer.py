@@ -21,7 +21,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..hf.checkpoints.base_record import record_base
-from ..hf.model.loss import summed_cross_entropy
+from ..hf.model.loss import IGNORED, summed_cross_entropy
 from ..hf.tokenizers.saving import save_tokenizer
 from ..nn.weight_decay import takes_weight_decay
 from ..quantization import QuantizedWeight
@@ -41,7 +41,8 @@ def _save_weights(model: PreTrainedModel | PeftModel, folder: Path, state_dict: 
     if isinstance(model, PeftModel):
         base = model.get_base_model()
         has_new_rows = getattr(model.active_peft_config, "trainable_token_indices", None)  # and nothing else changed
-        if has_new_rows or type(base.get_input_embeddings().weight) is QuantizedWeight:
+        vocabulary = base.get_input_embeddings(), base.get_output_embeddings()
+        if has_new_rows or any(type(getattr(module, "weight", None)) is QuantizedWeight for module in vocabulary):
             options["save_embedding_layers"] = False
     if not base.can_generate():
         model.save_pretrained(str(folder), **options)
@@ -124,9 +125,19 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         return [name for name, parameter in model.named_parameters() if takes_weight_decay(name, parameter)]
 
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        options = {"use_cache": False} | ({} if self.data.labels else {"skip_logits": True})
-        return super().compute_loss(model, inputs | options, *args, **kwargs)
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        inputs = inputs | {"use_cache": False} | ({} if self.data.labels else {"skip_logits": True})
+        config = self.model.config
+        if not any(getattr(config, key, None) for key in ("output_router_logits", "z_loss_coefficient")):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        # Given a divisor, the model would add these further losses in full in every pass on every device.
+        targets = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
+        share = (targets != IGNORED).sum() / torch.as_tensor(num_items_in_batch).clamp(min=1)
+        if not model.training and getattr(config, "output_router_logits", False):
+            inputs["output_router_logits"] = False  # a perplexity is of the tokens alone
+        return super().compute_loss(model, inputs) * share * self.args.world_size
 
     def _classifier_loss(self, outputs: Any, labels: Tensor, num_items_in_batch: Any) -> Tensor:
         """The model's own loss is a batch's mean, which would depend on how a step's rows are divided."""

@@ -233,6 +233,18 @@ def _sees_whole_rows(module: nn.Module) -> bool:
     return (is_recurrent or bool(_MIXES_TOKENS.search(type(module).__name__))) if said is None else said
 
 
+def check_splittable(module: nn.Module) -> None:
+    """Refuse what `context_parallel` cannot split. This needs neither weights nor a process group."""
+    named = module.named_modules()
+    refused = [(name or "the module", type(each).__name__) for name, each in named if _sees_whole_rows(each)]
+    if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+        refused.append(("the module", "model with a learned prompt"))
+    if refused:
+        raise ValueError("{} is a {}, which context_parallel cannot split over ranks".format(*refused[0]))
+    if not any(map(_takes_group, module.modules())):
+        raise ValueError(f"{type(module).__name__} holds no Mamba2Block")
+
+
 def context_parallel(module: Any, group: Any = None) -> Any:
     """Split each row over the ranks of `group` (by default all), in place. Each rank then passes its own slice.
 
@@ -241,15 +253,7 @@ def context_parallel(module: Any, group: Any = None) -> Any:
     """
     if not dist.is_initialized():
         raise RuntimeError("context_parallel needs a process group; call torch.distributed.init_process_group first")
-    named = module.named_modules()
-    refused = [(name or "the module", type(each).__name__) for name, each in named if _sees_whole_rows(each)]
-    if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
-        refused.append(("the module", "model with a learned prompt"))
-    if refused:
-        raise ValueError("{} is a {}, which context_parallel cannot split over ranks".format(*refused[0]))
-    splittable = [each for each in module.modules() if _takes_group(each)]
-    if not splittable:
-        raise ValueError(f"{type(module).__name__} holds no Mamba2Block")
-    for each in splittable:
+    check_splittable(module)
+    for each in filter(_takes_group, module.modules()):
         each.context_group = dist.group.WORLD if group is None else group
     return module

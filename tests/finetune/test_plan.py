@@ -9,6 +9,7 @@ from mamba2_npu.cli import main
 from mamba2_npu.finetune.rehearsal import Rehearsal
 
 from .peaks import announced, measured
+from .runs import write_reviews
 
 NEMOTRON = (
     {"hidden_size": 512, "vocab_size": 4096, "hybrid_override_pattern": "ME*EME", "head_dim": 64, "n_groups": 2}
@@ -50,6 +51,14 @@ def test_a_plan_needs_neither_the_weights_nor_the_devices(text, tmp_path, capsys
     assert "Memory on each of 8 NPUs" in shown and "1 row of 2,048 tokens in bf16" in shown
     assert f" {size:.1f} MiB  weights" in shown and f" {2 * size:.1f} MiB  optimiser state" in shown
     assert main(command) == 1 and "needs --preview" in capsys.readouterr().err
+
+
+def test_a_preview_refuses_what_the_run_would(text, tmp_path, capsys):
+    command = ["finetune", "demo", "--preview", "--processes", "2"]
+    assert main([*command, "--data", write_reviews(tmp_path / "reviews.csv"), "--context-parallel", "2"]) == 1
+    assert "context_parallel cannot split" in capsys.readouterr().err
+    assert main([*command, *text, "--fsdp", "--set", "trainer.optim=adafactor"]) == 1
+    assert "cannot update sharded weights" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import (
     ADAPTER_CONFIG_NAME,
@@ -18,7 +19,7 @@ from transformers.utils import (
 )
 
 from ...families import HYBRIDS
-from ...quantization import is_quantized, quantize, released_kind
+from ...quantization import QuantizedWeight, is_quantized, quantize, released_kind
 from ...upstream import save_under_original_names
 from .base_record import BASE_RECORD, check_config, check_rounding
 from .hub import hub_options
@@ -190,6 +191,15 @@ class Adapter:
             model.generation_config = GenerationConfig.from_pretrained(self.folder)
         return model
 
+    def _dequantize_replaced(self, model: nn.Module) -> None:
+        """PEFT loads the floats of `modules_to_save` into copies of the base's modules, which codes could not hold."""
+        endings = tuple(self.config.get("modules_to_save") or ())
+        replaced = (module for name, module in model.named_modules() if name.endswith(endings))
+        for part in [part for module in replaced for part in module.modules()]:
+            for name, weight in list(part.named_parameters(recurse=False)):
+                if type(weight) is QuantizedWeight:
+                    setattr(part, name, nn.Parameter(weight.dequantize(), requires_grad=False))
+
     def apply(self, model: PreTrainedModel) -> Any:
         """`model` with this adapter, which is merged where that is possible and exact."""
         from peft import PeftModel
@@ -197,6 +207,7 @@ class Adapter:
         from peft.tuners.tuners_utils import BaseTunerLayer
 
         self.weights()
+        self._dequantize_replaced(model)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             adapted: Any = PeftModel.from_pretrained(model, self.folder, torch_device="cpu").eval()
@@ -224,6 +235,7 @@ class Adapter:
         """Add this adapter to `model` unmerged, as one that transformers' own methods can switch and save."""
         import peft
 
+        self._dequantize_replaced(model)
         model.add_adapter(peft.PeftConfig.from_pretrained(self.folder), name)
         stored = peft.load_peft_weights(os.path.dirname(self.weights()), device="cpu")
         weights = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
