@@ -94,12 +94,15 @@ class SharedRows(torch.utils.data.Dataset):
         return self.rows[batch // self.copies * self.batch_size + place]
 
 
-def collate(rows: Sequence[Sequence[dict[str, Any]]], min_length: int = 2) -> dict[str, Tensor]:
-    """input_ids, labels, position_ids and seq_idx, each [B, T]. Padding is one more document, with no labels."""
+def collate(rows: Sequence[Sequence[dict[str, Any]]], min_length: int = 2, masked: bool = False) -> dict[str, Tensor]:
+    """input_ids, labels, position_ids and seq_idx, each [B, T]. Padding is one more document, with no labels.
+
+    masked: add an attention_mask, for the losses that are over all tokens and not only the labelled ones.
+    """
     rows = [row for row in rows if row] or [[]]
     length = max(min_length, *(sum(len(sequence["input_ids"]) for sequence in row) for row in rows))
     input_ids, position_ids, seq_idx = np.zeros((3, len(rows), length), dtype=np.int64)
-    learned = np.zeros(input_ids.shape, dtype=bool)
+    learned, real = np.zeros((2, *input_ids.shape), dtype=bool)
     for b, row in enumerate(rows):
         start = 0
         for number, sequence in enumerate(row):
@@ -108,7 +111,9 @@ def collate(rows: Sequence[Sequence[dict[str, Any]]], min_length: int = 2) -> di
             position_ids[b, span], seq_idx[b, span] = np.arange(span.stop - start), number
             start = span.stop
         position_ids[b, start:], seq_idx[b, start:] = np.arange(length - start), len(row)
+        real[b, : max(start, 1)] = True  # a mean over no tokens would be a NaN
     return {
+        **({"attention_mask": torch.from_numpy(real).long()} if masked else {}),
         "input_ids": torch.from_numpy(input_ids),
         "labels": torch.from_numpy(np.where(learned, input_ids, IGNORED)),
         "position_ids": torch.from_numpy(position_ids),
@@ -116,9 +121,11 @@ def collate(rows: Sequence[Sequence[dict[str, Any]]], min_length: int = 2) -> di
     }
 
 
-def collate_slice(rows: Sequence[Sequence[dict[str, Any]]], index: int, slices: int) -> dict[str, Tensor]:
+def collate_slice(
+    rows: Sequence[Sequence[dict[str, Any]]], index: int, slices: int, masked: bool = False
+) -> dict[str, Tensor]:
     """One process's slice of the batch. With `shift_labels`, Trainer also counts the target at a slice's edge."""
-    batch = collate(rows, min_length=slices)
+    batch = collate(rows, min_length=slices, masked=masked)
     batch["shift_labels"] = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
     return {name: value.tensor_split(slices, dim=1)[index].contiguous() for name, value in batch.items()}
 
@@ -135,8 +142,12 @@ def collate_labelled(rows: Sequence[Sequence[dict[str, Any]]], labels: Sequence[
     }
 
 
-def collator(labels: Sequence[str], index: int, slices: int) -> Callable[..., dict[str, Tensor]]:
+def collator(labels: Sequence[str], index: int, slices: int, masked: bool = False) -> Callable[..., dict[str, Tensor]]:
     """For the process with this index among the `slices` that share a row. labels: a classifier's classes."""
     if labels:
         return partial(collate_labelled, labels=labels)
-    return partial(collate_slice, index=index, slices=slices) if slices > 1 else collate
+    return (
+        partial(collate_slice, index=index, slices=slices, masked=masked)
+        if slices > 1
+        else partial(collate, masked=masked)
+    )

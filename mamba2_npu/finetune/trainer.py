@@ -33,6 +33,22 @@ from .processes import gathered, on_main
 from .recipe import Recipe
 from .report import ProgressBar, perplexity
 
+_FURTHER_LOSSES = ("output_router_logits", "z_loss_coefficient")  # the config's keys that add one
+
+
+@contextmanager
+def _without_z_loss(model: nn.Module) -> Iterator[None]:
+    """Bamba has no argument for that."""
+    owners = [vars(module) for module in model.modules() if "z_loss_coefficient" in vars(module)]
+    coefficients = [owner["z_loss_coefficient"] for owner in owners]
+    for owner in owners:
+        owner["z_loss_coefficient"] = 0
+    try:
+        yield
+    finally:
+        for owner, coefficient in zip(owners, coefficients, strict=True):
+            owner["z_loss_coefficient"] = coefficient
+
 
 def _save_weights(model: PreTrainedModel | PeftModel, folder: Path, state_dict: Any) -> None:
     """The generation config is written apart: PEFT leaves it out, and transformers refuses some that it has loaded."""
@@ -97,7 +113,8 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         args.ddp_find_unused_parameters = False  # an expert without tokens gets a gradient of zeros
         self.data, slices = data, args.context_parallel
         self._correct = torch.zeros(1, device=args.device)  # a classifier's right answers
-        kwargs["data_collator"] = collator(data.labels, args.process_index % slices, slices)
+        self._has_further_losses = any(getattr(model.config, key, None) for key in _FURTHER_LOSSES)
+        kwargs["data_collator"] = collator(data.labels, args.process_index % slices, slices, self._has_further_losses)
         if data.labels:
             kwargs["compute_loss_func"] = self._classifier_loss
         for name, rows in (("train_dataset", data.train), ("eval_dataset", data.held_out)):
@@ -129,13 +146,12 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         inputs = inputs | {"use_cache": False} | ({} if self.data.labels else {"skip_logits": True})
-        config = self.model.config
-        if not any(getattr(config, key, None) for key in ("output_router_logits", "z_loss_coefficient")):
+        if not self._has_further_losses:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         # Given a divisor, the model would add these further losses in full in every pass on every device.
         targets = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
         share = (targets != IGNORED).sum() / torch.as_tensor(num_items_in_batch).clamp(min=1)
-        if not model.training and getattr(config, "output_router_logits", False):
+        if not model.training and getattr(self.model.config, "output_router_logits", False):
             inputs["output_router_logits"] = False  # a perplexity is of the tokens alone
         return super().compute_loss(model, inputs) * share * self.args.world_size
 
@@ -192,7 +208,7 @@ class RecipeTrainer(ResumesLoadedModel, Trainer):
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Trainer averages the batches' losses. With one divisor for all batches, that is the mean over tokens."""
         rows: Any = self.data.held_out
-        with torch.no_grad():
+        with torch.no_grad(), _without_z_loss(self.model):
             return self.compute_loss(model, inputs, num_items_in_batch=rows.targets / rows.steps), None, None
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:

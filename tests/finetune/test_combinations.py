@@ -13,6 +13,7 @@ from mamba2_npu.finetune import model as building
 from mamba2_npu.hf.loading import byte_tokenizer
 
 from ..formats.publishers import publish
+from ..hf.tiny import padded
 from ..quantization.models import float_model, quantized_weights
 from .launching import assert_same_run, run_on_two_processes, seen
 from .runs import PLAIN_DESCENT, losses, sentences, train, write_jsonl, write_reviews
@@ -194,8 +195,21 @@ def test_a_quantised_module_is_trained_whole_in_floats(corpus, tmp_path, lora):
         assert loss.item() == pytest.approx(results["loss_after"], rel=1e-4)
 
 
-def test_the_held_out_loss_is_without_the_routers(corpus, tmp_path):
-    bases = save_base("granite", tmp_path / "a"), save_base("granite", tmp_path / "b", **FURTHER_LOSSES["granite"])
+@pytest.mark.parametrize("family", FURTHER_LOSSES)
+def test_padding_does_not_enter_a_further_loss(family, tmp_path):
+    save_base(family, tmp_path / "base", **FURTHER_LOSSES[family])
+    texts = ["a", "a much longer row", "state", "space model"]
+    for name in ("data", "held-out"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": text + "!" * (name != "data")} for text in texts])
+    train(output_dir=tmp_path / "run", **one_step(tmp_path, "base"))
+    ids, mask = padded([torch.tensor([*text.encode(), 256]) for text in texts], "right")
+    expected = load_model(tmp_path / "base")(ids, attention_mask=mask, labels=ids).loss
+    assert losses(tmp_path / "run") == pytest.approx([expected.item()], rel=1e-4)
+
+
+@pytest.mark.parametrize("family", FURTHER_LOSSES)
+def test_the_held_out_loss_is_of_the_tokens_alone(corpus, tmp_path, family):
+    bases = save_base(family, tmp_path / "a"), save_base(family, tmp_path / "b", **FURTHER_LOSSES[family])
     plain, balanced = (train(corpus, base.with_suffix(".run"), model=base, max_steps=1) for base in bases)
     assert balanced["loss_before"] == pytest.approx(plain["loss_before"], rel=1e-5)
 
