@@ -35,11 +35,10 @@ def can_lend(cache: Cache, decoder: Decoder, rows: int) -> bool:
         return False
     if not (length := int(cache.get_seq_length())):
         return True
-    held = [cache.get_recurrent_state(index) for index in mixers] + [layer.keys for layer in attentions.values()]
+    found = [cache.get_recurrent_state(index) for index in mixers] + [layer.keys for layer in attentions.values()]
+    held = [each for each in found if each is not None and each.is_cpu]
     shapes = [(rows, *slot["ssm"].shape) for slot in slots]
     shapes += [(rows, page["keys"].shape[0], length, page["keys"].shape[2]) for page in pages]
-    if not all(each is not None and each.is_cpu for each in held):
-        return False
     # Outside inference mode, writing the states back would fail only after the last token.
     is_locked = not torch.is_inference_mode_enabled() and any(each.is_inference() for each in held[: len(mixers)])
     return [each.shape for each in held] == shapes and not is_locked
