@@ -60,8 +60,8 @@ class Routing {
       const Index parts = rows ? std::max(fewest_parts, 2 * threads * rows / pairs) : 0;
       for (Index part = 0; part < parts; ++part) tasks_.push_back({expert, rows, part, parts});
     }
-    std::stable_sort(tasks_.begin(), tasks_.end(),
-                     [](const Task& a, const Task& b) { return a.rows * b.parts > b.rows * a.parts; });
+    std::sort(tasks_.begin(), tasks_.end(),
+              [](const Task& a, const Task& b) { return a.rows * b.parts > b.rows * a.parts; });
   }
 
   // y [pairs, O] = each pair's input through its expert. read_input(place, to) gives an input.
