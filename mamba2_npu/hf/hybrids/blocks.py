@@ -17,6 +17,7 @@ from ...ops.low_rank import Origin
 from ...ops.rotation import Rotation
 from ...quantization import QuantizedWeight
 from ...upstream import attention_implementation, has_own_experts_function
+from ..cache import pop_cache
 from .modules import Converted
 
 _ONLY_FOR_ATTENTION = ("attention_mask", "position_ids", "use_cache", "position_embeddings")
@@ -27,7 +28,7 @@ def _is_unwatched(module: nn.Module) -> bool:
 
 
 def _has_cache(kwargs: dict[str, object]) -> bool:
-    return kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
+    return pop_cache(None, dict(kwargs)) is not None
 
 
 def _activation(module: nn.Module) -> str | None:
@@ -112,8 +113,8 @@ class ConvertedAttention(ConvertedBlock):
             return super().forward(*args, **kwargs)
 
         x, mask = cast(Tensor, kwargs.pop("hidden_states")), kwargs.pop("attention_mask", None)
-        for name in ("position_embeddings", "cache", "past_key_values"):
-            kwargs.pop(name, None)
+        kwargs.pop("position_embeddings", None)
+        pop_cache(None, kwargs)
         projections = self.q_proj, self.k_proj, self.v_proj
         query, key, value = (self.project(each, x).unflatten(-1, (-1, self.head_dim)) for each in projections)
         key = scaled(key, getattr(self, "key_multiplier", 1))

@@ -188,9 +188,8 @@ def causal_lm_loss(
         total = _loss_through_module(hidden, head, targets, scale)  # only the backward knows fp16's loss scale
     else:
         needs = (torch.is_grad_enabled() and value.requires_grad for value in (hidden, weight))
-        total = _linear_cross_entropy(scaled(hidden, scale).to(dtype), weight.to(dtype), targets, *needs, head.backend)[
-            0
-        ]
+        rows = scaled(hidden, scale).to(dtype)
+        total = _linear_cross_entropy(rows, weight.to(dtype), targets, *needs, head.backend)[0]
 
     count = (targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
     count = torch.as_tensor(count, device=total.device).reshape(())
